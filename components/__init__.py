@@ -1,0 +1,1 @@
+"""The plain library under the flows. Nothing here imports Prefect."""

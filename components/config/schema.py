@@ -1,0 +1,260 @@
+"""What a study file may say. docs/study-file.md describes every key."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    model_validator,
+)
+
+STUDY_FORMAT = 1
+MAX_TIERS = 100
+
+T = TypeVar("T")
+Unit = Literal["flops", "tokens", "steps", "device_hours"]
+Precision = Literal["float32", "bfloat16"]
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _safe_name(name: str) -> str:
+    if not (
+        0 < len(name) <= 60
+        and name.isascii()
+        and name[0].isalnum()
+        and all(character.isalnum() or character in "._-" for character in name)
+    ):
+        raise ValueError(
+            "must be 1 to 60 letters, digits, dots, dashes or underscores, starting with a letter or digit"
+        )
+    return name
+
+
+def _has_question(prompt: str) -> str:
+    if "{question}" not in prompt:
+        raise ValueError("must contain {question}, which is where each problem goes")
+    return prompt
+
+
+def name_from(source: str) -> str:
+    """A usable name from the last part of a path or hub name."""
+    last = source.rstrip("/").rsplit("/", 1)[-1].removeprefix("generator:")
+    for suffix in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
+        last = last.removesuffix(suffix)
+    kept = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "-" for c in last)
+    return kept.strip("._-")[:60] or "unnamed"
+
+
+def _require_unique(what: str, values: Sequence[object]) -> None:
+    for index, value in enumerate(values):
+        if value in values[:index]:
+            raise ValueError(f"two {what} are both '{value}'; make each one different")
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
+Name = Annotated[str, AfterValidator(_safe_name)]
+Prompt = Annotated[str, AfterValidator(_has_question)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class NamedBySource(Settings):
+    """Settings that may be written as just their source, and take their name from it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_name(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"source": value}
+        if isinstance(value, dict) and not value.get("name"):
+            return {**value, "name": name_from(str(value.get("source", "")))}
+        return value
+
+
+class Scratch(Settings):
+    """A small Llama with random weights and characters as tokens."""
+
+    layers: Count = 2
+    width: Annotated[Count, Field(multiple_of=32)] = 64
+    context: Count = 256
+
+
+class Model(NamedBySource):
+    name: Name
+    source: str = Field(min_length=1, description="A hub name, a local folder, or 'scratch'.")
+    revision: str | None = None
+    template: Literal["auto", "chat", "plain"] = "auto"
+    scratch: Scratch = Scratch()
+
+
+class Columns(Settings):
+    question: str | None = None
+    answer: str | None = None
+
+
+class Source(Settings):
+    """Where problems come from."""
+
+    source: str = Field(min_length=1, description="A hub data set, a local file, or 'generator:NAME'.")
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    columns: Columns = Columns()
+    limit: Count | None = None
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"source": value} if isinstance(value, str) else value
+
+
+class Environment(Source, NamedBySource):
+    name: Name
+    prompt: Prompt = "{question}"
+    system: str | None = None
+    verifier: str = "math"
+    held_out: Whole = 256
+    max_prompt_tokens: Count | None = None
+    weight: Positive = 1.0
+
+
+class Recipe(Settings):
+    name: Name = "grpo"
+    algorithm: Literal["grpo"] = "grpo"
+    lr: Positive = 1e-6
+    warmup_steps: Whole = 0
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: Positive = 1.0
+    prompts_per_step: Count = 8
+    samples_per_prompt: Annotated[Count, Field(ge=2)] = 8
+    max_new_tokens: Count = 256
+    temperature: Positive = 1.0
+    updates_per_batch: Count = 1
+    clip_low: Annotated[Positive, Field(le=1)] = 0.2
+    clip_high: Positive = 0.2
+    kl: NonNegative = 0.04
+
+    @model_validator(mode="after")
+    def _updates_divide_prompts(self) -> Self:
+        if self.prompts_per_step % self.updates_per_batch:
+            raise ValueError("updates_per_batch must divide prompts_per_step; change one of them")
+        return self
+
+
+class Suite(Settings):
+    name: Name = "held-out"
+    environment: str | None = None
+    data: Source | None = None
+    prompt: Prompt | None = None
+    verifier: str | None = None
+    problems: Count | None = None
+    samples: Count = 4
+    temperature: NonNegative = 1.0
+    max_new_tokens: Count | None = None
+
+
+class Tiers(Settings):
+    unit: Unit
+    budgets: OneOrMore[Positive] | None = None
+    first: Positive | None = None
+    factor: Positive | None = None
+    count: Annotated[Count, Field(le=MAX_TIERS)] | None = None
+
+    @property
+    def ladder(self) -> list[float]:
+        if self.budgets is not None:
+            return self.budgets
+        assert self.first and self.factor and self.count
+        # Rounded so that 100 * 1.1 is 110 steps and not a hair more.
+        return [float(f"{self.first * self.factor**index:.12g}") for index in range(self.count)]
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        series = (self.first, self.factor, self.count)
+        if any(series) if self.budgets else not all(series):
+            raise ValueError("give either budgets, or all of first, factor and count")
+        try:
+            ladder = self.ladder
+        except OverflowError:
+            ladder = [math.inf]
+        if len(ladder) > MAX_TIERS or math.isinf(ladder[-1]):
+            raise ValueError(f"give at most {MAX_TIERS} tiers, each of a finite size")
+        for lower, higher in pairwise(ladder):
+            if higher <= lower:
+                raise ValueError(
+                    f"must rise, but {higher:g} follows {lower:g}. Each budget is the total so far: "
+                    "list them in rising order, or use a factor above 1"
+                )
+        return self
+
+
+class Checkpoints(Settings):
+    first_step: Count = 1
+    per_doubling: Annotated[Positive, Field(ge=0.1, le=100)] = 2.0
+    every_minutes: Positive = 30.0
+    keep_states: Count = 2
+
+
+class Hardware(Settings):
+    """How the work is cut to fit a device. None of it is part of an arm's identity."""
+
+    micro_batch_tokens: Count = 2048
+    sampling_batch: Count = 128
+
+
+class Study(Settings):
+    format: Literal[1] = 1
+    name: Name
+    models: OneOrMore[Model]
+    environments: OneOrMore[Environment]
+    recipes: OneOrMore[Recipe] = [Recipe()]
+    seeds: OneOrMore[Whole] = [0]
+    tiers: Tiers
+    suites: OneOrMore[Suite] = [Suite()]
+    precision: Precision = "float32"
+    checkpoints: Checkpoints = Checkpoints()
+    hardware: Hardware = Hardware()
+    store: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _require_unique("seeds", self.seeds)
+        for group in ("models", "environments", "recipes", "suites"):
+            _require_unique(f"names in {group}", [item.name for item in getattr(self, group)])
+        for suite in self.suites:
+            if self.environment_of(suite).held_out == 0 and suite.data is None:
+                raise ValueError(
+                    f"suite '{suite.name}' has no problems; set held_out above 0 or give it data"
+                )
+        return self
+
+    def environment_of(self, suite: Suite) -> Environment:
+        for environment in self.environments:
+            if suite.environment in (None, environment.name):
+                return environment
+        names = ", ".join(environment.name for environment in self.environments)
+        raise ValueError(
+            f"suite '{suite.name}' names environment '{suite.environment}'; choose from: {names}"
+        )

@@ -1,0 +1,1 @@
+"""Problems: reading, cleaning, splitting and prompting."""

@@ -1,0 +1,97 @@
+"""Reading problems from a file, a hub data set or a generator."""
+
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rlscale.components.config.schema import Source
+from rlscale.components.data.columns import names_a_problem, to_problems
+from rlscale.components.environments.generators import DEFAULT_DRAWS, GENERATOR_PREFIX, find_generator
+from rlscale.components.environments.problem import Problem
+from rlscale.components.errors import UserError, first_line
+from rlscale.components.hashing import content_id, file_digest
+from rlscale.components.storage.store import Record, Store
+from rlscale.components.tables.rows import Row, is_parquet, read_rows
+from rlscale.components.text_files import check_file
+
+MAX_DATA_BYTES = 2_000_000_000
+MAX_PROBLEMS = 5_000_000
+
+
+class LockedRevision(Record):
+    source: str
+    revision: str
+
+
+def describe_source(store: Store, source: Source) -> dict[str, Any]:
+    """All that decides which problems the source gives, without reading them."""
+    if source.source.startswith(GENERATOR_PREFIX):
+        options = find_generator(source.source, source.options).model_dump(exclude_defaults=True)
+        return {"generator": source.source, "options": options, "draws": source.limit or DEFAULT_DRAWS}
+    if source.options:
+        raise UserError(f"{source.source} is not a generator, so it takes no options. Set options to {{}}.")
+    common = {"columns": source.columns.model_dump(exclude_none=True), "limit": source.limit}
+    if source.source.startswith("/"):
+        path = Path(source.source)
+        check_file(path, MAX_DATA_BYTES)
+        return {"file": file_digest(path), "parquet": is_parquet(path), **common}
+    place = {"dataset": source.source, "subset": source.subset, "split": source.split}
+    return {**place, "revision": _locked_revision(store, source), **common}
+
+
+def read_problems(store: Store, source: Source) -> Iterator[Problem]:
+    if source.source.startswith(GENERATOR_PREFIX):
+        draws = source.limit or DEFAULT_DRAWS
+        _check_size(draws, source)
+        yield from find_generator(source.source, source.options).problems(draws)
+        return
+    rows = _file_rows(source) if source.source.startswith("/") else _hub_rows(store, source)
+    for count, problem in enumerate(
+        to_problems(islice(rows, source.limit), source.columns, source.source), 1
+    ):
+        _check_size(count, source)
+        yield problem
+
+
+def _check_size(count: int, source: Source) -> None:
+    if count > MAX_PROBLEMS:
+        raise UserError(f"{source.source} gives over {MAX_PROBLEMS:,} problems. Set limit to that or less.")
+
+
+def _file_rows(source: Source) -> Iterator[Row]:
+    rows = read_rows(
+        Path(source.source), lambda cells: names_a_problem(cells, source.columns), MAX_DATA_BYTES
+    )
+    return (row for _, row in rows)
+
+
+def _locked_revision(store: Store, source: Source) -> str:
+    def look_up() -> LockedRevision:
+        from huggingface_hub import dataset_info
+
+        try:
+            commit = dataset_info(source.source, revision=source.revision, timeout=30).sha
+        except Exception as error:
+            raise _hub_error(source, error) from error
+        return LockedRevision(source=source.source, revision=str(commit))
+
+    key = f"revisions/{content_id([source.source, source.revision])}.json"
+    return store.get_or_create(key, LockedRevision, look_up).revision
+
+
+def _hub_rows(store: Store, source: Source) -> Iterator[Row]:
+    from datasets import load_dataset
+
+    revision = _locked_revision(store, source)
+    try:
+        return iter(load_dataset(source.source, source.subset, split=source.split, revision=revision))
+    except Exception as error:
+        raise _hub_error(source, error) from error
+
+
+def _hub_error(source: Source, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot load the data set '{source.source}' from the Hugging Face Hub ({first_line(error)}). "
+        "Check its name, subset and split, set HF_TOKEN if it is private, or set source to a local file."
+    )

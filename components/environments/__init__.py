@@ -1,0 +1,1 @@
+"""Verifiers and problem generators."""

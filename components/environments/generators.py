@@ -1,0 +1,71 @@
+"""Seeded problem generators."""
+
+import random
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from rlscale.components.config.explain import explain
+from rlscale.components.config.schema import Count, OneOrMore, Settings, Whole
+from rlscale.components.environments.problem import Problem
+from rlscale.components.errors import UserError, suggest
+from rlscale.components.hashing import seed_for
+
+GENERATOR_PREFIX = "generator:"
+DEFAULT_DRAWS = 10_000
+
+
+class Generator(Settings):
+    seed: Whole = 0
+
+    @abstractmethod
+    def draw(self, rng: random.Random) -> Problem: ...
+
+    def problems(self, count: int) -> Iterator[Problem]:
+        rng = random.Random(seed_for("generator", self.seed))
+        return (self.draw(rng) for _ in range(count))
+
+
+class Arithmetic(Generator):
+    """What is 35 + 10?"""
+
+    low: Whole = 0
+    high: Whole = 99
+    operators: OneOrMore[Literal["+", "-", "*"]] = ["+"]
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.low > self.high:
+            raise ValueError("low must not be above high")
+        return self
+
+    def draw(self, rng: random.Random) -> Problem:
+        left, right = rng.randint(self.low, self.high), rng.randint(self.low, self.high)
+        operator = rng.choice(self.operators)
+        answer = {"+": left + right, "-": left - right, "*": left * right}[operator]
+        return Problem(f"What is {left} {operator} {right}?", str(answer))
+
+
+class LargestDigit(Generator):
+    """max 3 8 1 4: easy enough for a model with random weights to learn."""
+
+    digits: Annotated[Count, Field(le=1000)] = 4
+
+    def draw(self, rng: random.Random) -> Problem:
+        digits = [str(rng.randrange(10)) for _ in range(self.digits)]
+        return Problem(f"max {' '.join(digits)}", max(digits))
+
+
+_GENERATORS: dict[str, type[Generator]] = {"arithmetic": Arithmetic, "largest_digit": LargestDigit}
+
+
+def find_generator(source: str, options: dict[str, Any]) -> Generator:
+    name = source.removeprefix(GENERATOR_PREFIX)
+    if name not in _GENERATORS:
+        raise UserError(f"There is no generator '{name}'. {suggest(name, _GENERATORS)}")
+    try:
+        return _GENERATORS[name].model_validate(options)
+    except ValidationError as error:
+        raise UserError(f"In the options of {source}: {explain(error, _GENERATORS[name])}") from error

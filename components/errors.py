@@ -1,0 +1,28 @@
+"""Errors that are shown as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class RlscaleError(Exception):
+    """Work could not be done; the message says why."""
+
+
+class UserError(RlscaleError):
+    """A mistake in the user's input; the message names the cause and the fix."""
+
+
+class ArmStopped(RlscaleError):
+    """One arm cannot go on, and trying again would end the same way."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that points from a wrong name to the right ones."""
+    names = list(choices)
+    close = get_close_matches(word, names, n=1)
+    return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,89 @@
+"""Sampling a suite with one set of weights."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+
+from rlscale.components.data.sets import ProblemTable
+from rlscale.components.environments.rollouts import Assignment, Group, Roller
+from rlscale.components.evaluation.records import SAMPLE_COLUMNS, SAMPLES_FILE, Evaluation, evaluation_key
+from rlscale.components.hashing import seed_for
+from rlscale.components.sampling.interface import Request
+from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm, SuiteProblems, suite_id
+from rlscale.components.training.ledger import GroupLengths, Ledger, sampling_cost
+
+
+def evaluate(
+    store: Store,
+    arm: Arm,
+    suite: SuiteProblems,
+    weights_id: str,
+    roller: Roller,
+    batch_size: int,
+    on_progress: Callable[[int, int], None],
+) -> Evaluation:
+    started = time.perf_counter()
+    identity = suite_id(suite, arm.precision)
+    table = ProblemTable(store, suite.problems)
+    correct: list[int] = []
+    lengths: list[GroupLengths] = []
+    outcomes: Counter[str] = Counter()
+
+    def write(folder: Path) -> None:
+        with pyarrow.parquet.ParquetWriter(folder / SAMPLES_FILE, SAMPLE_COLUMNS) as writer:
+            for assignments in _batches(table, suite, weights_id, max(1, batch_size // suite.samples)):
+                groups = roller.roll_out(assignments, suite.max_new_tokens, suite.temperature)
+                rows = [row for group in groups for row in _rows(group)]
+                writer.write_table(pyarrow.Table.from_pylist(rows, SAMPLE_COLUMNS))
+                correct.extend(group.verdicts.count("correct") for group in groups)
+                lengths.extend(group.lengths for group in groups)
+                outcomes.update(row[column] for row in rows for column in ("finish_reason", "verdict"))
+                on_progress(len(correct), len(table))
+
+    files = store.put_files(f"evaluations/{identity}/{weights_id}", write)
+    evaluation = Evaluation(
+        weights_id=weights_id,
+        suite_id=identity,
+        time=time.time(),
+        samples_per_problem=suite.samples,
+        correct=correct,
+        truncated=outcomes["length"],
+        timeouts=outcomes["timeout"],
+        errors=outcomes["error"],
+        ledger=sampling_cost(arm.model.shape, lengths) + Ledger(device_seconds=time.perf_counter() - started),
+        files=files,
+    )
+    return store.create(evaluation_key(identity, weights_id), evaluation)
+
+
+def _batches(
+    table: ProblemTable, suite: SuiteProblems, weights_id: str, size: int
+) -> Iterator[list[Assignment]]:
+    for start in range(0, len(table), size):
+        batch = []
+        for row in range(start, min(start + size, len(table))):
+            problem = table.problem(row)
+            # Keyed by the weights too, so that sampling noise is independent between checkpoints.
+            seeds = [seed_for("evaluate", weights_id, problem.id, n) for n in range(suite.samples)]
+            batch.append(Assignment(problem, suite.verifier, Request(table.prompt(row), seeds)))
+        yield batch
+
+
+def _rows(group: Group) -> Iterator[dict[str, Any]]:
+    for number, sample in enumerate(group.samples):
+        yield {
+            "problem_id": group.problem.id,
+            "sample": number,
+            "question": group.problem.question,
+            "gold": group.problem.answer,
+            "response": group.texts[number],
+            "tokens": sample.tokens,
+            "finish_reason": sample.finish_reason,
+            "verdict": group.verdicts[number],
+        }

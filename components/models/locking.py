@@ -1,0 +1,138 @@
+"""Pinning a model: its revision, tokenizer and shape are fixed in the store at first use."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from rlscale.components.config.schema import Model
+from rlscale.components.errors import RlscaleError, UserError, first_line
+from rlscale.components.hashing import content_id, file_digest
+from rlscale.components.home import home_folder
+from rlscale.components.storage.store import Files, Record, Store
+from rlscale.components.training.ledger import Shape
+
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+_WEIGHT_FILES = "model*.safetensors"
+_PICKLE_FIX = (
+    "Pickled weights are never loaded: save the model again with save_pretrained, and use that folder."
+)
+
+
+class LockedModel(Record):
+    fingerprint: str
+    source: str
+    revision: str | None
+    """The hub commit; None for a folder or a scratch model."""
+    weights: Files | None
+    """Only for a scratch model, which exists nowhere else."""
+    tokenizer: Files
+    shape: Shape
+    parameters: int
+    context: int | None
+    end_tokens: list[int]
+    has_chat_template: bool
+
+
+def lock_model(store: Store, model: Model) -> LockedModel:
+    content: object
+    if model.source == "scratch":
+        content = ["scratch", model.scratch.model_dump()]
+    elif model.source.startswith("/"):
+        content = [model.source, _folder_fingerprint(Path(model.source))]
+    else:
+        content = [model.source, model.revision]
+    return store.get_or_create(f"models/{content_id(content)}.json", LockedModel, lambda: _lock(store, model))
+
+
+def base_folder(store: Store, model: LockedModel) -> Path:
+    """A local folder with the base model's weights."""
+    if model.weights:
+        return store.open_files(model.weights)
+    if model.revision:
+        return _download(model.source, model.revision, (*_SMALL_FILES, _WEIGHT_FILES))
+    if _folder_fingerprint(Path(model.source)) != model.fingerprint:
+        raise RlscaleError(f"The model in {model.source} changed during the run. Restore it, or run again.")
+    return Path(model.source)
+
+
+def load_tokenizer(store: Store, model: LockedModel) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(store.open_files(model.tokenizer), trust_remote_code=False)
+
+
+def _lock(store: Store, model: Model) -> LockedModel:
+    from rlscale.components.models.describe import describe
+
+    weights, revision = None, None
+    if model.source == "scratch":
+        from rlscale.components.models.scratch import write_scratch_model
+
+        weights = store.put_files(
+            "models/files/scratch", lambda path: write_scratch_model(model.scratch, path)
+        )
+        folder = store.open_files(weights)
+        fingerprint = content_id([weights.sha256["model.safetensors"], model.scratch.model_dump()])
+    elif model.source.startswith("/"):
+        folder = Path(model.source)
+        fingerprint = _folder_fingerprint(folder)
+    else:
+        folder = _download(model.source, model.revision, _SMALL_FILES)
+        revision = folder.name
+        _require_safetensors_on_hub(model.source, revision)
+        fingerprint = content_id([model.source, revision])
+    tokenizer, facts = describe(folder, model.source)
+    return LockedModel(
+        fingerprint=fingerprint,
+        source=model.source,
+        revision=revision,
+        weights=weights,
+        tokenizer=store.put_files("models/files/tokenizer", tokenizer.save_pretrained),
+        **facts,
+    )
+
+
+def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
+        )
+    except Exception as error:
+        raise UserError(
+            f"Cannot get the model '{name}' from the Hugging Face Hub ({first_line(error)}). "
+            "Check its name and revision, set HF_TOKEN if it is gated, or give the path of a local folder."
+        ) from error
+
+
+def _require_safetensors_on_hub(name: str, revision: str) -> None:
+    from huggingface_hub import model_info
+
+    try:
+        files = model_info(name, revision=revision, timeout=30).siblings or []
+    except Exception:
+        # Offline, from the cache: loading will tell.
+        return
+    if not any(Path(file.rfilename).match(_WEIGHT_FILES) for file in files):
+        raise UserError(f"The model '{name}' has no safetensors weights. {_PICKLE_FIX}")
+
+
+def _folder_fingerprint(folder: Path) -> str:
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{folder} is not a model folder: it has no config.json. Check the path.")
+    if not any(folder.glob(_WEIGHT_FILES)):
+        raise UserError(f"{folder} has no safetensors weights. {_PICKLE_FIX}")
+    patterns = (_WEIGHT_FILES, "*config.json", "*token*", "vocab.*", "merges.txt", "chat_template.*")
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+    # Hashing large weights takes minutes, so the result is kept until a file is touched.
+    stamps = [
+        [str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path in paths
+    ]
+    cached = home_folder("cache") / f"model-{content_id(stamps)}.json"
+    try:
+        return str(json.loads(cached.read_text()))
+    except (OSError, ValueError):
+        fingerprint = content_id({path.name: file_digest(path) for path in paths})
+        cached.write_text(json.dumps(fingerprint))
+        return fingerprint

@@ -1,0 +1,63 @@
+"""The report: one HTML file that needs no network and runs no script."""
+
+import base64
+from typing import Any
+
+import jinja2
+import yaml
+from matplotlib.figure import Figure
+
+from rlscale.components import units
+from rlscale.components.report.plots import AXIS_LABELS, render, scaling_plot
+from rlscale.components.report.samples import sample_rows
+from rlscale.components.storage.store import Store
+from rlscale.components.study.manifest import Manifest
+from rlscale.components.study.results import StudyResult
+
+_SAMPLE_PROBLEMS = 4
+
+
+def write_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
+    """Returns the report's address."""
+    return store.put_view("report.html", render_report(store, manifest, result).encode())
+
+
+def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
+    def plot(suite: int, axis: str) -> str:
+        return _image(scaling_plot([(arm.name, arm.suites[suite]) for arm in result.arms], axis))
+
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            result=result,
+            main_plot=plot(0, "flops"),
+            suite_plots=[plot(index, "flops") for index in range(1, len(manifest.study.suites))],
+            axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},
+            samples={arm.id: sample_rows(store, arm, _SAMPLE_PROBLEMS) for arm in manifest.arms},
+            settings=study_as_yaml(manifest),
+        )
+    )
+
+
+def study_as_yaml(manifest: Manifest) -> str:
+    return yaml.safe_dump(manifest.study.model_dump(exclude_none=True), sort_keys=False, allow_unicode=True)
+
+
+def _image(figure: Figure) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(render(figure, 'svg')).decode()}"
+
+
+def _templates() -> jinja2.Environment:
+    def estimate(value: Any) -> str:
+        return units.with_interval(value.score, value.low, value.high)
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("rlscale.components.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(compact=units.compact, estimate=estimate, duration=units.duration)
+    return templates

@@ -1,0 +1,1 @@
+"""Curve fits and forecasts. Nothing here imports torch, Prefect or MLflow."""

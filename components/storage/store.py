@@ -1,0 +1,148 @@
+"""Checksummed, versioned records and folders of files. docs/store.md gives the layout."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+from uuid import uuid4
+
+from pydantic import BaseModel, ConfigDict
+
+from rlscale.components.errors import RlscaleError, UserError
+from rlscale.components.hashing import digest, file_digest
+from rlscale.components.home import home
+from rlscale.components.storage.backend import Backend
+from rlscale.components.storage.local import LocalBackend
+
+STORE_FORMAT = 1
+
+
+class DamagedStore(RlscaleError):
+    def __init__(self, address: str, fault: str) -> None:
+        super().__init__(
+            f"{address} {fault}. Restore it from a backup, or run the study under a new name to start afresh."
+        )
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Files(Record):
+    """An immutable folder in the store, and the SHA-256 of each file in it."""
+
+    prefix: str
+    sha256: dict[str, str]
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Store:
+    """One study's store."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    @property
+    def address(self) -> str:
+        return self.backend.address("")
+
+    def find(self, key: str, kind: type[R]) -> R | None:
+        return self._decode(key, self.backend.read(key), kind)
+
+    def get(self, key: str, kind: type[R]) -> R:
+        record = self.find(key, kind)
+        if record is None:
+            raise DamagedStore(self.backend.address(key), "is missing")
+        return record
+
+    def create(self, key: str, record: R) -> R:
+        """Write once. Returns what the store then holds: another writer's record, if that came first."""
+        return record if self.backend.swap(key, None, _encode(record)) else self.get(key, type(record))
+
+    def get_or_create(self, key: str, kind: type[R], make: Callable[[], R]) -> R:
+        return self.find(key, kind) or self.create(key, make())
+
+    def update(self, key: str, kind: type[R], change: Callable[[R | None], R]) -> R:
+        """Compare-and-swap; `change` runs again if someone else wrote in between."""
+        while True:
+            before = self.backend.read(key)
+            record = change(self._decode(key, before, kind))
+            if self.backend.swap(key, before, _encode(record)):
+                return record
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        folder = self.backend.staging_folder()
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def put_files(self, prefix: str, write: Callable[[Path], object]) -> Files:
+        """Store what `write` puts in a folder, under a name that no other writer can have."""
+        prefix = f"{prefix}-{uuid4().hex[:8]}"
+        with self.staging() as folder:
+            write(folder)
+            paths = sorted(path for path in folder.rglob("*") if path.is_file())
+            sha256 = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
+            for name in sha256:
+                self.backend.move_in(f"{prefix}/{name}", folder / name)
+        return Files(prefix=prefix, sha256=sha256)
+
+    def open_files(self, files: Files) -> Path:
+        """A local folder with the files, checked against their checksums."""
+        for name in (files.prefix, *files.sha256):
+            if name.startswith("/") or ".." in name.split("/"):
+                raise DamagedStore(self.address, f"names a file outside itself ({name})")
+        folder = self.backend.fetch(files.prefix)
+        for name, expected in files.sha256.items():
+            path = folder / name
+            if not path.is_file() or file_digest(path) != expected:
+                address = self.backend.address(f"{files.prefix}/{name}")
+                raise DamagedStore(address, "does not match its checksum" if path.is_file() else "is missing")
+        return folder
+
+    def put_view(self, key: str, content: bytes) -> str:
+        """Replace a file that is derived from the records, such as the report. Returns its address."""
+        with self.staging() as folder:
+            (folder / "view").write_bytes(content)
+            self.backend.move_in(key, folder / "view")
+        return self.backend.address(key)
+
+    def _decode(self, key: str, data: bytes | None, kind: type[R]) -> R | None:
+        if data is None:
+            return None
+        address = self.backend.address(key)
+        try:
+            envelope = json.loads(data)
+            if envelope["format"] > STORE_FORMAT:
+                raise UserError(
+                    f"{address} has format {envelope['format']}, and this rlscale reads up to "
+                    f"{STORE_FORMAT}. Upgrade rlscale."
+                )
+            if digest(envelope["record"]) != envelope["sha256"]:
+                raise DamagedStore(address, "does not match its checksum")
+            return kind.model_validate(envelope["record"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedStore(address, "is not a readable record") from error
+
+
+def _encode(record: Record) -> bytes:
+    body = record.model_dump(mode="json")
+    return json.dumps({"format": STORE_FORMAT, "sha256": digest(body), "record": body}).encode()
+
+
+def store_at(address: str) -> Store:
+    if "://" in address:
+        raise UserError(
+            f"The store {address} is not a local folder. Set `store` to a folder, or leave it out."
+        )
+    return Store(LocalBackend(Path(address)))
+
+
+def open_store(root: str | None, study_name: str) -> Store:
+    return store_at(f"{root or home() / 'store'}/{study_name}".rstrip("/"))

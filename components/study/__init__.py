@@ -1,0 +1,1 @@
+"""A study as a whole: its arms, its plan and its results."""

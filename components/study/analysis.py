@@ -1,0 +1,183 @@
+"""Reading the store into results. Nothing here samples or writes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlscale.components.config.schema import Tiers
+from rlscale.components.evaluation.scores import mean_score, paired_gain, pass_at_k
+from rlscale.components.storage.arms import ArmHistory, Checkpoint, Head
+from rlscale.components.storage.store import Store
+from rlscale.components.study.answers import answer_for, warnings_for
+from rlscale.components.study.arm import Arm, SuiteProblems
+from rlscale.components.study.curves import (
+    Measured,
+    measurements,
+    missing_evaluations,
+    problem_scores,
+    tier_end,
+)
+from rlscale.components.study.forecasts import StoredForecast, forecaster_for, stored_forecasts
+from rlscale.components.study.manifest import Manifest, stored_arms
+from rlscale.components.study.results import (
+    ArmResult,
+    CurvePoint,
+    EarlierArm,
+    Forecast,
+    PassAtK,
+    Spending,
+    StudyResult,
+    SuiteResult,
+    TierResult,
+)
+from rlscale.components.training.ledger import Ledger
+
+_OUTLOOK_REACH = 10
+_OUTLOOK_POINTS = 40
+
+
+def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
+    current = {arm.id for arm in manifest.arms}
+    return StudyResult(
+        study=manifest.study.name,
+        store=store.address,
+        tier_unit=manifest.study.tiers.unit,
+        arms=[analyse_arm(store, arm, manifest.study.tiers) for arm in manifest.arms],
+        earlier_arms=[
+            EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
+            for arm_id, entry in stored_arms(store).items()
+            if arm_id not in current
+        ],
+        data=manifest.data,
+    )
+
+
+def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
+    history = ArmHistory(store, arm.id)
+    head, line = history.head(), history.checkpoints()
+    measured = [measurements(store, arm, suite, line) for suite in arm.suites]
+    main, *others = (
+        _suite_result(suite, points, line, tiers, stored_forecasts(history, arm, suite))
+        for suite, points in zip(arm.suites, measured, strict=True)
+    )
+    finished = main.tiers[-1].reached and not missing_evaluations(store, arm, line)
+    evaluation = sum((each.ledger for points in measured for _, each in points), Ledger())
+    return ArmResult.model_validate(
+        {
+            **dict(main),
+            "name": arm.name,
+            "id": arm.id,
+            "status": _status(head, finished),
+            "reason": None if finished else head.stopped,
+            "ledger": _spending(line[-1].ledger if line else Ledger(), head.lost, evaluation),
+            "other_suites": others,
+        }
+    )
+
+
+def _status(head: Head, finished: bool) -> str:
+    if finished:
+        return "finished"
+    if head.stopped:
+        return "stopped"
+    if head.lease and head.lease.is_live():
+        return "running"
+    return "paused" if head.checkpoint else "waiting"
+
+
+def _spending(training: Ledger, lost: Ledger, evaluation: Ledger) -> Spending:
+    return Spending(
+        steps=training.steps,
+        flops=training.flops,
+        flops_by_pass=training.flops_by_pass,
+        tokens=training.tokens,
+        device_hours=training.device_hours,
+        flops_saved=training.flops_saved,
+        flops_lost=lost.flops,
+        evaluation_flops=evaluation.flops,
+        evaluation_device_hours=evaluation.device_hours,
+    )
+
+
+def _suite_result(
+    suite: SuiteProblems,
+    points: Sequence[Measured],
+    line: Sequence[Checkpoint],
+    tiers: Tiers,
+    forecasts: Sequence[StoredForecast],
+) -> SuiteResult:
+    curve = [_curve_point(point) for point in points]
+    gain = (
+        paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if len(points) > 1 else None
+    )
+    forecaster = forecaster_for(points) if gain and gain.low > 0 else None
+    outlook = []
+    if forecaster:
+        flops = np.geomspace(curve[1].flops, _OUTLOOK_REACH * curve[-1].flops, _OUTLOOK_POINTS)
+        outlook = [
+            Forecast(**dict(level), flops=at, from_step=curve[-1].step)
+            for at, level in zip(flops, forecaster.predict(flops, measured=False), strict=True)
+        ]
+    result = SuiteResult(
+        suite=suite.name,
+        problems=suite.problems.count,
+        samples=suite.samples,
+        curve=curve,
+        tiers=[_tier_result(line, tiers, budget, curve, forecasts) for budget in tiers.ladder],
+        gain=gain,
+        sigmoid=forecaster.sigmoid if forecaster else None,
+        ceiling=forecaster.ceiling if forecaster else None,
+        outlook=outlook,
+        answer="",
+        warnings=[],
+    )
+    return result.model_copy(update={"answer": answer_for(result), "warnings": warnings_for(result)})
+
+
+def _curve_point(point: Measured) -> CurvePoint:
+    checkpoint, evaluation = point
+    samples = evaluation.samples_per_problem
+    passes = [
+        PassAtK(k=k, **dict(mean_score(pass_at_k(samples, evaluation.correct, k), samples / k)))
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    ]
+    return CurvePoint(
+        **passes[0].model_dump(exclude={"k"}),
+        step=checkpoint.step,
+        flops=checkpoint.ledger.flops,
+        tokens=checkpoint.ledger.tokens,
+        device_hours=checkpoint.ledger.device_hours,
+        pass_at_k=passes,
+        mean_length=evaluation.ledger.completion_tokens / evaluation.ledger.samples,
+        truncation_rate=evaluation.truncated / evaluation.ledger.samples,
+        ungraded=evaluation.timeouts + evaluation.errors,
+    )
+
+
+def _tier_result(
+    line: Sequence[Checkpoint],
+    tiers: Tiers,
+    budget: float,
+    curve: Sequence[CurvePoint],
+    forecasts: Sequence[StoredForecast],
+) -> TierResult:
+    end = tier_end(line, tiers.unit, budget)
+    flops: float | None = None
+    if end:
+        flops = end.flops
+    elif line and line[-1].step:
+        flops = line[-1].ledger.flops * budget / line[-1].ledger.spent(tiers.unit)
+    score = next((point.score for point in curve if end and point.step == end.steps), None)
+    earlier = [forecast for forecast in forecasts if end is None or forecast.from_step < end.steps]
+    forecast = None
+    if earlier and flops and (estimate := earlier[-1].at(flops)):
+        forecast = Forecast(**dict(estimate), flops=flops, from_step=earlier[-1].from_step)
+    return TierResult(
+        budget=budget,
+        reached=end is not None,
+        step=end.steps if end else None,
+        flops=flops,
+        score=score,
+        forecast=forecast,
+        forecast_held=forecast.low <= score <= forecast.high if forecast and score is not None else None,
+    )

@@ -1,0 +1,52 @@
+"""A suite's results in plain words."""
+
+from rlscale.components.scaling.forecast import MIN_POINTS
+from rlscale.components.study.results import SuiteResult
+from rlscale.components.units import compact, count_of, with_interval
+
+_WORRYING_TRUNCATION = 0.1
+
+
+def answer_for(result: SuiteResult) -> str:
+    if not result.curve:
+        return "Nothing has been evaluated yet."
+    first, last = result.curve[0], result.curve[-1]
+    if result.gain is None:
+        return f"The base model scores {with_interval(first.score, first.low, first.high)}; no trained one has a score."
+    change = f"from {first.score:.3f} to {last.score:.3f} in {count_of(last.step, 'step')} ({compact(last.flops)} FLOPs)"
+    margin = f"90% interval {result.gain.low:+.3f} to {result.gain.high:+.3f}"
+    if result.gain.high < 0:
+        return f"The score fell {change}, a change of {result.gain.score:+.3f} ({margin}). Training did harm here."
+    if result.gain.low <= 0:
+        return (
+            f"No gain was seen. The score went {change}, which this suite cannot tell from no change ({margin}). "
+            "That says little about what much more compute would do."
+        )
+    return f"The score rose {change}, a gain of {result.gain.score:.3f} ({margin}). {_outlook(result)}"
+
+
+def _outlook(result: SuiteResult) -> str:
+    if not result.outlook:
+        return f"A forecast needs {MIN_POINTS} evaluated checkpoints, and there are {len(result.curve)}."
+    far = result.outlook[-1]
+    forecast = f"At ten times the compute, expect {with_interval(far.score, far.low, far.high)}."
+    if result.ceiling is None:
+        return f"{forecast} The ceiling is not identified yet."
+    return f"{forecast} The ceiling is {with_interval(result.ceiling.score, result.ceiling.low, result.ceiling.high)}."
+
+
+def warnings_for(result: SuiteResult) -> list[str]:
+    warnings = []
+    if result.curve and (share := result.curve[-1].truncation_rate) > _WORRYING_TRUNCATION:
+        warnings.append(f"{share:.0%} of the last checkpoint's samples were cut off at max_new_tokens.")
+    if ungraded := sum(point.ungraded for point in result.curve):
+        warnings.append(
+            f"The verifier timed out or crashed on {count_of(ungraded, 'sample')}, which scored 0."
+        )
+    evaluated = {point.step for point in result.curve}
+    for tier in result.tiers:
+        if tier.step is not None and tier.score is None and tier.step < max(evaluated, default=0):
+            warnings.append(
+                f"The tier of {compact(tier.budget)} was added after the run passed it, so it has no score."
+            )
+    return warnings

@@ -1,0 +1,43 @@
+"""Copying a checkpoint out of the store as an ordinary transformers folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rlscale.components.errors import UserError
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import Store
+from rlscale.components.study.manifest import load_manifest, stored_arms
+
+
+class Export(BaseModel):
+    path: str
+    arm: str
+    step: int
+
+
+def export_checkpoint(store: Store, destination: Path, arm_name: str | None, step: int | None) -> Export:
+    earlier = stored_arms(store).get(arm_name or "")
+    arm = (earlier.manifest if earlier else load_manifest(store)).arm(arm_name)
+    line = ArmHistory(store, arm.id).checkpoints()
+    kept = {each.step: each.weights for each in line if each.weights and (each.evaluated or each is line[-1])}
+    if not kept:
+        raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
+    step = max(kept) if step is None else step
+    if step not in kept:
+        raise UserError(
+            f"{arm.name} has no checkpoint at step {step}. Choose from: {', '.join(map(str, kept))}."
+        )
+    destination = destination.resolve()
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise UserError(f"{destination} already exists and is not an empty folder. Choose a new path.")
+    destination.mkdir(parents=True, exist_ok=True)
+    # Copied beside their place first, so that an interrupted export never looks like a whole model.
+    with tempfile.TemporaryDirectory(dir=destination, prefix=".partial-") as partial:
+        for files in (arm.model.tokenizer, kept[step]):
+            shutil.copytree(store.open_files(files), partial, dirs_exist_ok=True)
+        for path in list(Path(partial).iterdir()):
+            path.rename(destination / path.name)
+    return Export(path=str(destination), arm=arm.name, step=step)

@@ -1,0 +1,137 @@
+"""What a study would run and cost, without training or locking anything."""
+
+import math
+
+from pydantic import BaseModel
+
+from rlscale.components.config.schema import Study
+from rlscale.components.storage.arms import ArmHistory, Checkpoint
+from rlscale.components.storage.preview import preview
+from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm
+from rlscale.components.study.changes import register
+from rlscale.components.study.curves import find_evaluation, missing_evaluations, tier_end
+from rlscale.components.study.manifest import DataNote
+from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.training.ledger import Ledger, sampling_cost, step_cost
+from rlscale.components.training.schedule import next_grid_step
+
+_WEIGHT_BYTES = 4
+_OPTIMIZER_BYTES = 8
+
+
+class PlannedTier(BaseModel):
+    budget: float
+    steps: int | None
+    flops: float | None
+    reached: bool
+
+
+class PlannedArm(BaseModel):
+    """The figures are None for tiers in device-hours until a step has been timed."""
+
+    name: str
+    id: str
+    parameters: int
+    steps_done: int
+    measured: bool
+    """Whether the figures rest on this arm's own steps. If not, every sample is taken to be of full length."""
+    tiers: list[PlannedTier]
+    flops_left: float | None = None
+    device_hours_left: float | None = None
+    evaluation_flops_left: float | None = None
+    checkpoints: int | None = None
+    checkpoint_bytes: int | None = None
+
+
+class Plan(BaseModel):
+    study: str
+    tier_unit: str
+    arms: list[PlannedArm]
+    data: list[DataNote]
+    notes: list[str]
+    flops_left: float | None
+    checkpoint_bytes: int | None
+
+
+def plan_study(store: Store, study: Study) -> Plan:
+    with preview(store) as scratch:
+        manifest = prepare_arms(scratch, study, prepare_pools(scratch, study))
+        notes = register(scratch, manifest)
+    arms = [_plan_arm(store, study, arm) for arm in manifest.arms]
+    known = all(arm.flops_left is not None for arm in arms)
+    return Plan(
+        study=study.name,
+        tier_unit=study.tiers.unit,
+        arms=arms,
+        data=manifest.data,
+        notes=notes,
+        flops_left=sum(arm.flops_left or 0 for arm in arms) if known else None,
+        checkpoint_bytes=sum(arm.checkpoint_bytes or 0 for arm in arms) if known else None,
+    )
+
+
+def _plan_arm(store: Store, study: Study, arm: Arm) -> PlannedArm:
+    history = ArmHistory(store, arm.id)
+    line, done = history.checkpoints(), history.ledger()
+    pace = done if done.steps else _full_length_step(arm)
+    tiers = [_plan_tier(study, line, done, pace, budget) for budget in study.tiers.ladder]
+    plan = PlannedArm(
+        name=arm.name,
+        id=arm.id,
+        parameters=arm.model.parameters,
+        steps_done=done.steps,
+        measured=done.steps > 0,
+        tiers=tiers,
+    )
+    if tiers[-1].steps is None:
+        return plan
+    last_step = done.steps if history.head().stopped else max(tiers[-1].steps, done.steps)
+    new = {tier.steps for tier in tiers if tier.steps and done.steps < tier.steps <= last_step}
+    step = done.steps
+    while (step := next_grid_step(study.checkpoints, step)) <= last_step:
+        new.add(step)
+    share_left = (last_step - done.steps) / pace.steps
+    plan.flops_left = share_left * pace.flops
+    plan.device_hours_left = share_left * pace.device_hours if plan.measured else None
+    plan.evaluation_flops_left = _evaluation_flops(store, arm, line, len(new))
+    kept = len(new) + sum(checkpoint.evaluated for checkpoint in line[1:])
+    plan.checkpoints = kept + 1
+    states = min(kept, study.checkpoints.keep_states)
+    plan.checkpoint_bytes = arm.model.parameters * (_WEIGHT_BYTES * kept + _OPTIMIZER_BYTES * states)
+    return plan
+
+
+def _plan_tier(
+    study: Study, line: list[Checkpoint], done: Ledger, pace: Ledger, budget: float
+) -> PlannedTier:
+    unit = study.tiers.unit
+    if end := tier_end(line, unit, budget):
+        return PlannedTier(budget=budget, steps=end.steps, flops=end.flops, reached=True)
+    if not pace.spent(unit):
+        return PlannedTier(budget=budget, steps=None, flops=None, reached=False)
+    more = math.ceil((budget - done.spent(unit)) * pace.steps / pace.spent(unit))
+    flops = done.flops + more * pace.flops / pace.steps
+    return PlannedTier(budget=budget, steps=done.steps + more, flops=flops, reached=False)
+
+
+def _full_length_step(arm: Arm) -> Ledger:
+    recipe, environments = arm.recipe, arm.environments
+    prompt = sum(each.weight * each.problems.mean_prompt for each in environments) / sum(
+        e.weight for e in environments
+    )
+    group = (math.ceil(prompt), [recipe.max_new_tokens] * recipe.samples_per_prompt)
+    return step_cost(arm.model.shape, recipe, [group] * recipe.prompts_per_step)
+
+
+def _evaluation_flops(store: Store, arm: Arm, line: list[Checkpoint], new_checkpoints: int) -> float:
+    missing = [suite for _, suite in missing_evaluations(store, arm, line)] if line else arm.suites
+    total = 0.0
+    for suite in arm.suites:
+        if line and (latest := find_evaluation(store, arm, suite, line[-1])):
+            each = latest.ledger.flops
+        else:
+            group = (math.ceil(suite.problems.mean_prompt), [suite.max_new_tokens] * suite.samples)
+            each = sampling_cost(arm.model.shape, [group]).flops * suite.problems.count
+        total += each * (new_checkpoints + missing.count(suite))
+    return total

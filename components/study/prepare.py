@@ -1,0 +1,177 @@
+"""From a study to its arms. Every check that can be made before training is made here."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from rlscale.components.config.schema import Environment, Model, Recipe, Study, Suite
+from rlscale.components.data.prompts import Prompting, prompts_for
+from rlscale.components.data.sets import Dropped, ProblemSet
+from rlscale.components.data.split import split_source, suite_problems, training_problems
+from rlscale.components.environments.verifiers import find_verifier
+from rlscale.components.errors import UserError
+from rlscale.components.hashing import content_id
+from rlscale.components.models.locking import LockedModel, lock_model
+from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm, SuiteProblems, TrainingProblems, arm_identity
+from rlscale.components.study.manifest import DataNote, Manifest
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The problems of an environment or a suite, before any model's template."""
+
+    role: str
+    name: str
+    environment: Environment
+    """For a suite, with the suite's own prompt and verifier in place."""
+    source: str
+    rows_read: int
+    held_out: int
+    dropped: list[Dropped]
+    problems: ProblemSet
+
+
+def prepare_pools(store: Store, study: Study) -> list[Pool]:
+    """The environments' pools, then the suites'."""
+    splits = {
+        each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments
+    }
+    candidates = []
+    for suite in study.suites:
+        environment = _environment_for(study, suite)
+        if suite.data:
+            own = split_source(store, suite.data, environment.verifier, held_out=0)
+            candidates.append((suite.data.source, own.rows_read, own.rest))
+        else:
+            find_verifier(environment.verifier)
+            held_out = splits[environment.name].held_out
+            candidates.append((environment.source, held_out.count, held_out))
+
+    pools = []
+    for each in study.environments:
+        split = splits[each.name]
+        kept = training_problems(store, split.rest, [problems for *_, problems in candidates], each.name)
+        dropped = split.rest.dropped + kept.dropped
+        pools.append(
+            Pool("training", each.name, each, each.source, split.rows_read, each.held_out, dropped, kept)
+        )
+    training = [pool.problems for pool in pools]
+    for suite, (source, rows, problems) in zip(study.suites, candidates, strict=True):
+        kept = suite_problems(store, problems, training, suite.name, suite.problems)
+        dropped = problems.dropped + kept.dropped
+        pools.append(
+            Pool("suite", suite.name, _environment_for(study, suite), source, rows, 0, dropped, kept)
+        )
+    return pools
+
+
+def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
+    arms: list[Arm] = []
+    notes: list[DataNote] = []
+    for model in study.models:
+        locked = lock_model(store, model)
+        prompted = [
+            (pool, prompts_for(store, pool.problems, locked, _prompting(model, locked, pool)))
+            for pool in pools
+        ]
+        notes += [_note(pool, model, problems) for pool, problems in prompted]
+        arms += [
+            _arm(study, model, locked, recipe, seed, prompted)
+            for recipe, seed in product(study.recipes, study.seeds)
+        ]
+    names_by_id: dict[str, str] = {}
+    for arm in arms:
+        if (twin := names_by_id.setdefault(arm.id, arm.name)) != arm.name:
+            raise UserError(f"The arms {twin} and {arm.name} have the same settings. Change or remove one.")
+    return Manifest(study=study, arms=arms, data=notes)
+
+
+def _environment_for(study: Study, suite: Suite) -> Environment:
+    return study.environment_of(suite).model_copy(
+        update=suite.model_dump(include={"prompt", "verifier"}, exclude_none=True)
+    )
+
+
+def _prompting(model: Model, locked: LockedModel, pool: Pool) -> Prompting:
+    if model.template == "chat" and not locked.has_chat_template:
+        raise UserError(f"{model.source} has no chat template. Set its template to plain or auto.")
+    chat = locked.has_chat_template and model.template != "plain"
+    return Prompting(
+        chat, pool.environment.prompt, pool.environment.system, pool.environment.max_prompt_tokens
+    )
+
+
+def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
+    return DataNote(
+        role=pool.role,
+        name=pool.name,
+        model=model.name,
+        source=pool.source,
+        rows_read=pool.rows_read,
+        held_out=pool.held_out,
+        kept=problems.count,
+        dropped=pool.dropped + problems.dropped,
+        fingerprint=problems.fingerprint,
+    )
+
+
+def _arm(
+    study: Study,
+    model: Model,
+    locked: LockedModel,
+    recipe: Recipe,
+    seed: int,
+    prompted: list[tuple[Pool, ProblemSet]],
+) -> Arm:
+    environments, suites = [], []
+    for pool, problems in prompted:
+        verifier = pool.environment.verifier
+        graded = {
+            "name": pool.name,
+            "problems": problems,
+            "verifier": verifier,
+            "verifier_version": find_verifier(verifier).version,
+        }
+        new_tokens = recipe.max_new_tokens
+        if pool.role == "training":
+            environments.append(
+                TrainingProblems.model_validate({**graded, "weight": pool.environment.weight})
+            )
+        else:
+            suite = study.suites[len(suites)]
+            new_tokens = suite.max_new_tokens or new_tokens
+            sampling = {
+                "samples": suite.samples,
+                "temperature": suite.temperature,
+                "max_new_tokens": new_tokens,
+            }
+            suites.append(SuiteProblems.model_validate(graded | sampling))
+        _require_fit(pool.name, problems.longest_prompt, new_tokens, locked)
+    return Arm(
+        id=content_id(arm_identity(locked, recipe, seed, study.precision, environments)),
+        name=f"{model.name}/{recipe.name}/seed{seed}",
+        model_name=model.name,
+        model=locked,
+        recipe=recipe,
+        seed=seed,
+        precision=study.precision,
+        environments=environments,
+        suites=suites,
+    )
+
+
+def _require_fit(name: str, longest_prompt: int, new_tokens: int, model: LockedModel) -> None:
+    if model.context is None or longest_prompt + new_tokens <= model.context:
+        return
+    fixes = []
+    if new_tokens < model.context:
+        fixes.append(
+            f"set environments.max_prompt_tokens to {model.context - new_tokens} to drop long prompts"
+        )
+    if longest_prompt < model.context:
+        fixes.append(f"lower max_new_tokens to {model.context - longest_prompt}")
+    raise UserError(
+        f"The longest prompt of '{name}' has {longest_prompt:,} tokens, and with {new_tokens:,} new ones that is "
+        f"longer than the context of {model.source} ({model.context:,}). "
+        f"To fit, {', or '.join(fixes) or 'lower max_new_tokens and set environments.max_prompt_tokens'}."
+    )

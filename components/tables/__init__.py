@@ -1,0 +1,1 @@
+"""Rows from users' files, however they were saved."""

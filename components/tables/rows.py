@@ -1,0 +1,52 @@
+"""Any supported file as rows of named values."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlscale.components.errors import UserError, first_line
+from rlscale.components.tables.delimited import DelimitedText, HeaderTest
+from rlscale.components.tables.json_rows import json_rows
+from rlscale.components.text_files import check_file, read_text
+
+Row = dict[str, Any]
+
+
+def column_key(name: str) -> str:
+    """Column names match whatever their case and spacing."""
+    return "_".join(name.casefold().replace("_", " ").replace("-", " ").split())
+
+
+def is_parquet(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+
+
+def read_rows(path: Path, is_header: HeaderTest, max_bytes: int) -> Iterator[tuple[str, Row]]:
+    """Each row, after a phrase such as 'line 3' that says where it is."""
+    check_file(path, max_bytes)
+    if is_parquet(path):
+        return ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
+    text = read_text(path, max_bytes)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text[:1000].lstrip().startswith("{"):
+        return ((f"line {line}", row) for line, row in json_rows(text, path))
+    table = DelimitedText(text, path, is_header)
+    named = [name for name in table.columns if name]
+    if len(set(named)) < len(named):
+        repeated = next(name for name in named if named.count(name) > 1)
+        raise UserError(f"{path} has two columns named '{repeated}'. Rename one of them.")
+    return ((f"line {line}", dict(zip(table.columns, cells, strict=True))) for line, cells in table)
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(f"{path} is not readable Parquet ({first_line(error)}). Export it again.") from error

@@ -1,0 +1,183 @@
+"""Bringing MLflow up to date with the store. Every call can be repeated, and catches up on missed ones."""
+
+import json
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+
+from rlscale.components.hashing import content_id
+from rlscale.components.home import home_folder
+from rlscale.components.report.html import study_as_yaml
+from rlscale.components.report.plots import render, scaling_plot
+from rlscale.components.report.samples import SAMPLE_FIELDS, sample_rows
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm
+from rlscale.components.study.changes import flatten
+from rlscale.components.study.manifest import ArmEntry, Manifest, arm_entry_key
+from rlscale.components.study.results import ArmResult, StudyResult
+from rlscale.components.tracking.location import local_uri, runs_url, tracking_uri
+from rlscale.components.tracking.metrics import LAST_STEP_METRIC, result_metrics, training_metrics
+
+_KEY_TAG = "rlscale.key"
+_SYNCED_TAG = "rlscale.synced"
+_NOTE_TAG = "mlflow.note.content"
+_SAMPLES_FILE = "samples.json"
+_SAMPLE_PROBLEMS = 32
+_STATUS = {
+    "finished": "FINISHED",
+    "stopped": "FAILED",
+    "running": "RUNNING",
+    "paused": "KILLED",
+    "waiting": "SCHEDULED",
+}
+
+
+def open_client() -> Any:
+    # Two processes that create the database at once corrupt its migration.
+    with FileLock(home_folder("mlflow") / "open.lock"):
+        return MlflowClient(tracking_uri())
+
+
+class MlflowView:
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store = store
+        self._manifest = manifest
+        self._client = open_client()
+        self._experiment = self._open_experiment(manifest.study.name)
+        self._parent = self._open_run(content_id(store.address), manifest.study.name, {}).info.run_id
+
+    @property
+    def url(self) -> str:
+        return runs_url(self._experiment)
+
+    def sync_arm(self, arm: Arm, result: ArmResult) -> None:
+        line = ArmHistory(self._store, arm.id).checkpoints()
+        if not line:
+            return
+        # The first checkpoint's id is unique, so a study trained again from nothing gets new runs.
+        run = self._open_run(
+            f"{arm.id}-{line[0].id}-{self._parent}", arm.name, {"mlflow.parentRunId": self._parent}
+        )
+        run_id = run.info.run_id
+        state = content_id(result.model_dump(mode="json"))
+        if run.data.tags.get(_SYNCED_TAG) == state:
+            return
+        settings = flatten(self._store.get(arm_entry_key(arm.id), ArmEntry).settings)
+        settings |= {"seed": arm.seed, "models.revision": arm.model.revision, "arm_id": arm.id}
+        params = [Param(k, str(v)) for k, v in settings.items() if v is not None and k not in run.data.params]
+        self._client.log_batch(run_id, params=params)
+        self._log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
+        self._log_new(run, list(result_metrics(result, line)))
+        rows = sample_rows(self._store, arm, _SAMPLE_PROBLEMS)
+        table = {"columns": SAMPLE_FIELDS, "data": [list(row.values()) for row in rows]}
+        self._upload(
+            run_id,
+            {
+                "scaling.png": render(scaling_plot([(arm.name, result)]), "png"),
+                "result.json": result.model_dump_json(indent=1).encode(),
+                _SAMPLES_FILE: json.dumps(table).encode(),
+            },
+        )
+        tags = {
+            "mlflow.runName": arm.name,
+            "mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES_FILE, "type": "table"}]),
+            _NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
+        }
+        self._finish(run_id, _STATUS[result.status], tags, state)
+
+    def sync_study(self, result: StudyResult, report: Path) -> None:
+        for arm, arm_result in zip(self._manifest.arms, result.arms, strict=True):
+            self.sync_arm(arm, arm_result)
+        run = self._client.get_run(self._parent)
+        settings = study_as_yaml(self._manifest)
+        state = content_id([settings, [arm.model_dump(mode="json") for arm in result.arms]])
+        if run.data.tags.get(_SYNCED_TAG) == state:
+            return
+        self._upload(
+            self._parent,
+            {
+                "report.html": report.read_bytes(),
+                "scaling.png": render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png"),
+                "study.yaml": settings.encode(),
+            },
+        )
+        # MLflow shows children folded away, so the parent carries each arm's curve too.
+        curves = [
+            Metric(f"score/{arm.name}/{arm.id[:6]}", metric.value, metric.timestamp, metric.step)
+            for arm in result.arms
+            for metric in result_metrics(arm, ArmHistory(self._store, arm.id).checkpoints())
+            if metric.key == "score"
+        ]
+        self._log_new(run, curves)
+        statuses = {arm.status for arm in result.arms}
+        status = next(
+            each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses
+        )
+        note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
+        self._finish(
+            self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state
+        )
+
+    def mark_interrupted(self, arm: Arm) -> None:
+        query = f"params.arm_id = '{arm.id}' and attributes.status = 'RUNNING'"
+        for run_id in [
+            self._parent,
+            *(r.info.run_id for r in self._client.search_runs([self._experiment], query)),
+        ]:
+            self._finish(run_id, "KILLED", {}, state="")
+
+    def _open_experiment(self, name: str) -> str:
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            # MLflow's own default is relative to the working folder.
+            location = (
+                (home_folder("mlflow", "artifacts") / name).as_uri()
+                if tracking_uri() == local_uri()
+                else None
+            )
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            return str(self._client.create_experiment(name, location, tags))
+        if experiment.lifecycle_stage == "deleted":
+            # A deleted experiment keeps its name, so no new one can be made.
+            self._client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
+
+    def _open_run(self, key: str, name: str, tags: dict[str, str]) -> Any:
+        found = self._client.search_runs([self._experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
+        if found:
+            return found[0]
+        return self._client.create_run(self._experiment, tags={_KEY_TAG: key, **tags}, run_name=name)
+
+    def _log(self, run_id: str, metrics: Iterable[Metric]) -> None:
+        remaining = iter(metrics)
+        while batch := list(islice(remaining, 1000)):
+            self._client.log_batch(run_id, metrics=batch)
+
+    def _log_new(self, run: Any, metrics: list[Metric]) -> None:
+        logged = {
+            (key, point.step)
+            for key in {metric.key for metric in metrics} & set(run.data.metrics)
+            for point in self._client.get_metric_history(run.info.run_id, key)
+        }
+        unique = {(metric.key, metric.step): metric for metric in metrics}
+        self._log(run.info.run_id, (metric for key, metric in unique.items() if key not in logged))
+
+    def _upload(self, run_id: str, files: dict[str, bytes]) -> None:
+        with self._store.staging() as folder:
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
+            self._client.log_artifacts(run_id, str(folder))
+
+    def _finish(self, run_id: str, status: str, tags: dict[str, str], state: str) -> None:
+        if status in ("RUNNING", "SCHEDULED"):
+            self._client.update_run(run_id, status=status)
+        else:
+            self._client.set_terminated(run_id, status)
+        # Written last, so that a sync cut short is done again.
+        self._client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])

@@ -1,0 +1,1 @@
+"""The RL step and its compute ledger."""

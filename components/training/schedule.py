@@ -1,0 +1,48 @@
+"""What happens at which step. Nothing here depends on the tiers, so a short run is a prefix of a long one."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlscale.components.config.schema import Checkpoints, Recipe
+from rlscale.components.hashing import seed_for
+
+
+def learning_rate(recipe: Recipe, step: int) -> float:
+    """Steps count from 1."""
+    return recipe.lr * min(1.0, step / max(recipe.warmup_steps, 1))
+
+
+def next_grid_step(grid: Checkpoints, after: int) -> int:
+    """The first evaluated step past `after`, on a grid that is even in log steps."""
+    index = max(0, math.floor(grid.per_doubling * math.log2(max(after, 1) / grid.first_step)))
+    while (step := round(grid.first_step * 2 ** (index / grid.per_doubling))) <= after:
+        index += 1
+    return step
+
+
+def draw_problems(
+    seed: int, sizes: Sequence[int], weights: Sequence[float], drawn: Sequence[int], count: int
+) -> tuple[list[tuple[int, int]], list[int]]:
+    """The next (environment, row) pairs, and how many each environment has then given.
+
+    Each draw goes to the environment furthest behind its weight. Each pass over one has its own shuffle.
+    """
+    totals = list(drawn)
+    picks = []
+    for _ in range(count):
+        index = min(range(len(sizes)), key=lambda i: (totals[i] + 0.5) / weights[i])
+        epoch, position = divmod(totals[index], sizes[index])
+        picks.append((index, int(_shuffle(seed, index, epoch, sizes[index])[position])))
+        totals[index] += 1
+    return picks, totals
+
+
+@lru_cache(maxsize=64)
+def _shuffle(seed: int, environment: int, epoch: int, size: int) -> NDArray[np.intp]:
+    # Raw bits, because NumPy keeps only the bit generators' streams fixed between versions.
+    bits = np.random.PCG64(seed_for("order", seed, environment, epoch)).random_raw(size)
+    return np.argsort(bits, kind="stable")

@@ -1,0 +1,1 @@
+"""Prefect flows: the order of the work and its fan-out."""

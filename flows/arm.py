@@ -1,0 +1,47 @@
+"""One arm's climb: train to a checkpoint, evaluate it, and forecast at the end of each tier."""
+
+from prefect import flow
+
+from rlscale.components.storage.arms import ArmBusy, LeaseLost
+from rlscale.tasks.publishing import track_arm, track_interruption, tracking_is_due
+from rlscale.tasks.session import session
+from rlscale.tasks.training import ArmRun, evaluate_checkpoint, forecast_from, train_to_checkpoint
+
+
+def advance_arm(arm_id: str, name: str) -> int:
+    """Returns the number of steps trained. A finished arm starts no subflow."""
+    if not ArmRun(arm_id).has_work():
+        return 0
+    try:
+        return climb_tiers(arm_id, name)
+    except BaseException:
+        session().worker.close()
+        track_interruption(arm_id)
+        raise
+
+
+@flow(name="rlscale-arm", flow_run_name="{name}")
+def climb_tiers(arm_id: str, name: str) -> int:
+    run = ArmRun(arm_id)
+    steps = 0
+    try:
+        with run.lease() as lease:
+            _evaluate_new(run)
+            for tier, budget in enumerate(run.study.tiers.ladder, 1):
+                while run.can_train_to(budget):
+                    steps += train_to_checkpoint(arm_id, lease, tier, run.history.ledger().steps)
+                    _evaluate_new(run)
+                if run.stands_at_end_of(budget):
+                    forecast_from(arm_id, tier)
+    except (ArmBusy, LeaseLost) as other_run:
+        session().note(f"{name} was left alone: {other_run}.")
+        return steps
+    track_arm(arm_id)
+    return steps
+
+
+def _evaluate_new(run: ArmRun) -> None:
+    for step, checkpoint_id, suite_name in run.unevaluated():
+        evaluate_checkpoint(run.arm.id, step, checkpoint_id, suite_name)
+    if tracking_is_due():
+        track_arm(run.arm.id)

@@ -1,0 +1,3 @@
+from rlscale.cli.main import main
+
+raise SystemExit(main())

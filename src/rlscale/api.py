@@ -1,0 +1,116 @@
+"""The jobs of the command line as Python functions. Each imports only what it needs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rlscale.components.config.load import load_study_file
+from rlscale.components.config.schema import Study
+from rlscale.components.errors import UserError
+from rlscale.components.home import home_folder, quiet_libraries
+from rlscale.components.storage.store import Store, open_store
+from rlscale.presets import TEMPLATE, find_study_file, preset_names
+
+if TYPE_CHECKING:
+    from rlscale.components.study.export import Export
+    from rlscale.components.study.plan import Plan
+    from rlscale.components.study.results import StudyResult
+
+StudyLike = Study | str | Path
+
+
+def load_study(study: StudyLike, overrides: Sequence[str] = ()) -> Study:
+    """Read a preset or a study file. Overrides are written as for `--set`: "recipes.lr=1e-5"."""
+    if not isinstance(study, Study):
+        return load_study_file(find_study_file(study), overrides)
+    if overrides:
+        raise UserError(
+            "Overrides apply to a preset or a file, not to a loaded study. Pass them to load_study."
+        )
+    return study
+
+
+def init(path: str | Path = "study.yaml", preset: str | None = None) -> Path:
+    """Write a commented study file, or a copy of a preset. An existing file is never replaced."""
+    text = (find_study_file(preset) if preset else TEMPLATE).read_text()
+    target = Path(path).resolve()
+    if target.exists():
+        raise UserError(f"{target} already exists. Give another path.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(text)
+    return target
+
+
+def plan(study: StudyLike, overrides: Sequence[str] = ()) -> Plan:
+    """Check a study and price what is left of it. Nothing is trained or stored."""
+    loaded = load_study(study, overrides)
+    quiet_libraries()
+    from rlscale.components.study.plan import plan_study
+
+    return plan_study(open_store(loaded.store, loaded.name), loaded)
+
+
+def run(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
+    """Run whatever of the study is not in the store yet."""
+    loaded = load_study(study, overrides)
+    open_store(loaded.store, loaded.name)
+    quiet_libraries()
+    os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+    from rlscale.components.processes.prefect_server import prefect_api
+
+    with prefect_api() as wait_for_address:
+        # The server starts while these slow imports run.
+        from rlscale.flows.study import run_study
+        from rlscale.tasks.connection import connected
+
+        with connected(wait_for_address()):
+            return run_study(loaded)
+
+
+def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
+    """The results so far of the study as it was last run. It can be named by its stored name too."""
+    from rlscale.components.study.analysis import analyse_study
+    from rlscale.components.study.manifest import load_manifest
+
+    store = _store_of(study, overrides)
+    return analyse_study(store, load_manifest(store))
+
+
+def report(study: StudyLike, overrides: Sequence[str] = ()) -> Path:
+    """Rebuild the report from the store, without loading a model."""
+    from rlscale.components.report.html import write_report
+    from rlscale.components.study.analysis import analyse_study
+    from rlscale.components.study.manifest import load_manifest
+
+    store = _store_of(study, overrides)
+    manifest = load_manifest(store)
+    return Path(write_report(store, manifest, analyse_study(store, manifest)))
+
+
+def export(
+    study: StudyLike,
+    destination: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    arm: str | None = None,
+    step: int | None = None,
+) -> Export:
+    """Write a checkpoint (by default the last) and its tokenizer to a folder that `from_pretrained` loads."""
+    from rlscale.components.study.export import export_checkpoint
+
+    return export_checkpoint(_store_of(study, overrides), Path(destination).expanduser(), arm, step)
+
+
+def stored_study_names() -> list[str]:
+    everything = open_store(None, "").backend
+    return [name for name in everything.children("") if everything.read(f"{name}/study.json")]
+
+
+def _store_of(study: StudyLike, overrides: Sequence[str]) -> Store:
+    if isinstance(study, str) and study not in preset_names() and study in stored_study_names():
+        return open_store(None, study)
+    loaded = load_study(study, overrides)
+    return open_store(loaded.store, loaded.name)

@@ -1,0 +1,78 @@
+"""The commands and their flags. Only the standard library is imported, so that --help is quick."""
+
+import argparse
+from typing import Any, NoReturn
+
+from rlscale.components.errors import UserError
+from rlscale.presets import preset_names
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(f"rlscale {version('rlscale')}")
+        parser.exit()
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="rlscale",
+        description="Know what an RL run will reach before you pay for it.",
+        epilog="Start with `rlscale run quickstart`. Local state is kept in RLSCALE_HOME (default ~/.rlscale).",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(handler: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            handler.split(":")[1], help=summary, description=summary, allow_abbrev=False
+        )
+        sub.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+        sub.set_defaults(handler=handler)
+        return sub
+
+    init = command("studies:init", "Write a commented study file.")
+    init.add_argument("path", nargs="?", default="study.yaml", metavar="PATH", help="default: study.yaml")
+    init.add_argument("--preset", choices=preset_names(), help="start from a copy of a preset")
+
+    _add_study(command("studies:plan", "Check a study and price it, without training."))
+    _add_study(command("studies:run", "Run a study, or the part of it that is not done yet."))
+    _add_study(
+        command("studies:status", "Show a study's results so far, or all stored studies."), optional=True
+    )
+    _add_study(command("studies:report", "Rebuild a study's HTML report from the store."))
+
+    export = command("studies:export", "Write a checkpoint that from_pretrained loads.")
+    _add_study(export)
+    export.add_argument("destination", metavar="FOLDER", help="a new or empty folder")
+    export.add_argument("--arm", help="an arm's name or id; needed if the study has several")
+    export.add_argument("--step", type=int, help="default: the last checkpoint")
+
+    ui = command("studies:ui", "Open MLflow on the runs view.")
+    ui.add_argument("study", nargs="?", metavar="STUDY", help="default: the study with the newest run")
+    ui.add_argument("--port", type=int, default=5000, help="default: 5000")
+    ui.add_argument("--no-browser", action="store_true", help="only print the link")
+    return parser
+
+
+def _add_study(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
+    parser.add_argument(
+        "study",
+        nargs="?" if optional else None,
+        metavar="STUDY",
+        help=f"a YAML file or a preset: {', '.join(preset_names())}",
+    )
+    parser.add_argument(
+        "--set",
+        dest="overrides",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a setting, as in --set recipes.lr=1e-5 or --set 'seeds=[0,1,2]'",
+    )

@@ -1,0 +1,47 @@
+"""Standard output: readable text, or one JSON object."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+_CONTROL_CHARACTERS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+class Output:
+    """Commands call both `data` and the text methods; only one kind is printed."""
+
+    def __init__(self, stream: TextIO, as_json: bool) -> None:
+        self._stream = stream
+        self._as_json = as_json
+        self._console = Console(
+            file=stream,
+            quiet=as_json,
+            markup=False,
+            highlight=False,
+            emoji=False,
+            width=None if stream.isatty() else 160,
+        )
+
+    def data(self, value: dict[str, Any]) -> None:
+        if self._as_json:
+            print(json.dumps(value, allow_nan=False), file=self._stream, flush=True)
+
+    def line(self, text: str = "", style: str | None = None) -> None:
+        # Paths and links must stay on one line to be clickable.
+        self._console.print(text.translate(_CONTROL_CHARACTERS), style=style, soft_wrap=True)
+
+    def table(self, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for heading in headings:
+            table.add_column(heading, overflow="fold")
+        for row in rows:
+            table.add_row(*(cell.translate(_CONTROL_CHARACTERS) for cell in row))
+        self._console.print(table)
+
+    def warnings(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.line(f"Note: {warning}", "yellow")

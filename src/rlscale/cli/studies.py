@@ -1,0 +1,163 @@
+"""The commands that work on a study."""
+
+from __future__ import annotations
+
+import webbrowser
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from rlscale import api
+from rlscale.cli.output import Output
+from rlscale.components.errors import RlscaleError
+from rlscale.components.home import quiet_libraries
+from rlscale.components.units import byte_size, compact, count_of, duration, with_interval
+
+if TYPE_CHECKING:
+    from rlscale.components.study.plan import PlannedArm
+    from rlscale.components.study.results import StudyResult, TierResult
+
+
+def init(arguments: Namespace, out: Output) -> None:
+    path = api.init(arguments.path, arguments.preset)
+    out.data({"path": str(path)})
+    out.line(f"Wrote {path}. Edit it, then check it with `rlscale plan {arguments.path}`.")
+
+
+def plan(arguments: Namespace, out: Output) -> None:
+    result = api.plan(arguments.study, arguments.overrides)
+    out.data(result.model_dump(mode="json"))
+    for note in result.data:
+        out.line(note.sentence())
+    for arm in result.arms:
+        _show_planned_arm(arm, result.tier_unit, out)
+    out.line()
+    if result.flops_left is None or result.checkpoint_bytes is None:
+        out.line("Tiers in device-hours have no price in FLOPs or storage until a step has been timed.")
+    else:
+        totals = f"{compact(result.flops_left)} FLOPs to train, {byte_size(result.checkpoint_bytes)} of checkpoints"
+        out.line(f"In all: {count_of(len(result.arms), 'arm')}, {totals}.", "bold")
+    if not all(arm.measured for arm in result.arms):
+        out.line("Until an arm has trained, every sample is priced at max_new_tokens.")
+    out.warnings(result.notes)
+
+
+def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
+    out.line(f"\n{arm.name} ({arm.parameters:,} parameters, {count_of(arm.steps_done, 'step')} done)", "bold")
+    out.table(
+        [f"Tier ({unit})", "Steps", "FLOPs", "State"],
+        [
+            [
+                compact(tier.budget),
+                _figure(tier.steps),
+                _figure(tier.flops),
+                "done" if tier.reached else "to do",
+            ]
+            for tier in arm.tiers
+        ],
+    )
+    if arm.checkpoints and arm.checkpoint_bytes is not None:
+        time = f" (about {duration(arm.device_hours_left * 3600)})" if arm.device_hours_left else ""
+        out.line(
+            f"Left: {_figure(arm.flops_left)} FLOPs to train{time}, {_figure(arm.evaluation_flops_left)} to evaluate. "
+            f"{count_of(arm.checkpoints, 'evaluated checkpoint')}, {byte_size(arm.checkpoint_bytes)} stored."
+        )
+
+
+def run(arguments: Namespace, out: Output) -> int:
+    result = api.run(arguments.study, arguments.overrides)
+    out.data(result.model_dump(mode="json"))
+    _show_result(result, out)
+    out.line(f"\nTrained {count_of(result.steps_trained, 'step')} in this run.")
+    out.line(f"Report: {result.report}")
+    if result.mlflow_url:
+        out.line(f"MLflow: {result.mlflow_url} (`rlscale ui` opens it)")
+    return 1 if any(arm.status == "stopped" for arm in result.arms) else 0
+
+
+def status(arguments: Namespace, out: Output) -> None:
+    if arguments.study:
+        result = api.status(arguments.study, arguments.overrides)
+        out.data(result.model_dump(mode="json", exclude={"report", "mlflow_url", "steps_trained", "notes"}))
+        _show_result(result, out)
+        for arm in result.earlier_arms:
+            out.line(f"Kept from earlier settings: {arm.name}, id {arm.id}, {count_of(arm.steps, 'step')}.")
+        return
+    rows = [
+        {
+            "study": name,
+            "arm": arm.name,
+            "status": arm.status,
+            "steps": arm.ledger.steps,
+            "score": arm.curve[-1].score if arm.curve else None,
+        }
+        for name in api.stored_study_names()
+        for arm in api.status(name, [f"name={name}"]).arms
+    ]
+    out.data({"arms": rows})
+    if not rows:
+        out.line("No study has been run yet. Try `rlscale run smoke`.")
+        return
+    cells = [
+        [compact(v) if isinstance(v, float) else str("" if v is None else v) for v in r.values()]
+        for r in rows
+    ]
+    out.table([name.capitalize() for name in rows[0]], cells)
+
+
+def _show_result(result: StudyResult, out: Output) -> None:
+    for arm in result.arms:
+        out.line(f"\n{arm.name}: {arm.status}", "bold")
+        headings = [f"Tier ({result.tier_unit})", "Step", "FLOPs", "Forecast (90%)", f"Score on {arm.suite}"]
+        out.table(headings, map(_tier_row, arm.tiers))
+        for suite in arm.suites:
+            out.line(suite.answer if suite is arm else f"On {suite.suite}: {suite.answer}")
+            out.warnings(suite.warnings)
+        if arm.reason:
+            out.line(f"This arm stopped: {arm.reason}", "red")
+
+
+def _tier_row(tier: TierResult) -> list[str]:
+    forecast = (
+        with_interval(tier.forecast.score, tier.forecast.low, tier.forecast.high) if tier.forecast else "-"
+    )
+    score = "-" if tier.score is None else f"{tier.score:.3f}"
+    return [compact(tier.budget), _figure(tier.step), _figure(tier.flops), forecast, score]
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else compact(value)
+
+
+def report(arguments: Namespace, out: Output) -> None:
+    path = api.report(arguments.study, arguments.overrides)
+    out.data({"report": str(path)})
+    out.line(f"Report: {path}")
+
+
+def export(arguments: Namespace, out: Output) -> None:
+    result = api.export(
+        arguments.study, arguments.destination, arguments.overrides, arm=arguments.arm, step=arguments.step
+    )
+    out.data(result.model_dump())
+    out.line(f"Wrote step {result.step} of {result.arm} to {result.path}.")
+
+
+def ui(arguments: Namespace, out: Output) -> None:
+    quiet_libraries()
+    from rlscale.components.tracking.ui import serve_ui
+
+    name = arguments.study
+    if name and name not in api.stored_study_names():
+        name = api.load_study(name).name
+    with serve_ui(name, arguments.port) as (url, server):
+        out.data({"mlflow_url": url})
+        out.line(f"MLflow: {url}")
+        if not arguments.no_browser:
+            webbrowser.open(url)
+        if server:
+            out.line("Press Ctrl-C to stop it.")
+            try:
+                server.process.wait()
+            except KeyboardInterrupt:
+                return
+            raise RlscaleError(f"The MLflow server ended by itself. Its log is {server.log}.")

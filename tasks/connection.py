@@ -1,0 +1,28 @@
+"""Pointing Prefect at a server for the length of a run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from prefect import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from rlscale.components.errors import UserError
+
+_SECONDS_TO_SETTLE = 8.0
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    with temporary_settings({PREFECT_API_URL: address}):
+        with get_client(sync_client=True) as client:
+            if client.api_healthcheck():
+                raise UserError(
+                    "The Prefect server in PREFECT_API_URL does not answer. Start it, or unset that variable."
+                )
+        try:
+            yield
+        finally:
+            APILogWorker.drain_all(timeout=_SECONDS_TO_SETTLE)
+            EventsWorker.drain_all(timeout=_SECONDS_TO_SETTLE)

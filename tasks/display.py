@@ -1,0 +1,48 @@
+"""Progress on standard error: a live bar on a terminal, and an occasional line in a log."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=16),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+            disable=not self._console.is_terminal,
+        )
+        self._next_line = 0.0
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.stop()
+
+    def say(self, message: str) -> None:
+        self._console.print(message)
+
+    def begin(self, activity: str) -> None:
+        for old in self._bar.task_ids:
+            self._bar.remove_task(old)
+        self._bar.add_task(activity, total=None, detail="")
+
+    def advance(self, done: float, total: float, detail: str) -> None:
+        task = self._bar.tasks[0]
+        self._bar.update(task.id, completed=done, total=total, detail=detail)
+        if not self._console.is_terminal and time.monotonic() >= self._next_line:
+            self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
+            self.say(f"  {task.description}: {detail}")

@@ -1,0 +1,126 @@
+"""Training, evaluating and forecasting one arm."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from rlscale.components.errors import ArmStopped
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.lease import hold_lease
+from rlscale.components.study.curves import find_evaluation, missing_evaluations, problem_scores, tier_end
+from rlscale.components.study.forecasts import forecasts_due, store_forecasts
+from rlscale.components.units import count_of, duration
+from rlscale.components.worker.client import WorkerDied
+from rlscale.components.worker.protocol import Evaluate, Progress, Train
+from rlscale.tasks.session import session
+
+
+class ArmRun:
+    """One arm within a session: what is left to do for it."""
+
+    def __init__(self, arm_id: str) -> None:
+        self.study = session().manifest.study
+        self.arm = session().manifest.arm(arm_id)
+        self.history = ArmHistory(session().store, arm_id)
+
+    @contextmanager
+    def lease(self) -> Iterator[str]:
+        """While it is held, a fault that would only repeat stops the arm for good and ends the block."""
+        with hold_lease(self.history) as token:
+            self.history.begin(token, self.arm.model.fingerprint, len(self.arm.environments))
+            self.history.prune(token, self.study.checkpoints.keep_states)
+            try:
+                yield token
+            except ArmStopped as fault:
+                reason = (
+                    f"{fault}. Its last good checkpoint, at step {self.history.ledger().steps}, is kept. "
+                    "A lower lr usually helps, and starts a new arm."
+                )
+                self.history.stop(token, reason)
+                session().say(f"{self.arm.name} stopped: {reason}")
+
+    def has_work(self) -> bool:
+        top = self.study.tiers.ladder[-1]
+        if self.can_train_to(top) or self.unevaluated():
+            return True
+        return self.stands_at_end_of(top) and bool(forecasts_due(self.history, self.arm))
+
+    def can_train_to(self, budget: float) -> bool:
+        return self.history.ledger().spent(self.study.tiers.unit) < budget and not self.history.head().stopped
+
+    def unevaluated(self) -> list[tuple[int, str, str]]:
+        """The step, checkpoint id and suite name of each evaluation still to do."""
+        missing = missing_evaluations(session().store, self.arm, self.history.checkpoints())
+        return [(checkpoint.step, checkpoint.id, suite.name) for checkpoint, suite in missing]
+
+    def stands_at_end_of(self, budget: float) -> bool:
+        line = self.history.checkpoints()
+        end = tier_end(line, self.study.tiers.unit, budget)
+        return end is not None and end.steps == line[-1].step and line[-1].evaluated
+
+    def command_fields(self) -> dict[str, Any]:
+        return {"store": session().store.address, "arm": self.arm, "hardware": self.study.hardware}
+
+
+def _worker_died(_task: Any, _run: Any, state: Any) -> bool:
+    return isinstance(state.data, WorkerDied)
+
+
+_RETRY_A_CRASH: dict[str, Any] = {"retries": 2, "retry_condition_fn": _worker_died, "cache_policy": NO_CACHE}
+
+
+@task(name="Train", task_run_name="Train tier {tier} from step {step}", **_RETRY_A_CRASH)
+def train_to_checkpoint(arm_id: str, lease: str, tier: int, step: int) -> int:
+    """Returns the number of steps trained."""
+    run, display = ArmRun(arm_id), session().display
+    tiers = run.study.tiers
+
+    def show(progress: Progress) -> None:
+        left = duration(progress.seconds_left or 0)
+        display.advance(
+            progress.done, progress.total, f"step {progress.step}, reward {progress.reward:.2f}, {left} left"
+        )
+
+    display.begin(f"Training tier {tier} of {len(tiers.ladder)}")
+    run.history.write_off_unsaved(lease)
+    command = Train(
+        **run.command_fields(),
+        lease=lease,
+        unit=tiers.unit,
+        budget=tiers.ladder[tier - 1],
+        checkpoints=run.study.checkpoints,
+    )
+    session().call_worker(command, show)
+    return run.history.ledger().steps - step
+
+
+@task(name="Evaluate", task_run_name="Evaluate step {step} on {suite_name}", **_RETRY_A_CRASH)
+def evaluate_checkpoint(arm_id: str, step: int, checkpoint_id: str, suite_name: str) -> float:
+    """Returns the score."""
+    run, display = ArmRun(arm_id), session().display
+    suite = next(suite for suite in run.arm.suites if suite.name == suite_name)
+    started = time.monotonic()
+
+    def show(progress: Progress) -> None:
+        left = duration((time.monotonic() - started) * (progress.total / progress.done - 1))
+        done = f"{progress.done:.0f} of {count_of(int(progress.total), 'problem')}"
+        display.advance(progress.done, progress.total, f"{done}, {left} left")
+
+    display.begin(f"Evaluating step {step}")
+    session().call_worker(Evaluate(**run.command_fields(), checkpoint=checkpoint_id, suite=suite), show)
+    evaluation = find_evaluation(session().store, run.arm, suite, run.history.checkpoint(checkpoint_id))
+    assert evaluation
+    score = float(problem_scores(evaluation).mean())
+    session().say(f"{run.arm.name}, step {step}: {score:.3f} on {suite_name}")
+    return score
+
+
+@task(name="Forecast", task_run_name="Fit and forecast from tier {tier}", cache_policy=NO_CACHE)
+def forecast_from(arm_id: str, tier: int) -> None:
+    run = ArmRun(arm_id)
+    session().display.begin(f"Forecasting from tier {tier}")
+    store_forecasts(run.history, run.arm)

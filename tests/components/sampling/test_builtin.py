@@ -1,0 +1,98 @@
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from rlscale.components.errors import ArmStopped
+from rlscale.components.sampling.builtin import TorchSampler, draw
+from rlscale.components.sampling.decoding import cache_is_faithful
+from rlscale.components.sampling.interface import Request
+from support import ARCHITECTURES, naive_logprobs, tiny_policy
+
+REQUESTS = [
+    Request([3, 4, 5, 6, 7, 8, 9], list(range(6))),
+    Request([3, 4, 11], list(range(6, 12))),
+    Request([3, 4, 11], [12, 13]),
+]
+
+
+def sample(policy, requests=REQUESTS, batch_size=64, end_tokens=(0, 1, 2, 3), temperature=0.6, length=8):
+    return TorchSampler(policy, end_tokens, batch_size).sample(
+        requests, max_new_tokens=length, temperature=temperature
+    )
+
+
+def tokens_of(groups):
+    return [[each.tokens for each in group] for group in groups]
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_log_probabilities_are_the_models_own_after_temperature(architecture):
+    policy = tiny_policy(architecture)
+    assert cache_is_faithful(policy) or architecture == "mamba"
+    for request, group in zip(REQUESTS, sample(policy), strict=True):
+        assert len(group) == len(request.seeds)
+        for each in group:
+            expected = naive_logprobs(policy, request.prompt, each.tokens, 0.6)
+            assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
+
+
+def test_a_cache_that_gives_other_logits_is_not_used():
+    policy = tiny_policy()
+    expected = tokens_of(sample(policy))
+    policy.model.register_forward_pre_hook(
+        lambda _, a, k: (a, k | {policy.cache_name: None}), with_kwargs=True
+    )
+    assert not cache_is_faithful(policy) and tokens_of(sample(policy)) == expected
+
+
+def test_samples_depend_on_their_seed_and_not_on_their_batch():
+    policy = tiny_policy()
+    together = tokens_of(sample(policy, temperature=1))
+    assert together == tokens_of(sample(policy, batch_size=1, temperature=1))
+    assert together[::-1] == tokens_of(sample(policy, REQUESTS[::-1], batch_size=5, temperature=1))
+    assert len({tuple(tokens) for tokens in together[0]}) == 6
+
+
+def test_any_end_token_finishes_a_sample_and_is_kept():
+    ends = {0, 20, 30}
+    samples = sample(tiny_policy(), [Request([3, 4], list(range(200)))], end_tokens=ends, temperature=2)[0]
+    assert {each.tokens[-1] for each in samples if each.finish_reason == "stop"} == ends
+    assert {len(each.tokens) for each in samples if each.finish_reason == "length"} == {8}
+    assert not any(ends & set(each.text_tokens) for each in samples)
+
+
+def test_a_groups_prompt_is_computed_once():
+    policy = tiny_policy()
+    sampler = TorchSampler(policy, [], 64)
+    seen = []
+    policy.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel()))
+    sampler.sample([Request(list(range(40)), list(range(16)))], max_new_tokens=3, temperature=1)
+    assert seen[0] == 40 and sum(seen) <= 40 + 2 * 16
+
+
+def test_tokens_follow_the_models_distribution():
+    policy = tiny_policy()
+    samples = sample(policy, [Request([3, 4], list(range(20_000)))], 5000, temperature=1.5, length=1)[0]
+    chances = (policy.model(torch.tensor([[3, 4]])).logits[0, -1].double() / 1.5).softmax(-1).detach()
+    counts = torch.bincount(torch.tensor([each.tokens[0] for each in samples]), minlength=len(chances))
+    assert chisquare(counts, chances * 20_000).pvalue > 0.01
+
+
+def test_temperature_zero_is_greedy_like_generate():
+    policy = tiny_policy()
+    expected = policy.model.generate(torch.tensor([[3, 4]]), do_sample=False, max_new_tokens=8)[
+        0, 2:
+    ].tolist()
+    assert tokens_of(sample(policy, [Request([3, 4], [0, 1])], end_tokens=[0], temperature=0)) == [
+        [expected] * 2
+    ]
+
+
+def test_an_impossible_token_is_never_drawn():
+    logits = torch.tensor([[-torch.inf, 0, -torch.inf, 0, -torch.inf]] * 3)
+    assert draw(logits, [0, 1, 2, 2], [0.0, 0.0, 0.5, 1 - 2**-53], 1.0)[0] == [1, 1, 3, 3]
+
+
+def test_output_that_is_not_finite_stops_the_arm():
+    with pytest.raises(ArmStopped, match="not finite"):
+        draw(torch.tensor([[0.0, torch.nan]]), [0], [0.5], 1.0)

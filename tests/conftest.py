@@ -1,0 +1,52 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from rlscale.components.home import quiet_libraries
+from rlscale.components.storage.store import store_at
+
+for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
+    os.environ.pop(name, None)
+# One thread each: the tests run in two processes, on models too small to gain from more.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
+quiet_libraries()
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("RLSCALE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def store(tmp_path):
+    return store_at(str(tmp_path / "store"))
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = os.environ.get("RLSCALE_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set RLSCALE_TEST_DATA to the folder of public data sets")
+    return Path(folder)
+
+
+@pytest.fixture
+def page():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not chromium:
+        pytest.skip("no chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=chromium, args=["--disable-quic", "--disable-background-networking"]
+        )
+        yield browser.new_page(viewport={"width": 1400, "height": 900})
+        browser.close()

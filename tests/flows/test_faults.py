@@ -1,0 +1,88 @@
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from rlscale.components.processes.child import free_port
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import open_store
+from support import RLSCALE, SMALL, as_flags, climb, last_checkpoint, run_cli, small_study, wait_for
+
+pytestmark = pytest.mark.xdist_group("faults")
+
+LONG = ["tiers.budgets=[300]", "checkpoints.first_step=20"]
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_run_survives_ctrl_c_kill_9_and_a_killed_trainer(store):
+    stored = open_store(None, "smoke")
+    undisturbed = climb(store, small_study(*LONG)).arms[0]
+    history = ArmHistory(stored, undisturbed.id)
+
+    def start_and_train_past(step):
+        words = [*RLSCALE, "run", "smoke", "--json", *as_flags(SMALL + LONG)]
+        run = psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        wait_for(
+            lambda: run.poll() is not None or (history.ledger().steps > step and history.head().unsaved.steps)
+        )
+        assert run.poll() is None, run.communicate()
+        return run, run.children(recursive=True)
+
+    for stop, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
+        run, children = start_and_train_past(history.ledger().steps)
+        listening = [
+            c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"
+        ]
+        run.send_signal(stop)
+        assert "Traceback" not in run.communicate()[1] and run.returncode == code
+        assert len(children) == 3 and set(listening) == {"127.0.0.1"}
+        wait_for(lambda children=children: all(map(is_gone, children)), 60)
+
+    resumed_from = history.ledger().steps
+    run, children = start_and_train_past(resumed_from)
+    next(child for child in children if "torch.distributed.run" in child.cmdline()).children()[0].kill()
+    output, errors = run.communicate()
+    assert run.returncode == 0, errors
+    assert json.loads(output)["steps_trained"] == 300 - resumed_from
+    assert json.loads(output)["arms"][0]["ledger"]["flops_lost"] > 0
+    ours, theirs = (last_checkpoint(each, undisturbed.id) for each in (stored, store))
+    assert (ours.weights_id, ours.ledger.flops) == (theirs.weights_id, theirs.ledger.flops)
+
+
+def test_a_diverged_arm_a_busy_arm_and_a_dead_mlflow_do_not_stop_the_others():
+    recipes = "recipes=[{name: wild, lr: 1e30}, {name: busy, lr: 1e-4}, {name: calm, lr: 1e-3}]"
+    settings = [recipes, *SMALL]
+    stored = open_store(None, "smoke")
+    busy = climb(stored, small_study("recipes={name: busy, lr: 1e-4}", *SMALL, "tiers.budgets=[1]")).arms[0]
+    ArmHistory(stored, busy.id).acquire()
+    tracking = f"http://user:secret@127.0.0.1:{free_port()}"
+
+    done = run_cli("run", "smoke", "--json", *as_flags(settings), MLFLOW_TRACKING_URI=tracking)
+
+    result = json.loads(done.stdout)
+    wild, busy, calm = result["arms"]
+    assert (
+        done.returncode == 1 and "Traceback" not in done.stderr and "secret" not in done.stderr + done.stdout
+    )
+    assert wild["status"] == "stopped" and "not finite" in wild["reason"]
+    assert f"at step {wild['curve'][-1]['step']}, is kept" in wild["reason"]
+    assert (busy["status"], busy["ledger"]["steps"]) == ("running", 1)
+    assert (calm["status"], calm["ledger"]["steps"]) == ("finished", 5)
+    assert result["mlflow_url"] is None and any(
+        "MLflow could not be updated" in note for note in result["notes"]
+    )
+
+
+def test_bad_data_inside_the_flow_is_one_message(tmp_path):
+    (tmp_path / "p.csv").write_text("text,label\na,1\n")
+    done = run_cli("run", "smoke", "--set", f"environments.source={tmp_path / 'p.csv'}")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert "Set columns.question to one of its columns: text, label" in done.stderr

@@ -1,0 +1,132 @@
+"""Real parts, made small."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import torch
+import transformers
+
+import rlscale
+from rlscale.components.models.policy import Policy
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.lease import hold_lease
+from rlscale.components.study.changes import register
+from rlscale.components.study.curves import missing_evaluations
+from rlscale.components.study.forecasts import store_forecasts
+from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.worker.protocol import Evaluate, Train
+from rlscale.components.worker.service import Service
+
+RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
+SMALL = [
+    "environments.limit=400",
+    "environments.held_out=24",
+    "recipes.prompts_per_step=4",
+    "recipes.samples_per_prompt=8",
+    "recipes.max_new_tokens=3",
+    "suites.samples=4",
+    "tiers.budgets=[2, 5]",
+]
+VOCABULARY = 50
+_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
+_ATTENTION = {"num_attention_heads": 4, "intermediate_size": 64, "max_position_embeddings": 1024}
+_GROUPED = {**_ATTENTION, "num_key_value_heads": 2, "head_dim": 8}
+ARCHITECTURES = {
+    "llama": {**_GROUPED, "tie_word_embeddings": True},
+    "qwen2": _GROUPED,
+    "qwen3": _GROUPED,
+    "gemma": _GROUPED,
+    "olmo2": _GROUPED,
+    "mistral": {**_GROUPED, "sliding_window": None},
+    "gpt_neox": _ATTENTION,
+    "gemma2": {**_GROUPED, "sliding_window": 4},
+    "gpt2": {"num_attention_heads": 4},
+    "bloom": {"num_attention_heads": 4},
+    "mixtral": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "mamba": {"state_size": 4},
+}
+
+
+def tiny_policy(architecture="llama", *, seed=0, attention=None, **changes):
+    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 0}
+    config = transformers.AutoConfig.for_model(
+        architecture, **(_SIZES | tokens | ARCHITECTURES[architecture] | changes)
+    )
+    torch.manual_seed(seed)
+    return Policy(transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention))
+
+
+def naive_logprobs(policy, prompt, completion, temperature=1.0):
+    """One sequence, no padding, no cache."""
+    logits = policy.model(torch.tensor([prompt + completion])).logits[0] / temperature
+    return torch.stack(
+        [logits[len(prompt) + i - 1].log_softmax(-1)[token] for i, token in enumerate(completion)]
+    )
+
+
+def small_study(*overrides):
+    return rlscale.load_study("smoke", [*SMALL, *overrides])
+
+
+def prepare(store, study):
+    manifest = prepare_arms(store, study, prepare_pools(store, study))
+    register(store, manifest)
+    return manifest
+
+
+def climb(store, study, *, fresh_worker_each_time=False):
+    """The study's work in this process, without Prefect. Returns the manifest."""
+    manifest = prepare(store, study)
+    service = Service(lambda progress: None)
+    for arm in manifest.arms:
+        history = ArmHistory(store, arm.id)
+        fields = {"store": store.address, "arm": arm, "hardware": study.hardware}
+        with hold_lease(history) as lease:
+            history.begin(lease, arm.model.fingerprint, len(arm.environments))
+            for budget in study.tiers.ladder:
+                while history.ledger().spent(study.tiers.unit) < budget:
+                    if fresh_worker_each_time:
+                        service = Service(lambda progress: None)
+                    ladder = {"unit": study.tiers.unit, "budget": budget, "checkpoints": study.checkpoints}
+                    service.serve(Train(**fields, **ladder, lease=lease))
+                for checkpoint, suite in missing_evaluations(store, arm, history.checkpoints()):
+                    service.serve(Evaluate(**fields, checkpoint=checkpoint.id, suite=suite))
+                store_forecasts(history, arm)
+    return manifest
+
+
+def last_checkpoint(store, arm_id):
+    return ArmHistory(store, arm_id).checkpoints()[-1]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def as_flags(overrides):
+    return [word for override in overrides for word in ("--set", override)]
+
+
+def run_cli(*words, home=None, command=RLSCALE, cwd=None, **environment):
+    environment = os.environ | environment | ({"RLSCALE_HOME": str(home)} if home else {})
+    words = [*command, *map(str, words)]
+    return subprocess.run(words, capture_output=True, text=True, env=environment, cwd=cwd, timeout=900)
+
+
+def cli_json(*words, **options):
+    done = run_cli(*words, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def wait_for(condition, seconds=300):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return value

@@ -1,0 +1,55 @@
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from support import SMALL, as_flags, run_cli
+
+pytestmark = pytest.mark.xdist_group("faults")
+
+ROOT = Path(__file__).parents[1]
+FOLDERS = {"src/rlscale": "rlscale", **{name: f"rlscale/{name}" for name in ("flows", "tasks", "components")}}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=skipped)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--outdir", folder, source], check=True, capture_output=True
+    )
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_holds_every_source_file(wheel):
+    expected = {
+        f"{package}/{path.relative_to(ROOT / folder)}"
+        for folder, package in FOLDERS.items()
+        for path in (ROOT / folder).rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name} == expected
+
+
+def test_the_wheel_runs_in_a_folder_whose_own_modules_have_our_names(wheel, tmp_path):
+    site, project = tmp_path / "site", tmp_path / "project"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, wheel], check=True
+    )
+    (project / "flows").mkdir(parents=True)
+    for name in ("flows/__init__.py", "tasks.py", "components.py", "torch.py", "uvicorn.py"):
+        (project / name).write_text("raise SystemExit('the user\\'s own module was imported')")
+    before = sorted(project.rglob("*"))
+    options = {"cwd": project, "PYTHONPATH": str(site)}
+
+    where = run_cli(command=[sys.executable, "-c", "import rlscale.flows as f; print(f.__file__)"], **options)
+    done = run_cli("run", "smoke", "--json", *as_flags(SMALL), command=[str(site / "bin/rlscale")], **options)
+
+    assert where.stdout.startswith(str(site))
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["steps_trained"] == 5 and sorted(project.rglob("*")) == before
