@@ -32,9 +32,7 @@ def _in_mlflow(action: Callable[[MlflowView], None]) -> str | None:
         return None
     finally:
         now = time.monotonic()
-        run.next_tracking = now + max(
-            _LEAST_SECONDS_BETWEEN_SYNCS, min(600, _WORK_PER_SYNC * (now - started))
-        )
+        run.next_tracking = now + max(_LEAST_SECONDS_BETWEEN_SYNCS, min(600, _WORK_PER_SYNC * (now - started)))
 
 
 def tracking_is_due() -> bool:

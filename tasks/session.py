@@ -32,9 +32,7 @@ class Session:
         return self.prepared
 
     def call_worker(self, command: Command, show: Callable[[Progress], None]) -> None:
-        self.worker.call(
-            command, lambda progress: self.note(progress.warning) if progress.warning else show(progress)
-        )
+        self.worker.call(command, lambda progress: self.note(progress.warning) if progress.warning else show(progress))
 
     def say(self, message: str) -> None:
         self.display.say(message)

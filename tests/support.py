@@ -62,9 +62,7 @@ def tiny_policy(architecture="llama", *, seed=0, attention=None, **changes):
 def naive_logprobs(policy, prompt, completion, temperature=1.0):
     """One sequence, no padding, no cache."""
     logits = policy.model(torch.tensor([prompt + completion])).logits[0] / temperature
-    return torch.stack(
-        [logits[len(prompt) + i - 1].log_softmax(-1)[token] for i, token in enumerate(completion)]
-    )
+    return torch.stack([logits[len(prompt) + i - 1].log_softmax(-1)[token] for i, token in enumerate(completion)])
 
 
 def small_study(*overrides):

@@ -20,9 +20,7 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=skipped)
-    subprocess.run(
-        [sys.executable, "-m", "build", "--outdir", folder, source], check=True, capture_output=True
-    )
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, source], check=True, capture_output=True)
     return next(folder.glob("*.whl"))
 
 
@@ -38,9 +36,7 @@ def test_the_wheel_holds_every_source_file(wheel):
 
 def test_the_wheel_runs_in_a_folder_whose_own_modules_have_our_names(wheel, tmp_path):
     site, project = tmp_path / "site", tmp_path / "project"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, wheel], check=True
-    )
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, wheel], check=True)
     (project / "flows").mkdir(parents=True)
     for name in ("flows/__init__.py", "tasks.py", "components.py", "torch.py", "uvicorn.py"):
         (project / name).write_text("raise SystemExit('the user\\'s own module was imported')")

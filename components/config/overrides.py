@@ -3,11 +3,12 @@
 from copy import deepcopy
 from typing import Any
 
-from rlscale.components.config.schema import name_from
+from rlscale.components.config.schema import Environment, Model, Recipe, Suite, name_from
 from rlscale.components.config.yaml_text import parse_yaml
 from rlscale.components.errors import UserError
 
 _TEXT_KEYS = ("prompt", "system", "revision")
+_ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
 _SERIES = ("first", "factor", "count")
 
 
@@ -62,7 +63,7 @@ def _assign_in_list(items: list[Any], path: list[str], value: Any, key: str) -> 
 
 def _pick(items: list[Any], path: list[str], key: str) -> tuple[int, list[str]] | None:
     for index, item in enumerate(items):
-        if isinstance(item, dict):
+        if isinstance(item, dict) and path[0] not in _ITEM_KEYS:
             name = str(item.get("name") or name_from(str(item.get("source", "")))).split(".")
             if len(path) > len(name) and path[: len(name)] == name:
                 return index, path[len(name) :]
@@ -70,9 +71,7 @@ def _pick(items: list[Any], path: list[str], key: str) -> tuple[int, list[str]] 
         return None
     index = int(path[0])
     if index > len(items):
-        raise UserError(
-            f"--set {key}: the list has {len(items)} items. Use a position from 0 to {len(items)}."
-        )
+        raise UserError(f"--set {key}: the list has {len(items)} items. Use a position from 0 to {len(items)}.")
     if index == len(items):
         items.append({})
     return index, path[1:]

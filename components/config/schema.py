@@ -5,14 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 STUDY_FORMAT = 1
 MAX_TIERS = 100
@@ -245,9 +238,7 @@ class Study(Settings):
             _require_unique(f"names in {group}", [item.name for item in getattr(self, group)])
         for suite in self.suites:
             if self.environment_of(suite).held_out == 0 and suite.data is None:
-                raise ValueError(
-                    f"suite '{suite.name}' has no problems; set held_out above 0 or give it data"
-                )
+                raise ValueError(f"suite '{suite.name}' has no problems; set held_out above 0 or give it data")
         return self
 
     def environment_of(self, suite: Suite) -> Environment:
@@ -255,6 +246,4 @@ class Study(Settings):
             if suite.environment in (None, environment.name):
                 return environment
         names = ", ".join(environment.name for environment in self.environments)
-        raise ValueError(
-            f"suite '{suite.name}' names environment '{suite.environment}'; choose from: {names}"
-        )
+        raise ValueError(f"suite '{suite.name}' names environment '{suite.environment}'; choose from: {names}")

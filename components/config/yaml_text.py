@@ -46,9 +46,7 @@ def parse_yaml(text: str, origin: str) -> Any:
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
         raise UserError(f"{origin}{where}: {error.problem}. {hint}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(
-            f"{origin} is not usable YAML: {str(error)[:200]}. Correct it and try again."
-        ) from error
+        raise UserError(f"{origin} is not usable YAML: {str(error)[:200]}. Correct it and try again.") from error
 
 
 def _unshared(value: Any, allowance: list[int]) -> Any:

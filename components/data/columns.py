@@ -14,15 +14,7 @@ from rlscale.components.errors import UserError, suggest
 from rlscale.components.tables.rows import Row, column_key
 
 _QUESTIONS = ("question", "problem", "prompt", "query", "input")
-_ANSWERS = (
-    "reward_model.ground_truth",
-    "final_answer",
-    "answer",
-    "ground_truth",
-    "gold",
-    "target",
-    "solution",
-)
+_ANSWERS = ("reward_model.ground_truth", "final_answer", "answer", "ground_truth", "gold", "target", "solution")
 _ROWS_TO_SEE_COLUMNS = 100
 
 
@@ -50,9 +42,7 @@ def to_problems(rows: Iterable[Row], columns: Columns, origin: str) -> Iterator[
 
 def _column_names(row: Row) -> Iterator[str]:
     for name, value in row.items():
-        yield from (
-            [f"{name}.{inner}" for inner in _column_names(value)] if isinstance(value, dict) else [name]
-        )
+        yield from ([f"{name}.{inner}" for inner in _column_names(value)] if isinstance(value, dict) else [name])
 
 
 def _choose(role: str, given: str | None, usual: Sequence[str], present: list[str], origin: str) -> str:

@@ -28,10 +28,7 @@ class Prompting:
     def messages(self, problem: Problem) -> list[dict[str, str]]:
         history: list[dict[str, str]] = json.loads(problem.history or "[]")
         if self.system is not None:
-            history = [
-                {"role": "system", "content": self.system},
-                *(m for m in history if m["role"] != "system"),
-            ]
+            history = [{"role": "system", "content": self.system}, *(m for m in history if m["role"] != "system")]
         # Not str.format: prompts are full of braces.
         return [*history, {"role": "user", "content": self.prompt.replace("{question}", problem.question)}]
 
@@ -39,9 +36,7 @@ class Prompting:
 def prompts_for(store: Store, problems: ProblemSet, model: LockedModel, prompting: Prompting) -> ProblemSet:
     inputs = [PROMPT_VERSION, problems.fingerprint, model.fingerprint, asdict(prompting)]
     return store.get_or_create(
-        f"data/prompts-{content_id(inputs)}.json",
-        ProblemSet,
-        lambda: _tokenise(store, problems, model, prompting),
+        f"data/prompts-{content_id(inputs)}.json", ProblemSet, lambda: _tokenise(store, problems, model, prompting)
     )
 
 

@@ -32,9 +32,7 @@ class DropTally:
         self._examples.setdefault(reason, (problem.question or problem.answer)[:200])
 
     def summary(self) -> list[Dropped]:
-        return [
-            Dropped(reason=r, count=count, example=self._examples[r]) for r, count in self._counts.items()
-        ]
+        return [Dropped(reason=r, count=count, example=self._examples[r]) for r, count in self._counts.items()]
 
 
 class ProblemSet(Record):
@@ -48,17 +46,12 @@ class ProblemSet(Record):
 
 
 def save_problems(
-    store: Store,
-    problems: Sequence[Problem],
-    dropped: DropTally,
-    prompts: pyarrow.ChunkedArray | None = None,
+    store: Store, problems: Sequence[Problem], dropped: DropTally, prompts: pyarrow.ChunkedArray | None = None
 ) -> ProblemSet:
     """With prompts, the set is ready for one model, and the fingerprint covers their token ids."""
     columns = {"id": pyarrow.array([problem.id for problem in problems], pyarrow.string())}
     for name in _FIELDS:
-        columns[name] = pyarrow.array(
-            [getattr(problem, name) for problem in problems], pyarrow.large_string()
-        )
+        columns[name] = pyarrow.array([getattr(problem, name) for problem in problems], pyarrow.large_string())
     fingerprint = hashlib.sha256()
     for problem in problems:
         fingerprint.update(json.dumps([getattr(problem, name) for name in _FIELDS]).encode())
@@ -97,9 +90,7 @@ class ProblemTable:
         return list(self._table["id"].to_pylist())
 
     def problems(self) -> list[Problem]:
-        return [
-            Problem(*row) for row in zip(*(self._table[name].to_pylist() for name in _FIELDS), strict=True)
-        ]
+        return [Problem(*row) for row in zip(*(self._table[name].to_pylist() for name in _FIELDS), strict=True)]
 
     def problem(self, row: int) -> Problem:
         return Problem(*(self._table[name][row].as_py() for name in _FIELDS))

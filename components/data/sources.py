@@ -47,9 +47,7 @@ def read_problems(store: Store, source: Source) -> Iterator[Problem]:
         yield from find_generator(source.source, source.options).problems(draws)
         return
     rows = _file_rows(source) if source.source.startswith("/") else _hub_rows(store, source)
-    for count, problem in enumerate(
-        to_problems(islice(rows, source.limit), source.columns, source.source), 1
-    ):
+    for count, problem in enumerate(to_problems(islice(rows, source.limit), source.columns, source.source), 1):
         _check_size(count, source)
         yield problem
 
@@ -60,9 +58,7 @@ def _check_size(count: int, source: Source) -> None:
 
 
 def _file_rows(source: Source) -> Iterator[Row]:
-    rows = read_rows(
-        Path(source.source), lambda cells: names_a_problem(cells, source.columns), MAX_DATA_BYTES
-    )
+    rows = read_rows(Path(source.source), lambda cells: names_a_problem(cells, source.columns), MAX_DATA_BYTES)
     return (row for _, row in rows)
 
 
@@ -85,9 +81,10 @@ def _hub_rows(store: Store, source: Source) -> Iterator[Row]:
 
     revision = _locked_revision(store, source)
     try:
-        return iter(load_dataset(source.source, source.subset, split=source.split, revision=revision))
+        rows = load_dataset(source.source, source.subset, split=source.split, revision=revision)
     except Exception as error:
         raise _hub_error(source, error) from error
+    yield from rows
 
 
 def _hub_error(source: Source, error: Exception) -> UserError:

@@ -27,9 +27,7 @@ def split_source(store: Store, source: Source, verifier: str, held_out: int) -> 
         dropped = DropTally()
         problems = clean(read_problems(store, source), verifier, dropped)
         if len(problems) <= held_out:
-            fix = (
-                "Lower held_out, or use more problems." if problems else "Check its columns and the verifier."
-            )
+            fix = "Lower held_out, or use more problems." if problems else "Check its columns and the verifier."
             losses = "".join(f", {drop.count:,} dropped: {drop.reason}" for drop in dropped.summary())
             wanted = f", and held_out takes {held_out:,}" if problems else ""
             raise UserError(f"{source.source} has {len(problems):,} usable problems{wanted}{losses}. {fix}")
@@ -39,13 +37,7 @@ def split_source(store: Store, source: Source, verifier: str, held_out: int) -> 
             held_out=save_problems(store, problems[:held_out], DropTally()),
         )
 
-    inputs = [
-        DATA_VERSION,
-        describe_source(store, source),
-        verifier,
-        find_verifier(verifier).version,
-        held_out,
-    ]
+    inputs = [DATA_VERSION, describe_source(store, source), verifier, find_verifier(verifier).version, held_out]
     return store.get_or_create(f"data/split-{content_id(inputs)}.json", Split, make)
 
 

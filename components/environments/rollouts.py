@@ -38,14 +38,10 @@ class Roller:
     seconds: dict[str, float] = field(default_factory=dict)
     """Where the last call's time went."""
 
-    def roll_out(
-        self, assignments: Sequence[Assignment], max_new_tokens: int, temperature: float
-    ) -> list[Group]:
+    def roll_out(self, assignments: Sequence[Assignment], max_new_tokens: int, temperature: float) -> list[Group]:
         started = time.perf_counter()
         sampled = self.sampler.sample(
-            [assignment.request for assignment in assignments],
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
+            [assignment.request for assignment in assignments], max_new_tokens=max_new_tokens, temperature=temperature
         )
         finished = time.perf_counter()
         groups = []

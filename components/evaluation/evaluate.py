@@ -62,9 +62,7 @@ def evaluate(
     return store.create(evaluation_key(identity, weights_id), evaluation)
 
 
-def _batches(
-    table: ProblemTable, suite: SuiteProblems, weights_id: str, size: int
-) -> Iterator[list[Assignment]]:
+def _batches(table: ProblemTable, suite: SuiteProblems, weights_id: str, size: int) -> Iterator[list[Assignment]]:
     for start in range(0, len(table), size):
         batch = []
         for row in range(start, min(start + size, len(table))):

@@ -24,9 +24,7 @@ def pass_at_k(n: ArrayLike, correct: ArrayLike, k: int) -> Floats:
     if k == 1:
         return np.asarray((total - wrong) / total)
     enough = np.maximum(wrong, k)
-    log_all_wrong = (gammaln(enough + 1) - gammaln(total + 1)) - (
-        gammaln(enough - k + 1) - gammaln(total - k + 1)
-    )
+    log_all_wrong = (gammaln(enough + 1) - gammaln(total + 1)) - (gammaln(enough - k + 1) - gammaln(total - k + 1))
     return np.where(wrong < k, 1.0, 0.0 - np.expm1(log_all_wrong))
 
 

@@ -13,9 +13,7 @@ from rlscale.components.training.ledger import Shape
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _WEIGHT_FILES = "model*.safetensors"
-_PICKLE_FIX = (
-    "Pickled weights are never loaded: save the model again with save_pretrained, and use that folder."
-)
+_PICKLE_FIX = "Pickled weights are never loaded: save the model again with save_pretrained, and use that folder."
 
 
 class LockedModel(Record):
@@ -68,9 +66,7 @@ def _lock(store: Store, model: Model) -> LockedModel:
     if model.source == "scratch":
         from rlscale.components.models.scratch import write_scratch_model
 
-        weights = store.put_files(
-            "models/files/scratch", lambda path: write_scratch_model(model.scratch, path)
-        )
+        weights = store.put_files("models/files/scratch", lambda path: write_scratch_model(model.scratch, path))
         folder = store.open_files(weights)
         fingerprint = content_id([weights.sha256["model.safetensors"], model.scratch.model_dump()])
     elif model.source.startswith("/"):
@@ -96,9 +92,7 @@ def _download(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(
-            snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*")
-        )
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except Exception as error:
         raise UserError(
             f"Cannot get the model '{name}' from the Hugging Face Hub ({first_line(error)}). "
@@ -126,9 +120,7 @@ def _folder_fingerprint(folder: Path) -> str:
     patterns = (_WEIGHT_FILES, "*config.json", "*token*", "vocab.*", "merges.txt", "chat_template.*")
     paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
     # Hashing large weights takes minutes, so the result is kept until a file is touched.
-    stamps = [
-        [str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path in paths
-    ]
+    stamps = [[str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path in paths]
     cached = home_folder("cache") / f"model-{content_id(stamps)}.json"
     try:
         return str(json.loads(cached.read_text()))

@@ -25,20 +25,14 @@ class Policy:
         # transformers renamed this during version 5.
         self.cache_name = "cache" if "cache" in self._arguments else "past_key_values"
         config = model.config
-        self.mask_driven = config.model_type in MASK_DRIVEN_MODELS and not getattr(
-            config, "sliding_window", None
-        )
+        self.mask_driven = config.model_type in MASK_DRIVEN_MODELS and not getattr(config, "sliding_window", None)
 
     @classmethod
     def load(cls, folder: Path, precision: Precision, device: torch.device) -> Self:
         """Weights are always float32; bfloat16 is applied to the arithmetic alone."""
         try:
             model, loading = AutoModelForCausalLM.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
             )
         except Exception as error:
             raise UserError(
@@ -63,9 +57,7 @@ class Policy:
 
     def forward(self, tokens: torch.Tensor, **options: Any) -> Any:
         """Options that this architecture does not take are left out."""
-        return self.model(
-            tokens, **{name: value for name, value in options.items() if name in self._arguments}
-        )
+        return self.model(tokens, **{name: value for name, value in options.items() if name in self._arguments})
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, device=self.device)

@@ -21,9 +21,7 @@ def character_tokenizer() -> Any:
     tokenizer = Tokenizer(models.WordLevel({symbol: index for index, symbol in enumerate(symbols)}, _UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     tokenizer.decoder = decoders.Fuse()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token=_END, unk_token=_UNKNOWN, pad_token=_END
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, unk_token=_UNKNOWN, pad_token=_END)
 
 
 def write_scratch_model(settings: Scratch, folder: Path) -> None:

@@ -21,9 +21,7 @@ _LOG_DAYS = 30
 class Child:
     """`python -m module`, with its output in a log file instead of the terminal."""
 
-    def __init__(
-        self, name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str]
-    ) -> None:
+    def __init__(self, name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
         self.name = name
         logs = home_folder("logs")
         for old in logs.glob("*.log"):

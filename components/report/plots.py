@@ -74,10 +74,7 @@ def _draw_measurements(axes: Axes, result: SuiteResult, axis: str, colour: str) 
     axes.errorbar(
         [getattr(point, "step" if axis == "steps" else axis) for point in trained],
         [point.score for point in trained],
-        yerr=[
-            [point.score - point.low for point in trained],
-            [point.high - point.score for point in trained],
-        ],
+        yerr=[[point.score - point.low for point in trained], [point.high - point.score for point in trained]],
         fmt="o",
         color=colour,
         markersize=4.5,
@@ -100,24 +97,14 @@ def _draw_forecasts(axes: Axes, result: SuiteResult, colour: str, shade: float) 
 
 def _key(results: Sequence[SuiteResult], axis: str, colour: str) -> list[Line2D]:
     key = [
-        Line2D(
-            [],
-            [],
-            color=colour,
-            marker="o",
-            linestyle="",
-            markersize=4.5,
-            label="Measured, with 90% interval",
-        ),
+        Line2D([], [], color=colour, marker="o", linestyle="", markersize=4.5, label="Measured, with 90% interval"),
         Line2D([], [], color=colour, linestyle=":", label="Base model"),
     ]
     if axis == "flops" and any(result.outlook for result in results):
         key.append(Line2D([], [], color=colour, linestyle="--", label="Fit, and forecast to 10x"))
     if axis == "flops" and any(tier.forecast for result in results for tier in result.tiers):
         label = "Forecast stored before the tier"
-        key.append(
-            Line2D([], [], color=colour, marker="D", markerfacecolor="white", linestyle="", label=label)
-        )
+        key.append(Line2D([], [], color=colour, marker="D", markerfacecolor="white", linestyle="", label=label))
     return key
 
 

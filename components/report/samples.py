@@ -18,8 +18,4 @@ def sample_rows(store: Store, arm: Arm, problems: int) -> list[dict[str, Any]]:
         [{**row, "step": checkpoint.step} for row in first_samples(store, evaluation, problems)]
         for checkpoint, evaluation in points[:1] + points[1:][-1:]
     ]
-    return [
-        {name: row[name] for name in SAMPLE_FIELDS}
-        for rows in zip(*by_checkpoint, strict=True)
-        for row in rows
-    ]
+    return [{name: row[name] for name in SAMPLE_FIELDS} for rows in zip(*by_checkpoint, strict=True) for row in rows]

@@ -19,9 +19,7 @@ class TorchSampler:
         self._batch_size = batch_size
         self.uses_cache = cache_is_faithful(policy)
 
-    def sample(
-        self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float
-    ) -> list[list[Sample]]:
+    def sample(self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float) -> list[list[Sample]]:
         # Prompts of like length share a batch, which keeps padding small.
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         jobs = [(index, seed) for index in order for seed in requests[index].seeds]
@@ -46,9 +44,7 @@ class TorchSampler:
         decoder = (CachedDecoder if self.uses_cache else PlainDecoder)(self._policy)
         logits = decoder.start([list(prompt) for prompt in prompt_rows])
         for length in range(1, max_new_tokens + 1):
-            chosen, chances = draw(
-                logits, list(row_of.values()), [streams[s].random() for s in row_of], temperature
-            )
+            chosen, chances = draw(logits, list(row_of.values()), [streams[s].random() for s in row_of], temperature)
             branches: dict[tuple[int, int], int] = {}
             unfinished = {}
             for (sample, row), token, logprob in zip(row_of.items(), chosen, chances, strict=True):
@@ -79,7 +75,7 @@ def draw(
     # With row r shifted onto (r, r + 1], one search serves all rows and no row is copied.
     count, vocabulary = logprobs.shape
     cumulative.div_(cumulative[:, -1:].clone()).add_(torch.arange(count, device=logits.device)[:, None])
-    points = index + torch.tensor(uniforms, dtype=torch.float64, device=logits.device)
-    found = torch.searchsorted(cumulative.flatten(), points, right=True)
-    tokens = (found - index * vocabulary).clamp(max=vocabulary - 1)
+    # Capped so that rounding cannot carry a point into the next row.
+    points = index + torch.tensor(uniforms, dtype=torch.float64, device=logits.device).clamp(max=1 - 1e-10)
+    tokens = torch.searchsorted(cumulative.flatten(), points, right=True) - index * vocabulary
     return tokens.tolist(), logprobs[index, tokens].tolist()

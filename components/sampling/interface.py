@@ -27,7 +27,5 @@ class Sample:
 
 
 class Sampler(Protocol):
-    def sample(
-        self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float
-    ) -> list[list[Sample]]:
+    def sample(self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float) -> list[list[Sample]]:
         """One list of samples for each request. Temperature 0 is greedy."""

@@ -38,17 +38,14 @@ def fit_sigmoid(compute: Floats, score: Floats) -> Sigmoid:
         [0, 0, earliest - _MIDPOINT_MARGIN, np.log(_EXPONENTS[0])],
         [1, 1, _MIDPOINT_MARGIN, np.log(_EXPONENTS[1])],
     )
-    start, ceiling, midpoint, exponent = least_squares(
-        residuals, _first_guess(x, score, earliest), bounds=bounds
-    ).x
+    start, ceiling, midpoint, exponent = least_squares(residuals, _first_guess(x, score, earliest), bounds=bounds).x
     return Sigmoid(start=start, ceiling=ceiling, midpoint=scale * np.exp(midpoint), exponent=np.exp(exponent))
 
 
 def _first_guess(x: Floats, score: Floats, earliest: float) -> Floats:
     """The best of a grid; for a given midpoint and exponent the rest is a straight-line fit."""
     midpoints, exponents = (
-        grid.reshape(-1, 1)
-        for grid in np.meshgrid(np.linspace(earliest - 1, 3, 32), np.geomspace(0.3, 8, 10))
+        grid.reshape(-1, 1) for grid in np.meshgrid(np.linspace(earliest - 1, 3, 32), np.geomspace(0.3, 8, 10))
     )
     rise = expit(exponents * (x - midpoints))
     centred = rise - rise.mean(axis=1, keepdims=True)

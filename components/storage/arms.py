@@ -154,9 +154,7 @@ class ArmHistory:
     def prune(self, token: str, keep_states: int) -> None:
         """Delete old optimizer states, weights that are not evaluated, and files that no checkpoint names."""
         # Listed before the lease is checked, so that a later holder's files can never be on the list.
-        present = [
-            f"{self.prefix}/files/{name}" for name in self.store.backend.children(f"{self.prefix}/files")
-        ]
+        present = [f"{self.prefix}/files/{name}" for name in self.store.backend.children(f"{self.prefix}/files")]
         self._set(token)
         line = self.checkpoints()
         kept = [checkpoint.weights for checkpoint in line if checkpoint.evaluated]
@@ -183,10 +181,7 @@ def checkpoint_id(step: int) -> str:
 
 def _new_lease(token: str) -> Lease:
     return Lease(
-        token=token,
-        host=socket.gethostname(),
-        process=str(ProcessId.current()),
-        expires=time.time() + LEASE_SECONDS,
+        token=token, host=socket.gethostname(), process=str(ProcessId.current()), expires=time.time() + LEASE_SECONDS
     )
 
 

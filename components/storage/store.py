@@ -138,9 +138,7 @@ def _encode(record: Record) -> bytes:
 
 def store_at(address: str) -> Store:
     if "://" in address:
-        raise UserError(
-            f"The store {address} is not a local folder. Set `store` to a folder, or leave it out."
-        )
+        raise UserError(f"The store {address} is not a local folder. Set `store` to a folder, or leave it out.")
     return Store(LocalBackend(Path(address)))
 
 

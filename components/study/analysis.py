@@ -10,13 +10,7 @@ from rlscale.components.storage.arms import ArmHistory, Checkpoint, Head
 from rlscale.components.storage.store import Store
 from rlscale.components.study.answers import answer_for, warnings_for
 from rlscale.components.study.arm import Arm, SuiteProblems
-from rlscale.components.study.curves import (
-    Measured,
-    measurements,
-    missing_evaluations,
-    problem_scores,
-    tier_end,
-)
+from rlscale.components.study.curves import Measured, measurements, missing_evaluations, problem_scores, tier_end
 from rlscale.components.study.forecasts import StoredForecast, forecaster_for, stored_forecasts
 from rlscale.components.study.manifest import Manifest, stored_arms
 from rlscale.components.study.results import (
@@ -107,9 +101,7 @@ def _suite_result(
     forecasts: Sequence[StoredForecast],
 ) -> SuiteResult:
     curve = [_curve_point(point) for point in points]
-    gain = (
-        paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if len(points) > 1 else None
-    )
+    gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if len(points) > 1 else None
     forecaster = forecaster_for(points) if gain and gain.low > 0 else None
     outlook = []
     if forecaster:

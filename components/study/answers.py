@@ -13,7 +13,8 @@ def answer_for(result: SuiteResult) -> str:
     first, last = result.curve[0], result.curve[-1]
     if result.gain is None:
         return f"The base model scores {with_interval(first.score, first.low, first.high)}; no trained one has a score."
-    change = f"from {first.score:.3f} to {last.score:.3f} in {count_of(last.step, 'step')} ({compact(last.flops)} FLOPs)"
+    cost = f"{count_of(last.step, 'step')} ({compact(last.flops)} FLOPs)"
+    change = f"from {first.score:.3f} to {last.score:.3f} in {cost}"
     margin = f"90% interval {result.gain.low:+.3f} to {result.gain.high:+.3f}"
     if result.gain.high < 0:
         return f"The score fell {change}, a change of {result.gain.score:+.3f} ({margin}). Training did harm here."
@@ -40,9 +41,7 @@ def warnings_for(result: SuiteResult) -> list[str]:
     if result.curve and (share := result.curve[-1].truncation_rate) > _WORRYING_TRUNCATION:
         warnings.append(f"{share:.0%} of the last checkpoint's samples were cut off at max_new_tokens.")
     if ungraded := sum(point.ungraded for point in result.curve):
-        warnings.append(
-            f"The verifier timed out or crashed on {count_of(ungraded, 'sample')}, which scored 0."
-        )
+        warnings.append(f"The verifier timed out or crashed on {count_of(ungraded, 'sample')}, which scored 0.")
     evaluated = {point.step for point in result.curve}
     for tier in result.tiers:
         if tier.step is not None and tier.score is None and tier.step < max(evaluated, default=0):

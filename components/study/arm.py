@@ -58,9 +58,7 @@ def arm_identity(
         "training_version": TRAINING_VERSION,
         "model": model.fingerprint,
         "end_tokens": model.end_tokens,
-        "environments": [
-            {**each.identity(), "share": round(each.weight / total, 12)} for each in environments
-        ],
+        "environments": [{**each.identity(), "share": round(each.weight / total, 12)} for each in environments],
         "recipe": recipe.model_dump(exclude={"name"}),
         "seed": seed,
         "precision": precision,

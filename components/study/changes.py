@@ -50,9 +50,7 @@ def _entry(manifest: Manifest, arm: Arm) -> ArmEntry:
             "recipes": arm.recipe.model_dump(exclude={"name"}),
             "precision": arm.precision,
         },
-        manifest=Manifest(
-            study=study, arms=[arm], data=[n for n in manifest.data if n.model == arm.model_name]
-        ),
+        manifest=Manifest(study=study, arms=[arm], data=[n for n in manifest.data if n.model == arm.model_name]),
     )
 
 
@@ -72,7 +70,5 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
 def differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     old, new = flatten(before), flatten(after)
     return [
-        f"{key} changed from {old.get(key)!r} to {new.get(key)!r}"
-        for key in old | new
-        if old.get(key) != new.get(key)
+        f"{key} changed from {old.get(key)!r} to {new.get(key)!r}" for key in old | new if old.get(key) != new.get(key)
     ][:5]

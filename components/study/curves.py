@@ -1,6 +1,7 @@
 """An arm's curve on a suite, read from the store."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,9 +16,7 @@ from rlscale.components.training.ledger import Ledger
 Measured = tuple[Checkpoint, Evaluation]
 
 
-def find_evaluation(
-    store: Store, arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint
-) -> Evaluation | None:
+def find_evaluation(store: Store, arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> Evaluation | None:
     return store.find(evaluation_key(suite_id(suite, arm.precision), checkpoint.weights_id), Evaluation)
 
 
@@ -26,9 +25,7 @@ def measurements(store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Ch
     return [(checkpoint, evaluation) for checkpoint, evaluation in found if evaluation]
 
 
-def missing_evaluations(
-    store: Store, arm: Arm, line: Sequence[Checkpoint]
-) -> list[tuple[Checkpoint, SuiteProblems]]:
+def missing_evaluations(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> list[tuple[Checkpoint, SuiteProblems]]:
     return [
         (checkpoint, suite)
         for checkpoint in line
@@ -38,7 +35,7 @@ def missing_evaluations(
 
 
 def problem_scores(evaluation: Evaluation) -> Floats:
-    return np.array(evaluation.correct) / evaluation.samples_per_problem
+    return np.array(evaluation.correct, dtype=float) / evaluation.samples_per_problem
 
 
 def sampling_error(evaluation: Evaluation) -> float:
@@ -54,7 +51,7 @@ def sampling_error(evaluation: Evaluation) -> float:
 
 def tier_end(line: Sequence[Checkpoint], unit: Unit, budget: float) -> Ledger | None:
     """The ledger at the first step that reached the budget."""
-    for parent, checkpoint in zip(line, line[1:], strict=False):
+    for parent, checkpoint in pairwise(line):
         if checkpoint.ledger.spent(unit) >= budget:
             ledger = parent.ledger
             for step in checkpoint.steps:

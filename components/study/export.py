@@ -27,9 +27,7 @@ def export_checkpoint(store: Store, destination: Path, arm_name: str | None, ste
         raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
     step = max(kept) if step is None else step
     if step not in kept:
-        raise UserError(
-            f"{arm.name} has no checkpoint at step {step}. Choose from: {', '.join(map(str, kept))}."
-        )
+        raise UserError(f"{arm.name} has no checkpoint at step {step}. Choose from: {', '.join(map(str, kept))}.")
     destination = destination.resolve()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{destination} already exists and is not an empty folder. Choose a new path.")

@@ -30,9 +30,7 @@ class StoredForecast(Record):
         if not self.flops[0] <= flops <= self.flops[-1]:
             return None
         columns = {name: [getattr(each, name) for each in self.scores] for name in Estimate.model_fields}
-        return Estimate(
-            **{n: float(np.interp(np.log(flops), np.log(self.flops), c)) for n, c in columns.items()}
-        )
+        return Estimate(**{n: float(np.interp(np.log(flops), np.log(self.flops), c)) for n, c in columns.items()})
 
 
 def curve_inputs(points: Sequence[Measured]) -> tuple[list[float], list[float], list[float]]:

@@ -28,7 +28,8 @@ class DataNote(Record):
         parts = [f"{self.rows_read:,} read"]
         parts += [f"{drop.count:,} dropped ({drop.reason})" for drop in self.dropped]
         parts += [f"{self.held_out:,} held out"] if self.held_out else []
-        return f"{self.role.capitalize()} problems '{self.name}' for {self.model}: {', '.join(parts)}, {self.kept:,} used."
+        parts.append(f"{self.kept:,} used")
+        return f"{self.role.capitalize()} problems '{self.name}' for {self.model}: {', '.join(parts)}."
 
 
 class Manifest(Record):
@@ -65,9 +66,7 @@ def arm_entry_key(arm_id: str) -> str:
 
 def stored_arms(store: Store) -> dict[str, ArmEntry]:
     """Every arm that the study has ever had, oldest first."""
-    entries = {
-        arm_id: store.find(arm_entry_key(arm_id), ArmEntry) for arm_id in store.backend.children("arms")
-    }
+    entries = {arm_id: store.find(arm_entry_key(arm_id), ArmEntry) for arm_id in store.backend.children("arms")}
     present = [(arm_id, entry) for arm_id, entry in entries.items() if entry]
     return dict(sorted(present, key=lambda pair: pair[1].time))
 

@@ -102,9 +102,7 @@ def _plan_arm(store: Store, study: Study, arm: Arm) -> PlannedArm:
     return plan
 
 
-def _plan_tier(
-    study: Study, line: list[Checkpoint], done: Ledger, pace: Ledger, budget: float
-) -> PlannedTier:
+def _plan_tier(study: Study, line: list[Checkpoint], done: Ledger, pace: Ledger, budget: float) -> PlannedTier:
     unit = study.tiers.unit
     if end := tier_end(line, unit, budget):
         return PlannedTier(budget=budget, steps=end.steps, flops=end.flops, reached=True)
@@ -117,9 +115,7 @@ def _plan_tier(
 
 def _full_length_step(arm: Arm) -> Ledger:
     recipe, environments = arm.recipe, arm.environments
-    prompt = sum(each.weight * each.problems.mean_prompt for each in environments) / sum(
-        e.weight for e in environments
-    )
+    prompt = sum(each.weight * each.problems.mean_prompt for each in environments) / sum(e.weight for e in environments)
     group = (math.ceil(prompt), [recipe.max_new_tokens] * recipe.samples_per_prompt)
     return step_cost(arm.model.shape, recipe, [group] * recipe.prompts_per_step)
 

@@ -33,9 +33,7 @@ class Pool:
 
 def prepare_pools(store: Store, study: Study) -> list[Pool]:
     """The environments' pools, then the suites'."""
-    splits = {
-        each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments
-    }
+    splits = {each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments}
     candidates = []
     for suite in study.suites:
         environment = _environment_for(study, suite)
@@ -52,16 +50,12 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
         split = splits[each.name]
         kept = training_problems(store, split.rest, [problems for *_, problems in candidates], each.name)
         dropped = split.rest.dropped + kept.dropped
-        pools.append(
-            Pool("training", each.name, each, each.source, split.rows_read, each.held_out, dropped, kept)
-        )
+        pools.append(Pool("training", each.name, each, each.source, split.rows_read, each.held_out, dropped, kept))
     training = [pool.problems for pool in pools]
     for suite, (source, rows, problems) in zip(study.suites, candidates, strict=True):
         kept = suite_problems(store, problems, training, suite.name, suite.problems)
         dropped = problems.dropped + kept.dropped
-        pools.append(
-            Pool("suite", suite.name, _environment_for(study, suite), source, rows, 0, dropped, kept)
-        )
+        pools.append(Pool("suite", suite.name, _environment_for(study, suite), source, rows, 0, dropped, kept))
     return pools
 
 
@@ -71,13 +65,11 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
     for model in study.models:
         locked = lock_model(store, model)
         prompted = [
-            (pool, prompts_for(store, pool.problems, locked, _prompting(model, locked, pool)))
-            for pool in pools
+            (pool, prompts_for(store, pool.problems, locked, _prompting(model, locked, pool))) for pool in pools
         ]
         notes += [_note(pool, model, problems) for pool, problems in prompted]
         arms += [
-            _arm(study, model, locked, recipe, seed, prompted)
-            for recipe, seed in product(study.recipes, study.seeds)
+            _arm(study, model, locked, recipe, seed, prompted) for recipe, seed in product(study.recipes, study.seeds)
         ]
     names_by_id: dict[str, str] = {}
     for arm in arms:
@@ -96,9 +88,7 @@ def _prompting(model: Model, locked: LockedModel, pool: Pool) -> Prompting:
     if model.template == "chat" and not locked.has_chat_template:
         raise UserError(f"{model.source} has no chat template. Set its template to plain or auto.")
     chat = locked.has_chat_template and model.template != "plain"
-    return Prompting(
-        chat, pool.environment.prompt, pool.environment.system, pool.environment.max_prompt_tokens
-    )
+    return Prompting(chat, pool.environment.prompt, pool.environment.system, pool.environment.max_prompt_tokens)
 
 
 def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
@@ -116,14 +106,10 @@ def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
 
 
 def _arm(
-    study: Study,
-    model: Model,
-    locked: LockedModel,
-    recipe: Recipe,
-    seed: int,
-    prompted: list[tuple[Pool, ProblemSet]],
+    study: Study, model: Model, locked: LockedModel, recipe: Recipe, seed: int, prompted: list[tuple[Pool, ProblemSet]]
 ) -> Arm:
-    environments, suites = [], []
+    environments: list[TrainingProblems] = []
+    suites: list[SuiteProblems] = []
     for pool, problems in prompted:
         verifier = pool.environment.verifier
         graded = {
@@ -134,17 +120,11 @@ def _arm(
         }
         new_tokens = recipe.max_new_tokens
         if pool.role == "training":
-            environments.append(
-                TrainingProblems.model_validate({**graded, "weight": pool.environment.weight})
-            )
+            environments.append(TrainingProblems.model_validate({**graded, "weight": pool.environment.weight}))
         else:
             suite = study.suites[len(suites)]
             new_tokens = suite.max_new_tokens or new_tokens
-            sampling = {
-                "samples": suite.samples,
-                "temperature": suite.temperature,
-                "max_new_tokens": new_tokens,
-            }
+            sampling = {"samples": suite.samples, "temperature": suite.temperature, "max_new_tokens": new_tokens}
             suites.append(SuiteProblems.model_validate(graded | sampling))
         _require_fit(pool.name, problems.longest_prompt, new_tokens, locked)
     return Arm(
@@ -165,9 +145,7 @@ def _require_fit(name: str, longest_prompt: int, new_tokens: int, model: LockedM
         return
     fixes = []
     if new_tokens < model.context:
-        fixes.append(
-            f"set environments.max_prompt_tokens to {model.context - new_tokens} to drop long prompts"
-        )
+        fixes.append(f"set environments.max_prompt_tokens to {model.context - new_tokens} to drop long prompts")
     if longest_prompt < model.context:
         fixes.append(f"lower max_new_tokens to {model.context - longest_prompt}")
     raise UserError(

@@ -23,9 +23,7 @@ def json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         except (ValueError, RecursionError) as error:
             reason = error.msg if isinstance(error, json.JSONDecodeError) else "too large or too deep"
             where = error.lineno if isinstance(error, json.JSONDecodeError) and text[counted] == "[" else line
-            raise UserError(
-                f"{path}, line {where}: not valid JSON ({reason}). Correct or remove that line."
-            ) from error
+            raise UserError(f"{path}, line {where}: not valid JSON ({reason}). Correct or remove that line.") from error
         for row in value if isinstance(value, list) else [value]:
             if not isinstance(row, dict):
                 raise UserError(f"{path}, line {line}: a row is not a JSON object. Write rows as {{...}}.")

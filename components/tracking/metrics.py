@@ -24,10 +24,7 @@ def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Me
             values = {
                 **{f"train/{name}": value for name, value in record.metrics.items()},
                 **{f"ledger/flops_{name}": value for name, value in ledger.flops_by_pass.items()},
-                **{
-                    f"ledger/{n}": getattr(ledger, n)
-                    for n in ("flops", "flops_saved", "tokens", "device_hours")
-                },
+                **{f"ledger/{n}": getattr(ledger, n) for n in ("flops", "flops_saved", "tokens", "device_hours")},
                 LAST_STEP_METRIC: ledger.steps,
             }
             yield from _metrics(values, ledger.steps, record.time)
@@ -48,10 +45,7 @@ def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:
 
     for point in suite.curve:
         values = point.model_dump(include={"score", "low", "high", "mean_length", "truncation_rate"})
-        yield (
-            point.step,
-            named("eval", values | {f"pass_at_{each.k}": each.score for each in point.pass_at_k}),
-        )
+        yield (point.step, named("eval", values | {f"pass_at_{each.k}": each.score for each in point.pass_at_k}))
     for tier in suite.tiers:
         if tier.forecast and tier.step and tier.score is not None:
             values = tier.forecast.model_dump(include={"score", "low", "high"})
@@ -60,7 +54,4 @@ def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:
         far = suite.outlook[-1]
         values = {f"sigmoid_{name}": value for name, value in suite.sigmoid}
         values |= {"score_at_10x": far.score, "score_at_10x_low": far.low, "score_at_10x_high": far.high}
-        yield (
-            suite.curve[-1].step,
-            named("fit", {**values, "ceiling_identified": float(suite.ceiling is not None)}),
-        )
+        yield (suite.curve[-1].step, named("fit", {**values, "ceiling_identified": float(suite.ceiling is not None)}))

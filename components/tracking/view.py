@@ -61,9 +61,7 @@ class MlflowView:
         if not line:
             return
         # The first checkpoint's id is unique, so a study trained again from nothing gets new runs.
-        run = self._open_run(
-            f"{arm.id}-{line[0].id}-{self._parent}", arm.name, {"mlflow.parentRunId": self._parent}
-        )
+        run = self._open_run(f"{arm.id}-{line[0].id}-{self._parent}", arm.name, {"mlflow.parentRunId": self._parent})
         run_id = run.info.run_id
         state = content_id(result.model_dump(mode="json"))
         if run.data.tags.get(_SYNCED_TAG) == state:
@@ -116,31 +114,20 @@ class MlflowView:
         ]
         self._log_new(run, curves)
         statuses = {arm.status for arm in result.arms}
-        status = next(
-            each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses
-        )
+        status = next(each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses)
         note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
-        self._finish(
-            self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state
-        )
+        self._finish(self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state)
 
     def mark_interrupted(self, arm: Arm) -> None:
         query = f"params.arm_id = '{arm.id}' and attributes.status = 'RUNNING'"
-        for run_id in [
-            self._parent,
-            *(r.info.run_id for r in self._client.search_runs([self._experiment], query)),
-        ]:
+        for run_id in [self._parent, *(r.info.run_id for r in self._client.search_runs([self._experiment], query))]:
             self._finish(run_id, "KILLED", {}, state="")
 
     def _open_experiment(self, name: str) -> str:
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
             # MLflow's own default is relative to the working folder.
-            location = (
-                (home_folder("mlflow", "artifacts") / name).as_uri()
-                if tracking_uri() == local_uri()
-                else None
-            )
+            location = (home_folder("mlflow", "artifacts") / name).as_uri() if tracking_uri() == local_uri() else None
             tags = {"mlflow.experimentKind": "custom_model_development"}
             return str(self._client.create_experiment(name, location, tags))
         if experiment.lifecycle_stage == "deleted":

@@ -24,11 +24,7 @@ class Shape(Record):
     def generation(self, prompt: int, completions: Sequence[int]) -> int:
         """The prompt once, then each new token against the tokens up to it."""
         attended = sum(length * prompt + length * (length + 1) // 2 for length in completions)
-        return (
-            self.forward(prompt)
-            + 2 * self.matmul_weights * sum(completions)
-            + 4 * self.attention_width * attended
-        )
+        return self.forward(prompt) + 2 * self.matmul_weights * sum(completions) + 4 * self.attention_width * attended
 
 
 class Ledger(Record):

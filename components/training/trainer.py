@@ -41,12 +41,8 @@ class Trainer:
         recipe, shape = self._arm.recipe, self._arm.model.shape
         step = self.ledger.steps + 1
 
-        groups = self._roller.roll_out(
-            self._next_assignments(step), recipe.max_new_tokens, recipe.temperature
-        )
-        rewards = torch.tensor(
-            [[float(verdict == "correct") for verdict in group.verdicts] for group in groups]
-        )
+        groups = self._roller.roll_out(self._next_assignments(step), recipe.max_new_tokens, recipe.temperature)
+        rewards = torch.tensor([[float(verdict == "correct") for verdict in group.verdicts] for group in groups])
         advantages = group_normalised(rewards)
 
         update_started = time.perf_counter()
@@ -83,9 +79,7 @@ class Trainer:
         )
         assignments = []
         for group, (index, row) in enumerate(picks):
-            seeds = [
-                seed_for("train", arm.seed, step, group, n) for n in range(arm.recipe.samples_per_prompt)
-            ]
+            seeds = [seed_for("train", arm.seed, step, group, n) for n in range(arm.recipe.samples_per_prompt)]
             table = self._tables[index]
             request = Request(table.prompt(row), seeds)
             assignments.append(Assignment(table.problem(row), arm.environments[index].verifier, request))

@@ -66,9 +66,7 @@ class Updater:
                 reference_logprobs=(
                     self._frozen_logprobs(self._reference, batch.episodes, part) if self._reference else None
                 ),
-                advantages=self._policy.tensor([batch.advantages[i] for i in part.indices]).repeat_interleave(
-                    lengths
-                ),
+                advantages=self._policy.tensor([batch.advantages[i] for i in part.indices]).repeat_interleave(lengths),
                 weights=(1 / (lengths * batch.size)).repeat_interleave(lengths),
             )
             loss, metrics = grpo_loss(tokens, self._recipe)

@@ -56,8 +56,7 @@ class Worker:
         scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="rlscale-worker-"))
         with socket.create_server((LOOPBACK, 0)) as listener:
             child = launch_locally(
-                scratch,
-                {"RLSCALE_WORKER_PORT": str(listener.getsockname()[1]), "RLSCALE_WORKER_SECRET": secret},
+                scratch, {"RLSCALE_WORKER_PORT": str(listener.getsockname()[1]), "RLSCALE_WORKER_SECRET": secret}
             )
             self._resources.callback(child.stop)
             connection = self._resources.enter_context(_accept(listener, child, secret))
@@ -90,9 +89,7 @@ def _accept(listener: socket.socket, child: Child, secret: str) -> socket.socket
     raise WorkerDied(f"The trainer did not start. Its log is {child.log}.")
 
 
-def _exchange(
-    child: Child, connection: TextIO, command: Command, on_progress: Callable[[Progress], None]
-) -> Reply:
+def _exchange(child: Child, connection: TextIO, command: Command, on_progress: Callable[[Progress], None]) -> Reply:
     with suppress(ConnectionError):
         connection.write(f"{command.model_dump_json()}\n")
         connection.flush()

@@ -21,9 +21,7 @@ def main() -> None:
     connection = socket.create_connection(("127.0.0.1", int(os.environ["RLSCALE_WORKER_PORT"])))
     connection.sendall(f"{os.environ.pop('RLSCALE_WORKER_SECRET')}\n".encode())
     commands: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(
-        target=_read_commands, args=(connection.makefile(encoding="utf-8"), commands), daemon=True
-    ).start()
+    threading.Thread(target=_read_commands, args=(connection.makefile(encoding="utf-8"), commands), daemon=True).start()
 
     # Imported only now, so that the watch above covers these slow seconds too.
     from rlscale.components.worker.protocol import COMMANDS, Reply

@@ -90,9 +90,7 @@ class Service:
                 history.note_unsaved(command.lease, unsaved)
                 next_note = time.monotonic() + _SECONDS_BETWEEN_NOTES
             self._on_progress(_progress(command, trainer.ledger, unsaved, steps[-1]))
-            evaluated = (
-                trainer.ledger.steps >= grid_step or trainer.ledger.spent(command.unit) >= command.budget
-            )
+            evaluated = trainer.ledger.steps >= grid_step or trainer.ledger.spent(command.unit) >= command.budget
         _require_usable(command, history.store, loaded)
         checkpoint = _save(command, history, loaded.policy, trainer, parent, steps, evaluated)
         history.commit(command.lease, checkpoint)
@@ -104,16 +102,12 @@ class Service:
         if self._loaded is None or self._loaded.checkpoint != (arm.id, checkpoint.id):
             self._loaded = None
             gc.collect()
-            folder = (
-                store.open_files(checkpoint.weights) if checkpoint.weights else base_folder(store, arm.model)
-            )
+            folder = store.open_files(checkpoint.weights) if checkpoint.weights else base_folder(store, arm.model)
             policy = Policy.load(folder, arm.precision, self._device)
             sampler = TorchSampler(policy, arm.model.end_tokens, command.hardware.sampling_batch)
             sampler.weights_version = checkpoint.step
             if not sampler.uses_cache:
-                warning = (
-                    f"{arm.model_name} is sampled without a KV cache, which is right but many times slower."
-                )
+                warning = f"{arm.model_name} is sampled without a KV cache, which is right but many times slower."
                 self._on_progress(Progress(done=0, total=1, warning=warning))
             roller = Roller(sampler, load_tokenizer(store, arm.model))
             self._loaded = _Loaded((arm.id, checkpoint.id), policy, sampler, roller)
@@ -135,11 +129,7 @@ def _progress(command: Train, ledger: Ledger, recent: Ledger, step: StepRecord) 
     spent = ledger.spent(command.unit)
     seconds_left = max(0.0, command.budget - spent) * recent.device_seconds / recent.spent(command.unit)
     return Progress(
-        done=spent,
-        total=command.budget,
-        step=ledger.steps,
-        reward=step.metrics["reward"],
-        seconds_left=seconds_left,
+        done=spent, total=command.budget, step=ledger.steps, reward=step.metrics["reward"], seconds_left=seconds_left
     )
 
 
@@ -176,7 +166,5 @@ def _save(
         evaluated=evaluated,
         weights_id=content_id([sha for file, sha in weights.sha256.items() if file.endswith(".safetensors")]),
         weights=weights,
-        optimizer=history.store.put_files(
-            f"{history.prefix}/files/{name}-optimizer", trainer.updater.save_state
-        ),
+        optimizer=history.store.put_files(f"{history.prefix}/files/{name}-optimizer", trainer.updater.save_state),
     )

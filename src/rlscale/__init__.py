@@ -16,6 +16,4 @@ __all__ = ["RlscaleError", "UserError", "export", "init", "load_study", "plan", 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'rlscale' has no attribute '{name}'")
-    return getattr(
-        import_module("rlscale.components.errors" if name.endswith("Error") else "rlscale.api"), name
-    )
+    return getattr(import_module("rlscale.components.errors" if name.endswith("Error") else "rlscale.api"), name)

@@ -27,9 +27,7 @@ def load_study(study: StudyLike, overrides: Sequence[str] = ()) -> Study:
     if not isinstance(study, Study):
         return load_study_file(find_study_file(study), overrides)
     if overrides:
-        raise UserError(
-            "Overrides apply to a preset or a file, not to a loaded study. Pass them to load_study."
-        )
+        raise UserError("Overrides apply to a preset or a file, not to a loaded study. Pass them to load_study.")
     return study
 
 

@@ -30,17 +30,13 @@ def test_a_run_survives_ctrl_c_kill_9_and_a_killed_trainer(store):
     def start_and_train_past(step):
         words = [*RLSCALE, "run", "smoke", "--json", *as_flags(SMALL + LONG)]
         run = psutil.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        wait_for(
-            lambda: run.poll() is not None or (history.ledger().steps > step and history.head().unsaved.steps)
-        )
+        wait_for(lambda: run.poll() is not None or (history.ledger().steps > step and history.head().unsaved.steps))
         assert run.poll() is None, run.communicate()
         return run, run.children(recursive=True)
 
     for stop, code in ((signal.SIGINT, 130), (signal.SIGKILL, -9)):
         run, children = start_and_train_past(history.ledger().steps)
-        listening = [
-            c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"
-        ]
+        listening = [c.laddr.ip for child in children for c in child.net_connections() if c.status == "LISTEN"]
         run.send_signal(stop)
         assert "Traceback" not in run.communicate()[1] and run.returncode == code
         assert len(children) == 3 and set(listening) == {"127.0.0.1"}
@@ -69,16 +65,12 @@ def test_a_diverged_arm_a_busy_arm_and_a_dead_mlflow_do_not_stop_the_others():
 
     result = json.loads(done.stdout)
     wild, busy, calm = result["arms"]
-    assert (
-        done.returncode == 1 and "Traceback" not in done.stderr and "secret" not in done.stderr + done.stdout
-    )
+    assert done.returncode == 1 and "Traceback" not in done.stderr and "secret" not in done.stderr + done.stdout
     assert wild["status"] == "stopped" and "not finite" in wild["reason"]
     assert f"at step {wild['curve'][-1]['step']}, is kept" in wild["reason"]
     assert (busy["status"], busy["ledger"]["steps"]) == ("running", 1)
     assert (calm["status"], calm["ledger"]["steps"]) == ("finished", 5)
-    assert result["mlflow_url"] is None and any(
-        "MLflow could not be updated" in note for note in result["notes"]
-    )
+    assert result["mlflow_url"] is None and any("MLflow could not be updated" in note for note in result["notes"])
 
 
 def test_bad_data_inside_the_flow_is_one_message(tmp_path):

@@ -65,30 +65,18 @@ def test_only_new_work_is_done(runs, results, study_home):
 
 def test_a_tier_added_later_gives_the_weights_of_one_long_run(results, study_home, store):
     long_run = climb(store, small_study("tiers.budgets=[12]")).arms[0]
-    extended = last_checkpoint(
-        open_store(str(study_home / "store"), "smoke"), results["tier"]["arms"][0]["id"]
-    )
+    extended = last_checkpoint(open_store(str(study_home / "store"), "smoke"), results["tier"]["arms"][0]["id"])
     assert extended.weights_id == last_checkpoint(store, long_run.id).weights_id
 
 
 def test_only_our_own_lines_reach_the_terminal(runs):
-    ours = (
-        "Training problems",
-        "Suite problems",
-        "  Training tier",
-        "  Evaluating step",
-        "scratch/grpo/seed0, step",
-    )
-    assert [
-        line for run in runs.values() for line in run.stderr.splitlines() if not line.startswith(ours)
-    ] == []
+    ours = ("Training problems", "Suite problems", "  Training tier", "  Evaluating step", "scratch/grpo/seed0, step")
+    assert [line for run in runs.values() for line in run.stderr.splitlines() if not line.startswith(ours)] == []
 
 
 def test_prefect_knows_the_work_by_name(results, study_home):
     with sqlite3.connect(study_home / "prefect/prefect.db") as database:
-        flows, tasks = (
-            set(database.execute(f"select name, state_type from {t}")) for t in ("flow_run", "task_run")
-        )
+        flows, tasks = (set(database.execute(f"select name, state_type from {t}")) for t in ("flow_run", "task_run"))
     assert flows == {(name, "COMPLETED") for name in ("smoke", "Prepare data", "scratch/grpo/seed0")}
     names = ["Pin scratch", "Train tier 3 from step 6", "Evaluate step 12 on longer", "Publish to MLflow"]
     assert {(name, "COMPLETED") for name in names} <= tasks
@@ -101,16 +89,10 @@ def test_mlflow_has_one_run_an_arm_and_one_value_a_step(results, study_home):
     client = MlflowClient(f"sqlite:///{study_home}/mlflow/mlflow.db")
     child, parent = client.search_runs([client.get_experiment_by_name("smoke").experiment_id])
     assert child.data.tags["mlflow.parentRunId"] == parent.info.run_id
-    assert (parent.info.status, child.info.status, child.data.params["recipes.lr"]) == (
-        "FINISHED",
-        "FINISHED",
-        "0.001",
-    )
+    assert (parent.info.status, child.info.status, child.data.params["recipes.lr"]) == ("FINISHED", "FINISHED", "0.001")
 
     def history(key):
-        return sorted(
-            (point.step, point.value) for point in client.get_metric_history(child.info.run_id, key)
-        )
+        return sorted((point.step, point.value) for point in client.get_metric_history(child.info.run_id, key))
 
     curve = results["again"]["arms"][0]["curve"]
     assert history("score") == [(point["step"], point["score"]) for point in curve]
@@ -119,10 +101,7 @@ def test_mlflow_has_one_run_an_arm_and_one_value_a_step(results, study_home):
     assert history("ledger/flops")[-1] == (12, curve[-1]["flops"])
     assert len(history("forecast/held-out/score")) == 1 and len(history("eval/longer/score")) == 12
     files = [{each.path for each in client.list_artifacts(run.info.run_id)} for run in (parent, child)]
-    assert files == [
-        {"report.html", "scaling.png", "study.yaml"},
-        {"result.json", "samples.json", "scaling.png"},
-    ]
+    assert files == [{"report.html", "scaling.png", "study.yaml"}, {"result.json", "samples.json", "scaling.png"}]
 
 
 def test_status_report_and_export_read_the_store(results, study_home, tmp_path):

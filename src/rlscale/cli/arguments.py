@@ -30,9 +30,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def command(handler: str, summary: str) -> argparse.ArgumentParser:
-        sub = commands.add_parser(
-            handler.split(":")[1], help=summary, description=summary, allow_abbrev=False
-        )
+        sub = commands.add_parser(handler.split(":")[1], help=summary, description=summary, allow_abbrev=False)
         sub.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
         sub.set_defaults(handler=handler)
         return sub
@@ -43,9 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     _add_study(command("studies:plan", "Check a study and price it, without training."))
     _add_study(command("studies:run", "Run a study, or the part of it that is not done yet."))
-    _add_study(
-        command("studies:status", "Show a study's results so far, or all stored studies."), optional=True
-    )
+    _add_study(command("studies:status", "Show a study's results so far, or all stored studies."), optional=True)
     _add_study(command("studies:report", "Rebuild a study's HTML report from the store."))
 
     export = command("studies:export", "Write a checkpoint that from_pretrained loads.")

@@ -20,12 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         # Whatever a library prints goes to standard error, so standard output holds only the result.
         with redirect_stdout(sys.stderr):
-            return (
-                getattr(import_module(f"rlscale.cli.{module}"), name)(
-                    arguments, Output(stdout, arguments.json)
-                )
-                or 0
-            )
+            return getattr(import_module(f"rlscale.cli.{module}"), name)(arguments, Output(stdout, arguments.json)) or 0
     except KeyboardInterrupt:
         message, code = "Interrupted. Nothing stored is lost; the same command goes on from there.", 130
     except RlscaleError as error:

@@ -46,12 +46,7 @@ def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
     out.table(
         [f"Tier ({unit})", "Steps", "FLOPs", "State"],
         [
-            [
-                compact(tier.budget),
-                _figure(tier.steps),
-                _figure(tier.flops),
-                "done" if tier.reached else "to do",
-            ]
+            [compact(tier.budget), _figure(tier.steps), _figure(tier.flops), "done" if tier.reached else "to do"]
             for tier in arm.tiers
         ],
     )
@@ -97,10 +92,7 @@ def status(arguments: Namespace, out: Output) -> None:
     if not rows:
         out.line("No study has been run yet. Try `rlscale run smoke`.")
         return
-    cells = [
-        [compact(v) if isinstance(v, float) else str("" if v is None else v) for v in r.values()]
-        for r in rows
-    ]
+    cells = [[compact(v) if isinstance(v, float) else str("" if v is None else v) for v in r.values()] for r in rows]
     out.table([name.capitalize() for name in rows[0]], cells)
 
 
@@ -117,9 +109,7 @@ def _show_result(result: StudyResult, out: Output) -> None:
 
 
 def _tier_row(tier: TierResult) -> list[str]:
-    forecast = (
-        with_interval(tier.forecast.score, tier.forecast.low, tier.forecast.high) if tier.forecast else "-"
-    )
+    forecast = with_interval(tier.forecast.score, tier.forecast.low, tier.forecast.high) if tier.forecast else "-"
     score = "-" if tier.score is None else f"{tier.score:.3f}"
     return [compact(tier.budget), _figure(tier.step), _figure(tier.flops), forecast, score]
 

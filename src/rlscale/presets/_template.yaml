@@ -29,7 +29,7 @@ seeds: [0]
 # Running totals, in flops, tokens, steps or device_hours. A tier added later trains only the difference.
 tiers:
   unit: steps
-  budgets: [6, 11, 23]  # or first, factor and count
+  budgets: [6, 11, 16]  # or first, factor and count
 
 # The first suite is the main one. A suite added later trains nothing.
 suites:

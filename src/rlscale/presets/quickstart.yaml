@@ -16,7 +16,7 @@ recipes:
     max_new_tokens: 16
     kl: 0
 
-tiers: {unit: steps, budgets: [6, 11, 23]}
+tiers: {unit: steps, budgets: [6, 11, 16]}
 
 suites:
   - samples: 2

@@ -27,15 +27,7 @@ def test_a_minimal_file_gets_names_and_defaults(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [
-        ("1e-5", 1e-5),
-        ("3E16", 3e16),
-        ("010", 10),
-        ("1_000", 1000),
-        ("no", "no"),
-        ("1:30", "1:30"),
-        ("True", True),
-    ],
+    [("1e-5", 1e-5), ("3E16", 3e16), ("010", 10), ("1_000", 1000), ("no", "no"), ("1:30", "1:30"), ("True", True)],
 )
 def test_scalars_mean_what_they_look_like(text, value):
     parsed = parse_yaml(text, "test")
@@ -103,14 +95,8 @@ def test_broken_files_are_refused(tmp_path, text, message):
 
 def test_overrides_reach_every_item_or_the_named_one(tmp_path):
     text = MINIMAL + "recipes: [{name: a.b}, {name: c}]\n"
-    study = load(
-        tmp_path, text, "recipes.kl=0", "recipes.a.b.lr=2e-5", "recipes.1.lr=3e-5", "recipes.2.name=d"
-    )
-    assert [(r.name, r.kl, r.lr) for r in study.recipes] == [
-        ("a.b", 0, 2e-5),
-        ("c", 0, 3e-5),
-        ("d", 0.04, 1e-6),
-    ]
+    study = load(tmp_path, text, "recipes.kl=0", "recipes.a.b.lr=2e-5", "recipes.1.lr=3e-5", "recipes.2.name=d")
+    assert [(r.name, r.kl, r.lr) for r in study.recipes] == [("a.b", 0, 2e-5), ("c", 0, 3e-5), ("d", 0.04, 1e-6)]
 
 
 def test_an_override_replaces_the_other_way_of_giving_tiers():

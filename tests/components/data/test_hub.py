@@ -26,18 +26,14 @@ class Hub(BaseHTTPRequestHandler):
         path = unquote(urlsplit(self.path).path)
         commit = next((each for each in (FIRST, SECOND) if each in path), self.server.main)
         files = files_at(commit)
-        listing = [
-            {"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()
-        ]
+        listing = [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in files.items()]
         body = None
         if "/lab/sums/resolve/" in path:
             body = files.get(path.rpartition("/")[2])
         elif "/lab/sums/paths-info/" in path or path.endswith(("/tree/main", f"/tree/{commit}")):
             body = json.dumps(listing).encode()
         elif path.startswith("/api/datasets/lab/sums") and "/tree/" not in path:
-            body = json.dumps(
-                {"id": "lab/sums", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
-            ).encode()
+            body = json.dumps({"id": "lab/sums", "sha": commit, "siblings": [{"rfilename": n} for n in files]}).encode()
         self.send_response(200 if body else 404)
         if not body:
             self.send_header("X-Error-Code", "EntryNotFound" if "/lab/sums" in path else "RepoNotFound")
@@ -87,10 +83,7 @@ def test_the_first_read_locks_the_revision(hub):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [
-        ("environments.source=lab/absent", "data set 'lab/absent'"),
-        ("models=lab/absent", "model 'lab/absent'"),
-    ],
+    [("environments.source=lab/absent", "data set 'lab/absent'"), ("models=lab/absent", "model 'lab/absent'")],
 )
 def test_unknown_hub_names_are_refused(hub, override, message):
     done = run_cli("plan", "smoke", "--set", override)

@@ -59,12 +59,7 @@ def test_json_lines_arrays_and_indented_objects_agree(tmp_path):
     rows = [{"question": problem.question, "answer": problem.answer} for problem in TWO]
     (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
     (tmp_path / "b.jsonl").write_text("\n\n".join(json.dumps(row, indent=1) for row in rows))
-    assert (
-        read(tmp_path / "a.json")
-        == read(tmp_path / "b.jsonl")
-        == read(write_jsonl(tmp_path / "c", rows))
-        == TWO
-    )
+    assert read(tmp_path / "a.json") == read(tmp_path / "b.jsonl") == read(write_jsonl(tmp_path / "c", rows)) == TWO
 
 
 @pytest.mark.parametrize(
@@ -99,7 +94,7 @@ def test_columns_can_be_mapped_and_a_wrong_one_is_named(tmp_path):
     assert read(path, columns={"question": "text", "answer": "meta.label"}) == [Problem("Q", "A")]
     with pytest.raises(UserError, match=r"Set columns\.question to one of its columns: text, meta\.label"):
         read(path)
-    with pytest.raises(UserError, match="no column 'txt'. Did you mean 'text'"):
+    with pytest.raises(UserError, match=r"no column 'txt'\. Did you mean 'text'"):
         read(path, columns={"question": "txt"})
 
 

@@ -16,9 +16,7 @@ REQUESTS = [
 
 
 def sample(policy, requests=REQUESTS, batch_size=64, end_tokens=(0, 1, 2, 3), temperature=0.6, length=8):
-    return TorchSampler(policy, end_tokens, batch_size).sample(
-        requests, max_new_tokens=length, temperature=temperature
-    )
+    return TorchSampler(policy, end_tokens, batch_size).sample(requests, max_new_tokens=length, temperature=temperature)
 
 
 def tokens_of(groups):
@@ -39,9 +37,7 @@ def test_log_probabilities_are_the_models_own_after_temperature(architecture):
 def test_a_cache_that_gives_other_logits_is_not_used():
     policy = tiny_policy()
     expected = tokens_of(sample(policy))
-    policy.model.register_forward_pre_hook(
-        lambda _, a, k: (a, k | {policy.cache_name: None}), with_kwargs=True
-    )
+    policy.model.register_forward_pre_hook(lambda _, a, k: (a, k | {policy.cache_name: None}), with_kwargs=True)
     assert not cache_is_faithful(policy) and tokens_of(sample(policy)) == expected
 
 
@@ -72,20 +68,16 @@ def test_a_groups_prompt_is_computed_once():
 
 def test_tokens_follow_the_models_distribution():
     policy = tiny_policy()
-    samples = sample(policy, [Request([3, 4], list(range(20_000)))], 5000, temperature=1.5, length=1)[0]
+    samples = sample(policy, [Request([3, 4], list(range(200_000)))], 5000, temperature=1.5, length=1)[0]
     chances = (policy.model(torch.tensor([[3, 4]])).logits[0, -1].double() / 1.5).softmax(-1).detach()
     counts = torch.bincount(torch.tensor([each.tokens[0] for each in samples]), minlength=len(chances))
-    assert chisquare(counts, chances * 20_000).pvalue > 0.01
+    assert chisquare(counts, chances * 200_000).pvalue > 0.01
 
 
 def test_temperature_zero_is_greedy_like_generate():
     policy = tiny_policy()
-    expected = policy.model.generate(torch.tensor([[3, 4]]), do_sample=False, max_new_tokens=8)[
-        0, 2:
-    ].tolist()
-    assert tokens_of(sample(policy, [Request([3, 4], [0, 1])], end_tokens=[0], temperature=0)) == [
-        [expected] * 2
-    ]
+    expected = policy.model.generate(torch.tensor([[3, 4]]), do_sample=False, max_new_tokens=8)[0, 2:].tolist()
+    assert tokens_of(sample(policy, [Request([3, 4], [0, 1])], end_tokens=[0], temperature=0)) == [[expected] * 2]
 
 
 def test_an_impossible_token_is_never_drawn():

@@ -6,13 +6,7 @@ from hypothesis import strategies as st
 from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
 
 
-@given(
-    st.floats(0, 0.4),
-    st.floats(0.5, 1),
-    st.floats(0.05, 0.5),
-    st.floats(0.7, 3),
-    st.sampled_from([1e-3, 1, 1e22]),
-)
+@given(st.floats(0, 0.4), st.floats(0.5, 1), st.floats(0.05, 0.5), st.floats(0.7, 3), st.sampled_from([1e-3, 1, 1e22]))
 def test_an_exact_curve_is_recovered_in_any_unit(start, ceiling, midpoint, exponent, unit):
     truth = Sigmoid(start=start, ceiling=ceiling, midpoint=midpoint * unit, exponent=exponent)
     compute = np.linspace(0, unit, 30)

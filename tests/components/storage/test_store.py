@@ -16,7 +16,7 @@ class Number(Record):
 
 
 def python(code, *arguments):
-    imports = "import sys\nfrom rlscale.components.storage.arms import *\nfrom rlscale.components.storage.store import *\n"
+    imports = "import sys\n" + "".join(f"from rlscale.components.storage.{m} import *\n" for m in ("arms", "store"))
     return subprocess.Popen([sys.executable, "-c", imports + code, *arguments])
 
 

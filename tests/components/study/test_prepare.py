@@ -56,11 +56,7 @@ def test_a_first_suite_is_removed_from_training_and_a_later_one_yields(store, tm
         return prepare(store, from_file(tmp_path, ROWS, "environments.held_out=0", f"suites.data={path}"))
 
     first = with_suite("first", ROWS[:10])
-    assert (first.data[0].kept, first.data[0].dropped[0].reason, first.data[1].kept) == (
-        50,
-        "also in a suite",
-        10,
-    )
+    assert (first.data[0].kept, first.data[0].dropped[0].reason, first.data[1].kept) == (50, "also in a suite", 10)
     later = with_suite("later", ROWS[5:15])
     assert later.arms[0].id == first.arms[0].id
     assert (later.data[1].kept, later.data[1].dropped[0].reason) == (5, "also in the training data")
@@ -98,15 +94,8 @@ def test_all_that_changes_training_changes_the_identity_and_nothing_else_does(st
         "environments.options.seed=1",
     ]
     assert len({arm_id(), *map(arm_id, changes)}) == len(changes) + 1
-    neutral = [
-        "tiers.budgets=[9]",
-        "suites.samples=2",
-        "hardware.sampling_batch=3",
-        "checkpoints.keep_states=5",
-    ]
-    assert (
-        arm_id(*neutral, "recipes.name=other", "environments.name=other", "environments.weight=3") == arm_id()
-    )
+    neutral = ["tiers.budgets=[9]", "suites.samples=2", "hardware.sampling_batch=3", "checkpoints.keep_states=5"]
+    assert arm_id(*neutral, "recipes.name=other", "environments.name=other", "environments.weight=3") == arm_id()
 
 
 def test_hashes_are_fixed_for_good():
@@ -120,9 +109,7 @@ def test_a_changed_setting_or_file_is_named(store, tmp_path):
         return register(store, prepare_arms(store, study, prepare_pools(store, study)))
 
     assert changes(from_file(tmp_path, ROWS)) == changes(from_file(tmp_path, ROWS)) == []
-    assert (
-        "recipes.lr changed from 0.001 to 0.002" in changes(from_file(tmp_path, ROWS, "recipes.lr=2e-3"))[0]
-    )
+    assert "recipes.lr changed from 0.001 to 0.002" in changes(from_file(tmp_path, ROWS, "recipes.lr=2e-3"))[0]
     assert "environments.0.data changed" in changes(from_file(tmp_path, ROWS[1:], "recipes.lr=2e-3"))[0]
 
 
@@ -165,9 +152,7 @@ def test_pickled_weights_are_never_loaded(store, tmp_path):
 
 def test_a_real_chat_template_gives_the_tokenizers_own_ids(store):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    arm = prepare(store, small_study(f"models={name}", "environments.prompt=Put it in {}: {question}")).arms[
-        0
-    ]
+    arm = prepare(store, small_study(f"models={name}", "environments.prompt=Put it in {}: {question}")).arms[0]
     table = ProblemTable(store, arm.environments[0].problems)
     chat = [{"role": "user", "content": "Put it in {}: " + table.problem(0).question}]
     expected = AutoTokenizer.from_pretrained(name).apply_chat_template(chat, add_generation_prompt=True)

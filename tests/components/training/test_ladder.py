@@ -26,9 +26,7 @@ def test_reward_rises(store):
     assert arm.gain.low > 0.15 and arm.answer.startswith("The score rose")
 
 
-@pytest.mark.parametrize(
-    "extra", [[], ["recipes.kl=0.1", "recipes.updates_per_batch=2", "precision=bfloat16"]]
-)
+@pytest.mark.parametrize("extra", [[], ["recipes.kl=0.1", "recipes.updates_per_batch=2", "precision=bfloat16"]])
 def test_resuming_at_every_step_of_two_epochs_equals_one_long_run(tmp_path, extra):
     # Sixteen training problems, four a step.
     settings = ["environments.limit=40", "recipes.warmup_steps=3", "recipes.weight_decay=0.1", *extra]

@@ -21,9 +21,7 @@ def test_the_formula_matches_torchs_counter(architecture, length):
     tokens = torch.randint(50, (1, length))
     nominal = step_cost(shape_of(model), Recipe(), [(length - 4, [4])]).flops_by_pass
     assert nominal["reference"] == pytest.approx(counted(lambda: model(tokens)), rel=0.01)
-    assert nominal["update"] == pytest.approx(
-        counted(lambda: model(tokens).logits.sum().backward()), rel=0.01
-    )
+    assert nominal["update"] == pytest.approx(counted(lambda: model(tokens).logits.sum().backward()), rel=0.01)
 
 
 def test_generation_matches_torchs_counter():
@@ -40,9 +38,7 @@ def test_generation_matches_torchs_counter():
 
 
 def test_a_step_worked_out_by_hand():
-    cost = step_cost(
-        Shape(matmul_weights=100, attention_width=10), Recipe(updates_per_batch=2), [(3, [1, 2])]
-    )
+    cost = step_cost(Shape(matmul_weights=100, attention_width=10), Recipe(updates_per_batch=2), [(3, [1, 2])])
     forward = 200 * (4 + 5) + 40 * (16 + 25)
     generation = 200 * (3 + 1 + 2) + 40 * (9 + 4 + 4 + 5)
     expected = {"generation": generation, "update": 3 * forward, "old_policy": forward, "reference": forward}

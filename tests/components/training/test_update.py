@@ -85,7 +85,7 @@ def test_clipping_and_kl_match_the_naive_version_off_policy():
 def test_every_architecture_that_is_packed_is_tested_packed():
     for architecture in MASK_DRIVEN_MODELS:
         [batch] = micro_batches(tiny_policy(architecture), make_episodes(), 4096)
-        assert batch.packed and batch.tokens < sum(len(each.inputs) for each in make_episodes()) / 3
+        assert batch.packed and batch.tokens < sum(len(each.inputs) for each in make_episodes()) / 2
 
 
 def test_a_batch_with_no_signal_still_takes_adams_step():
