@@ -25,7 +25,3 @@ def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
-
-
-def with_interval(score: float, low: float, high: float) -> str:
-    return f"{score:.3f} ({low:.3f} to {high:.3f})"

@@ -58,7 +58,7 @@ def _check_size(count: int, source: Source) -> None:
 
 
 def _file_rows(source: Source) -> Iterator[Row]:
-    rows = read_rows(Path(source.source), lambda cells: names_a_problem(cells, source.columns), MAX_DATA_BYTES)
+    rows = read_rows(Path(source.source), lambda cells, _: names_a_problem(cells, source.columns), MAX_DATA_BYTES)
     return (row for _, row in rows)
 
 

@@ -1,18 +1,10 @@
 """Scores and their 90% intervals. The uncertainty is over problems: samples of one problem are not independent."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv, gammaln, stdtrit
 
-Floats = NDArray[np.float64]
-TAILS = (0.05, 0.95)
-
-
-class Estimate(BaseModel):
-    score: float
-    low: float
-    high: float
+from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
 
 
 def pass_at_k(n: ArrayLike, correct: ArrayLike, k: int) -> Floats:

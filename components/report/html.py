@@ -1,7 +1,6 @@
 """The report: one HTML file that needs no network and runs no script."""
 
 import base64
-from typing import Any
 
 import jinja2
 import yaml
@@ -49,9 +48,6 @@ def _image(figure: Figure) -> str:
 
 
 def _templates() -> jinja2.Environment:
-    def estimate(value: Any) -> str:
-        return units.with_interval(value.score, value.low, value.high)
-
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("rlscale.components.report", "."),
         autoescape=True,
@@ -59,5 +55,5 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(compact=units.compact, estimate=estimate, duration=units.duration)
+    templates.filters.update(compact=units.compact, duration=units.duration)
     return templates

@@ -1,14 +1,15 @@
 """The least-squares fit of ScaleRL's curve (Khatri et al. 2025, equation 1)."""
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 from scipy.optimize import least_squares
 from scipy.special import expit
 
-Floats = NDArray[np.float64]
+from rlscale.components.scaling.curve import Bins, Curve, bin_curve
+from rlscale.components.scaling.estimate import Floats
 
-_EXPONENTS = (0.1, 10.0)
+_MOST_POINTS = 2000
+_LOG_EXPONENTS = (np.log(0.1), np.log(10.0))
 _MIDPOINT_MARGIN = np.log(1000.0)
 
 
@@ -21,41 +22,55 @@ class Sigmoid(BaseModel):
     exponent: float
 
     def __call__(self, compute: Floats) -> Floats:
-        rise = expit(self.exponent * _log(compute / self.midpoint))
-        return np.asarray(self.start + (self.ceiling - self.start) * rise)
+        return _score(np.array([self.start, self.ceiling, 0, np.log(self.exponent)]), compute / self.midpoint)
 
 
-def fit_sigmoid(compute: Floats, score: Floats) -> Sigmoid:
-    # In units of the largest compute, so that FLOPs and hours give the same fit.
-    scale = float(compute.max())
-    x = _log(compute / scale)
-    earliest = float(x[compute > 0].min())
-
-    def residuals(p: Floats) -> Floats:
-        return np.asarray(p[0] + (p[1] - p[0]) * expit(np.exp(p[3]) * (x - p[2])) - score)
-
-    bounds = (
-        [0, 0, earliest - _MIDPOINT_MARGIN, np.log(_EXPONENTS[0])],
-        [1, 1, _MIDPOINT_MARGIN, np.log(_EXPONENTS[1])],
+def fit_sigmoid(curve: Curve) -> Sigmoid:
+    bins = bin_curve(curve, _MOST_POINTS)
+    start, ceiling, midpoint, exponent = _fit(bins)
+    return Sigmoid(
+        start=start, ceiling=ceiling, midpoint=curve.compute[-1] * np.exp(midpoint), exponent=np.exp(exponent)
     )
-    start, ceiling, midpoint, exponent = least_squares(residuals, _first_guess(x, score, earliest), bounds=bounds).x
-    return Sigmoid(start=start, ceiling=ceiling, midpoint=scale * np.exp(midpoint), exponent=np.exp(exponent))
 
 
-def _first_guess(x: Floats, score: Floats, earliest: float) -> Floats:
-    """The best of a grid; for a given midpoint and exponent the rest is a straight-line fit."""
-    midpoints, exponents = (
-        grid.reshape(-1, 1) for grid in np.meshgrid(np.linspace(earliest - 1, 3, 32), np.geomspace(0.3, 8, 10))
-    )
-    rise = expit(exponents * (x - midpoints))
-    centred = rise - rise.mean(axis=1, keepdims=True)
-    slope = (centred @ score / ((centred**2).sum(axis=1) + 1e-12))[:, None]
-    start = np.clip(score.mean() - slope * rise.mean(axis=1, keepdims=True), 0, 1)
-    ceiling = np.clip(start + slope, 0, 1)
-    best = int(np.argmin(((start + (ceiling - start) * rise - score) ** 2).sum(axis=1)))
-    return np.array([start[best, 0], ceiling[best, 0], midpoints[best, 0], np.log(exponents[best, 0])])
+def bootstrap_sigmoid(curve: Curve, compute: float, refits: int = 300) -> Floats:
+    """The fit's value at a compute, refitted to reshuffled residuals: the usual interval, kept as a baseline."""
+    bins = bin_curve(curve, _MOST_POINTS)
+    fitted = _score(_fit(bins), bins.x)
+    repeats = fitted + np.random.default_rng(0).choice(bins.score - fitted, (refits, len(fitted)))
+    return _score(_best_on_grid(bins, repeats, (120, 40)), curve.in_own_units(np.array(compute)))
 
 
-def _log(values: Floats) -> Floats:
+def _score(parameters: Floats, x: Floats) -> Floats:
+    """The parameters are the start, the ceiling, and the logarithms of the midpoint and the exponent."""
+    start, ceiling, midpoint, exponent = parameters
     with np.errstate(divide="ignore"):
-        return np.log(values)
+        return np.asarray(start + (ceiling - start) * expit(np.exp(exponent) * (np.log(x) - midpoint)))
+
+
+def _fit(bins: Bins) -> Floats:
+    lowest = [0, 0, np.log(bins.x[bins.x > 0][0]) - _MIDPOINT_MARGIN, _LOG_EXPONENTS[0]]
+    highest = [1, 1, _MIDPOINT_MARGIN, _LOG_EXPONENTS[1]]
+    guess = _best_on_grid(bins, bins.score[None], (32, 10))[:, 0]
+
+    def residuals(parameters: Floats) -> Floats:
+        return np.asarray((_score(parameters, bins.x) - bins.score) * np.sqrt(bins.count))
+
+    return least_squares(residuals, guess, bounds=(lowest, highest)).x
+
+
+def _best_on_grid(bins: Bins, scores: Floats, size: tuple[int, int]) -> Floats:
+    """[4, row of scores]. For a given midpoint and exponent the rest is a straight-line fit."""
+    midpoints = np.linspace(np.log(bins.x[bins.x > 0][0]) - 2, 4, size[0])
+    midpoint, exponent = (grid.reshape(-1, 1) for grid in np.meshgrid(midpoints, np.linspace(-1.5, 2.2, size[1])))
+    rise = _score(np.array([0 * midpoint, 0 * midpoint + 1, midpoint, exponent]), bins.x)
+    weight = bins.count / bins.count.sum()
+    mean_rise, mean_square = (rise @ weight)[:, None], (rise**2 @ weight)[:, None]
+    mean_score, mean_product = scores @ weight, (rise * weight) @ scores.T
+    gain = (mean_product - mean_rise * mean_score) / (mean_square - mean_rise**2 + 1e-12)
+    start = np.clip(mean_score - gain * mean_rise, 0, 1)
+    gain = np.clip((mean_product - start * mean_rise) / (mean_square + 1e-12), -start, 1 - start)
+    misfit = start * (start - 2 * mean_score) + gain * (gain * mean_square + 2 * start * mean_rise - 2 * mean_product)
+    best, row = misfit.argmin(axis=0), np.arange(len(scores))
+    ceiling = np.clip(start + gain, 0, 1)
+    return np.array([start[best, row], ceiling[best, row], midpoint[best, 0], exponent[best, 0]])

@@ -6,12 +6,21 @@ import numpy as np
 
 from rlscale.components.config.schema import Tiers
 from rlscale.components.evaluation.scores import mean_score, paired_gain, pass_at_k
+from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
 from rlscale.components.storage.arms import ArmHistory, Checkpoint, Head
 from rlscale.components.storage.store import Store
 from rlscale.components.study.answers import answer_for, warnings_for
 from rlscale.components.study.arm import Arm, SuiteProblems
-from rlscale.components.study.curves import Measured, measurements, missing_evaluations, problem_scores, tier_end
-from rlscale.components.study.forecasts import StoredForecast, forecaster_for, stored_forecasts
+from rlscale.components.study.comparison import compare_arms
+from rlscale.components.study.curves import (
+    Measured,
+    curve_of,
+    measurements,
+    missing_evaluations,
+    problem_scores,
+    tier_end,
+)
+from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
 from rlscale.components.study.manifest import Manifest, stored_arms
 from rlscale.components.study.results import (
     ArmResult,
@@ -26,7 +35,6 @@ from rlscale.components.study.results import (
 )
 from rlscale.components.training.ledger import Ledger
 
-_OUTLOOK_REACH = 10
 _OUTLOOK_POINTS = 40
 
 
@@ -37,6 +45,7 @@ def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
         store=store.address,
         tier_unit=manifest.study.tiers.unit,
         arms=[analyse_arm(store, arm, manifest.study.tiers) for arm in manifest.arms],
+        comparison=compare_arms(store, manifest) if len(manifest.arms) > 1 else None,
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
             for arm_id, entry in stored_arms(store).items()
@@ -102,10 +111,11 @@ def _suite_result(
 ) -> SuiteResult:
     curve = [_curve_point(point) for point in points]
     gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if len(points) > 1 else None
-    forecaster = forecaster_for(points) if gain and gain.low > 0 else None
+    diagnosed = diagnose(curve_of(points))
+    rose = gain is not None and gain.low > 0 and diagnosed.rose
     outlook = []
-    if forecaster:
-        flops = np.geomspace(curve[1].flops, _OUTLOOK_REACH * curve[-1].flops, _OUTLOOK_POINTS)
+    if rose and (forecaster := diagnosed.forecaster):
+        flops = np.geomspace(curve[1].flops, TESTED_REACH * curve[-1].flops, _OUTLOOK_POINTS)
         outlook = [
             Forecast(**dict(level), flops=at, from_step=curve[-1].step)
             for at, level in zip(flops, forecaster.predict(flops, measured=False), strict=True)
@@ -117,13 +127,16 @@ def _suite_result(
         curve=curve,
         tiers=[_tier_result(line, tiers, budget, curve, forecasts) for budget in tiers.ladder],
         gain=gain,
-        sigmoid=forecaster.sigmoid if forecaster else None,
-        ceiling=forecaster.ceiling if forecaster else None,
+        sigmoid=diagnosed.sigmoid if rose else None,
+        ceiling=diagnosed.ceiling if rose else None,
         outlook=outlook,
+        diagnoses=list(diagnosed.diagnoses),
         answer="",
         warnings=[],
     )
-    return result.model_copy(update={"answer": answer_for(result), "warnings": warnings_for(result)})
+    return result.model_copy(
+        update={"answer": answer_for(result, diagnosed.diagnoses), "warnings": warnings_for(result)}
+    )
 
 
 def _curve_point(point: Measured) -> CurvePoint:

@@ -1,21 +1,23 @@
 """A suite's results in plain words."""
 
-from rlscale.components.scaling.forecast import MIN_POINTS
+from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.study.results import SuiteResult
-from rlscale.components.units import compact, count_of, with_interval
+from rlscale.components.units import compact, count_of
 
 _WORRYING_TRUNCATION = 0.1
 
 
-def answer_for(result: SuiteResult) -> str:
+def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
     if not result.curve:
         return "Nothing has been evaluated yet."
     first, last = result.curve[0], result.curve[-1]
     if result.gain is None:
-        return f"The base model scores {with_interval(first.score, first.low, first.high)}; no trained one has a score."
+        return f"The base model scores {first}; no trained one has a score."
     cost = f"{count_of(last.step, 'step')} ({compact(last.flops)} FLOPs)"
     change = f"from {first.score:.3f} to {last.score:.3f} in {cost}"
     margin = f"90% interval {result.gain.low:+.3f} to {result.gain.high:+.3f}"
+    if result.gain.low <= 0 and (fall := diagnoses.get("collapsed") or diagnoses.get("peaked")):
+        return f"{fall} In all, the score went {change} ({margin})."
     if result.gain.high < 0:
         return f"The score fell {change}, a change of {result.gain.score:+.3f} ({margin}). Training did harm here."
     if result.gain.low <= 0:
@@ -23,17 +25,16 @@ def answer_for(result: SuiteResult) -> str:
             f"No gain was seen. The score went {change}, which this suite cannot tell from no change ({margin}). "
             "That says little about what much more compute would do."
         )
-    return f"The score rose {change}, a gain of {result.gain.score:.3f} ({margin}). {_outlook(result)}"
+    return f"The score rose {change}, a gain of {result.gain.score:.3f} ({margin}). {_outlook(result, diagnoses)}"
 
 
-def _outlook(result: SuiteResult) -> str:
+def _outlook(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
     if not result.outlook:
-        return f"A forecast needs {MIN_POINTS} evaluated checkpoints, and there are {len(result.curve)}."
-    far = result.outlook[-1]
-    forecast = f"At ten times the compute, expect {with_interval(far.score, far.low, far.high)}."
-    if result.ceiling is None:
-        return f"{forecast} The ceiling is not identified yet."
-    return f"{forecast} The ceiling is {with_interval(result.ceiling.score, result.ceiling.low, result.ceiling.high)}."
+        return " ".join(diagnoses.values()).replace("No gain stands", "But over all checkpoints no gain stands")
+    ceiling = (
+        f"The fitted curve levels off at {result.ceiling}." if result.ceiling else "The ceiling is not identified yet."
+    )
+    return f"At ten times the compute, expect {result.outlook[-1]}. {ceiling}"
 
 
 def warnings_for(result: SuiteResult) -> list[str]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from rlscale.components.config.schema import Unit
 from rlscale.components.evaluation.records import Evaluation, evaluation_key
-from rlscale.components.evaluation.scores import Floats
+from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.arms import Checkpoint
 from rlscale.components.storage.store import Store
 from rlscale.components.study.arm import Arm, SuiteProblems, suite_id
@@ -35,7 +36,7 @@ def missing_evaluations(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> l
 
 
 def problem_scores(evaluation: Evaluation) -> Floats:
-    return np.array(evaluation.correct, dtype=float) / evaluation.samples_per_problem
+    return np.asarray(np.array(evaluation.correct) / evaluation.samples_per_problem)
 
 
 def sampling_error(evaluation: Evaluation) -> float:
@@ -47,6 +48,18 @@ def sampling_error(evaluation: Evaluation) -> float:
     else:
         variance = np.sum(scores * (1 - scores)) / (samples - 1) / len(scores) ** 2
     return float(max(np.sqrt(variance), 0.5 / (samples * len(scores))))
+
+
+def curve_of(points: Sequence[Measured]) -> Curve:
+    last = problem_scores(points[-1][1]) if points else np.zeros(0)
+    # The spread between problems, less the part that is only sampling luck.
+    between = last.var(ddof=1) / len(last) - sampling_error(points[-1][1]) ** 2 if len(last) > 1 else 0.0
+    return Curve(
+        compute=np.array([checkpoint.ledger.flops for checkpoint, _ in points], dtype=float),
+        score=np.array([problem_scores(evaluation).mean() for _, evaluation in points]),
+        sampling_error=np.array([sampling_error(evaluation) for _, evaluation in points]),
+        suite_error=float(np.sqrt(max(between, 0))),
+    )
 
 
 def tier_end(line: Sequence[Checkpoint], unit: Unit, budget: float) -> Ledger | None:

@@ -1,16 +1,16 @@
 """Forecasts made before the training that they predict. None is ever rewritten or filled in afterwards."""
 
 import time
-from collections.abc import Sequence
 
 import numpy as np
 
-from rlscale.components.evaluation.scores import Estimate
-from rlscale.components.scaling.forecast import METHOD, MIN_POINTS, Forecaster
+from rlscale.components.scaling.curve import MIN_POINTS
+from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.scaling.forecast import METHOD, Forecaster
 from rlscale.components.storage.arms import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Record
 from rlscale.components.study.arm import Arm, SuiteProblems, suite_id
-from rlscale.components.study.curves import Measured, measurements, problem_scores, sampling_error
+from rlscale.components.study.curves import Measured, curve_of, measurements, sampling_error
 
 _REACHES = np.geomspace(1, 1e6, 6 * 24 + 1)
 
@@ -33,21 +33,6 @@ class StoredForecast(Record):
         return Estimate(**{n: float(np.interp(np.log(flops), np.log(self.flops), c)) for n, c in columns.items()})
 
 
-def curve_inputs(points: Sequence[Measured]) -> tuple[list[float], list[float], list[float]]:
-    return (
-        [float(checkpoint.ledger.flops) for checkpoint, _ in points],
-        [float(problem_scores(evaluation).mean()) for _, evaluation in points],
-        [sampling_error(evaluation) for _, evaluation in points],
-    )
-
-
-def forecaster_for(points: Sequence[Measured]) -> Forecaster | None:
-    if len(points) < MIN_POINTS:
-        return None
-    flops, scores, errors = curve_inputs(points)
-    return Forecaster(np.array(flops), np.array(scores), np.array(errors))
-
-
 def forecasts_due(history: ArmHistory, arm: Arm) -> dict[str, list[Measured]]:
     """The key and inputs of each forecast that the arm's head allows and the store lacks."""
     line = history.checkpoints()
@@ -62,19 +47,17 @@ def forecasts_due(history: ArmHistory, arm: Arm) -> dict[str, list[Measured]]:
 def store_forecasts(history: ArmHistory, arm: Arm) -> None:
     """Only ever from the arm's head, so nothing later than a forecast's inputs exists yet."""
     for key, points in forecasts_due(history, arm).items():
-        forecaster = forecaster_for(points)
-        assert forecaster
-        flops, scores, errors = curve_inputs(points)
-        ahead = flops[-1] * _REACHES
+        curve = curve_of(points)
+        ahead = curve.compute[-1] * _REACHES
         forecast = StoredForecast(
             time=time.time(),
             method=METHOD,
             from_step=points[-1][0].step,
-            input_flops=flops,
-            input_scores=scores,
-            input_errors=errors,
+            input_flops=curve.compute.tolist(),
+            input_scores=curve.score.tolist(),
+            input_errors=[sampling_error(evaluation) for _, evaluation in points],
             flops=ahead.tolist(),
-            scores=forecaster.predict(ahead, measured=True),
+            scores=Forecaster(curve).predict(ahead, measured=True),
         )
         history.store.create(key, forecast)
 

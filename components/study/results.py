@@ -4,7 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from rlscale.components.evaluation.scores import Estimate
+from rlscale.components.scaling.compare import Comparison
+from rlscale.components.scaling.diagnosis import Kind
+from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.study.manifest import DataNote
 
@@ -54,6 +56,7 @@ class SuiteResult(BaseModel):
     """None while the curve does not identify it."""
     outlook: list[Forecast]
     """The run's level from its first step to ten times its compute, as now fitted."""
+    diagnoses: list[Kind]
     answer: str
     warnings: list[str]
 
@@ -96,6 +99,8 @@ class StudyResult(BaseModel):
     store: str
     tier_unit: str
     arms: list[ArmResult]
+    comparison: Comparison | None
+    """Of the recipes and models on the main suite, with seeds as repeats. None for a study of one arm."""
     earlier_arms: list[EarlierArm]
     data: list[DataNote]
     report: str | None = None

@@ -1,6 +1,7 @@
 """Any supported file as rows of named values."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,19 +35,21 @@ def read_rows(path: Path, is_header: HeaderTest, max_bytes: int) -> Iterator[tup
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text[:1000].lstrip().startswith("{"):
         return ((f"line {line}", row) for line, row in json_rows(text, path))
     table = DelimitedText(text, path, is_header)
-    named = [name for name in table.columns if name]
-    if len(set(named)) < len(named):
-        repeated = next(name for name in named if named.count(name) > 1)
-        raise UserError(f"{path} has two columns named '{repeated}'. Rename one of them.")
     return ((f"line {line}", dict(zip(table.columns, cells, strict=True))) for line, cells in table)
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(4096):
-            yield from batch.to_pylist()
+        yield pyarrow.parquet.ParquetFile(path)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"{path} is not readable Parquet ({first_line(error)}). Export it again.") from error
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    with open_parquet(path) as file:
+        for batch in file.iter_batches(4096):
+            yield from batch.to_pylist()

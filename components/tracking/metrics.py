@@ -52,6 +52,6 @@ def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:
             yield tier.step, named("forecast", {**values, "error": tier.score - tier.forecast.score})
     if suite.sigmoid and suite.outlook:
         far = suite.outlook[-1]
-        values = {f"sigmoid_{name}": value for name, value in suite.sigmoid}
+        values = {f"sigmoid_{name}": value for name, value in suite.sigmoid} if suite.ceiling else {}
         values |= {"score_at_10x": far.score, "score_at_10x_low": far.low, "score_at_10x_high": far.high}
         yield (suite.curve[-1].step, named("fit", {**values, "ceiling_identified": float(suite.ceiling is not None)}))

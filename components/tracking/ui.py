@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from rlscale.components.errors import UserError, suggest
 from rlscale.components.home import home_folder
 from rlscale.components.processes.child import LOOPBACK, Child
+from rlscale.components.tracking.client import open_client
 from rlscale.components.tracking.location import is_remote, runs_url, tracking_uri
-from rlscale.components.tracking.view import open_client
 
 
 @contextmanager

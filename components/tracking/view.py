@@ -6,8 +6,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
 from rlscale.components.hashing import content_id
@@ -21,6 +19,7 @@ from rlscale.components.study.arm import Arm
 from rlscale.components.study.changes import flatten
 from rlscale.components.study.manifest import ArmEntry, Manifest, arm_entry_key
 from rlscale.components.study.results import ArmResult, StudyResult
+from rlscale.components.tracking.client import open_client
 from rlscale.components.tracking.location import local_uri, runs_url, tracking_uri
 from rlscale.components.tracking.metrics import LAST_STEP_METRIC, result_metrics, training_metrics
 
@@ -36,12 +35,6 @@ _STATUS = {
     "paused": "KILLED",
     "waiting": "SCHEDULED",
 }
-
-
-def open_client() -> Any:
-    # Two processes that create the database at once corrupt its migration.
-    with FileLock(home_folder("mlflow") / "open.lock"):
-        return MlflowClient(tracking_uri())
 
 
 class MlflowView:
@@ -116,6 +109,8 @@ class MlflowView:
         statuses = {arm.status for arm in result.arms}
         status = next(each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses)
         note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
+        if result.comparison:
+            note = f"{result.comparison.advice}\n\n{note}"
         self._finish(self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state)
 
     def mark_interrupted(self, arm: Arm) -> None:

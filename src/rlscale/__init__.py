@@ -7,13 +7,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rlscale.api import export, init, load_study, plan, report, run, status
+    from rlscale.api.curves import backtest, compare, fit, passk
+    from rlscale.api.studies import export, init, load_study, plan, report, run, status
     from rlscale.components.errors import RlscaleError, UserError
 
-__all__ = ["RlscaleError", "UserError", "export", "init", "load_study", "plan", "report", "run", "status"]
+__all__ = [
+    "RlscaleError",
+    "UserError",
+    "backtest",
+    "compare",
+    "export",
+    "fit",
+    "init",
+    "load_study",
+    "passk",
+    "plan",
+    "report",
+    "run",
+    "status",
+]
+
+_HOMES = ("rlscale.components.errors", "rlscale.api.studies", "rlscale.api.curves")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'rlscale' has no attribute '{name}'")
-    return getattr(import_module("rlscale.components.errors" if name.endswith("Error") else "rlscale.api"), name)
+    return next(getattr(module, name) for module in map(import_module, _HOMES) if hasattr(module, name))

@@ -7,7 +7,7 @@ import pytest
 import rlscale
 from rlscale.cli.main import main
 
-COMMANDS = ["init", "plan", "run", "status", "report", "export", "ui"]
+COMMANDS = ["init", "plan", "run", "status", "report", "export", "ui", "fit", "compare", "backtest", "passk"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

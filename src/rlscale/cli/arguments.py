@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 from rlscale.components.errors import UserError
 from rlscale.presets import preset_names
 
+_SOURCE_HELP = "a log file, runs:/ID for an MLflow run, or several seeds' logs in a folder or joined by commas"
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -54,7 +56,47 @@ def build_parser() -> argparse.ArgumentParser:
     ui.add_argument("study", nargs="?", metavar="STUDY", help="default: the study with the newest run")
     ui.add_argument("--port", type=int, default=5000, help="default: 5000")
     ui.add_argument("--no-browser", action="store_true", help="only print the link")
+
+    fit = command("curves:fit", "Fit a score-against-compute curve from any log, and forecast it.")
+    fit.add_argument("file", metavar="FILE", help=_SOURCE_HELP)
+    _add_selection(fit)
+    fit.add_argument(
+        "--at", type=float, action="append", default=[], metavar="COMPUTE", help="forecast here; default: 2x and 10x"
+    )
+    fit.add_argument("--target", type=float, metavar="SCORE", help="find the compute for this score, a fraction")
+    fit.add_argument("--plot", metavar="IMAGE", help="also write a .png or .svg")
+
+    compare = command("curves:compare", "Say whether one recipe's ceiling is higher, or it is only faster.")
+    compare.add_argument("sources", nargs="+", metavar="SOURCE", help=f"one study, or two or more of: {_SOURCE_HELP}")
+    _add_selection(compare)
+    compare.add_argument("--arm", action="append", default=[], help="of a study: only arms whose names contain this")
+    compare.add_argument("--seed-spread", type=float, metavar="SD", help="between seeds' ceilings; default: 0.015")
+    compare.add_argument("--plot", metavar="IMAGE", help="also write a .png or .svg")
+
+    backtest = command("curves:backtest", "Test the forecaster on finished runs, beside simpler methods.")
+    backtest.add_argument("folder", metavar="FOLDER", help="a log for each run, and optionally an INDEX.csv")
+    _add_selection(backtest)
+
+    passk = command("curves:passk", "Estimate pass@k from counts of correct samples.")
+    passk.add_argument("file", metavar="FILE", help="a table with the columns problem_id, n and correct")
+    passk.add_argument("--k", type=int, nargs="+", action="extend", required=True, metavar="K")
     return parser
+
+
+def _add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--x", metavar="COLUMN", help="the compute; default: guessed from the names")
+    parser.add_argument("--y", metavar="COLUMN", help="the score; default: guessed from the names")
+    parser.add_argument(
+        "--where", action="append", default=[], metavar="CONDITION", help="keep rows, as in type=eval or 'step>=100'"
+    )
+    parser.add_argument(
+        "--range",
+        dest="score_range",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="the lowest and highest possible reward, if not 0 and 1",
+    )
 
 
 def _add_study(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:

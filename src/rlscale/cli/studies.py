@@ -6,11 +6,12 @@ import webbrowser
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from rlscale import api
+from rlscale.api import studies as api
+from rlscale.cli.curves import show_comparison
 from rlscale.cli.output import Output
 from rlscale.components.errors import RlscaleError
 from rlscale.components.home import quiet_libraries
-from rlscale.components.units import byte_size, compact, count_of, duration, with_interval
+from rlscale.components.units import byte_size, compact, count_of, duration
 
 if TYPE_CHECKING:
     from rlscale.components.study.plan import PlannedArm
@@ -106,10 +107,13 @@ def _show_result(result: StudyResult, out: Output) -> None:
             out.warnings(suite.warnings)
         if arm.reason:
             out.line(f"This arm stopped: {arm.reason}", "red")
+    if result.comparison:
+        out.line()
+        show_comparison(result.comparison, out)
 
 
 def _tier_row(tier: TierResult) -> list[str]:
-    forecast = with_interval(tier.forecast.score, tier.forecast.low, tier.forecast.high) if tier.forecast else "-"
+    forecast = str(tier.forecast or "-")
     score = "-" if tier.score is None else f"{tier.score:.3f}"
     return [compact(tier.budget), _figure(tier.step), _figure(tier.flops), forecast, score]
 

@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
 
 
@@ -10,7 +11,7 @@ from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
 def test_an_exact_curve_is_recovered_in_any_unit(start, ceiling, midpoint, exponent, unit):
     truth = Sigmoid(start=start, ceiling=ceiling, midpoint=midpoint * unit, exponent=exponent)
     compute = np.linspace(0, unit, 30)
-    fitted = fit_sigmoid(compute, truth(compute))
+    fitted = fit_sigmoid(Curve(compute, truth(compute)))
     assert fitted.model_dump() == pytest.approx(truth.model_dump(), rel=2e-2, abs=2e-3)
 
 

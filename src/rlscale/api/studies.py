@@ -1,4 +1,4 @@
-"""The jobs of the command line as Python functions. Each imports only what it needs."""
+"""The jobs that work on a study."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
     from rlscale.components.study.analysis import analyse_study
     from rlscale.components.study.manifest import load_manifest
 
-    store = _store_of(study, overrides)
+    store = store_of(study, overrides)
     return analyse_study(store, load_manifest(store))
 
 
@@ -83,7 +83,7 @@ def report(study: StudyLike, overrides: Sequence[str] = ()) -> Path:
     from rlscale.components.study.analysis import analyse_study
     from rlscale.components.study.manifest import load_manifest
 
-    store = _store_of(study, overrides)
+    store = store_of(study, overrides)
     manifest = load_manifest(store)
     return Path(write_report(store, manifest, analyse_study(store, manifest)))
 
@@ -99,7 +99,7 @@ def export(
     """Write a checkpoint (by default the last) and its tokenizer to a folder that `from_pretrained` loads."""
     from rlscale.components.study.export import export_checkpoint
 
-    return export_checkpoint(_store_of(study, overrides), Path(destination).expanduser(), arm, step)
+    return export_checkpoint(store_of(study, overrides), Path(destination).expanduser(), arm, step)
 
 
 def stored_study_names() -> list[str]:
@@ -107,7 +107,7 @@ def stored_study_names() -> list[str]:
     return [name for name in everything.children("") if everything.read(f"{name}/study.json")]
 
 
-def _store_of(study: StudyLike, overrides: Sequence[str]) -> Store:
+def store_of(study: StudyLike, overrides: Sequence[str]) -> Store:
     if isinstance(study, str) and study not in preset_names() and study in stored_study_names():
         return open_store(None, study)
     loaded = load_study(study, overrides)

@@ -1,0 +1,66 @@
+"""pass@k from counts of samples: unbiased up to n, and extrapolated beyond it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from rlscale.components.evaluation.scores import mean_score, pass_at_k
+from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
+
+_RESAMPLES = 2000
+_TESTED_REACH = 100
+
+
+class PassAt(Estimate):
+    k: int
+    extrapolated: bool
+
+
+class PassAtKs(BaseModel):
+    problems: int
+    n: int
+    """The fewest samples that any problem has."""
+    pass_at_k: list[PassAt]
+    warnings: list[str]
+
+
+def estimate_pass_at_k(n: Floats, correct: Floats, ks: Sequence[int]) -> PassAtKs:
+    fewest = int(n.min())
+    rows = []
+    for k in ks:
+        within = k <= fewest
+        estimate = mean_score(pass_at_k(n, correct, k), float(n.mean()) / k) if within else _extrapolate(n, correct, k)
+        rows.append(PassAt(k=k, extrapolated=not within, **dict(estimate)))
+    warnings = []
+    if max(ks) > fewest:
+        warnings.append(f"Beyond k = {fewest}, the fewest samples of any problem, pass@k is extrapolated.")
+    if max(ks) > _TESTED_REACH * fewest:
+        warnings.append(f"Extrapolation has been checked only up to {_TESTED_REACH} times the samples drawn.")
+    return PassAtKs(problems=len(n), n=fewest, pass_at_k=rows, warnings=warnings)
+
+
+def _extrapolate(n: Floats, correct: Floats, k: int) -> Estimate:
+    """-log(pass@k) falls as a power of k (Schaeffer et al. 2025). The line starts from the measured pass@n."""
+    fewest = int(n.min())
+    ks = np.unique(np.geomspace(max(1, fewest / 10), fewest, 10).round().astype(int))
+    kinds, counts = np.unique(np.column_stack([n, correct]), axis=0, return_counts=True)
+    # Two imagined half problems, solved once and never, keep the interval open where the counts show neither.
+    kinds, weights = np.vstack([kinds, [fewest, 1], [fewest, 0]]), np.append(counts, [0.5, 0.5])
+    passes = np.column_stack([pass_at_k(kinds[:, 0], kinds[:, 1], int(each)) for each in ks])
+    rng = np.random.default_rng(0)
+    measured = (counts @ passes[:-2] / counts.sum())[None]
+    score = float(_along_the_line(measured, ks, k, np.ones(1))[0])
+    # The line can bend either way, or stop where the rest of the problems cannot be solved at all.
+    bend = rng.uniform(0.5, 1.4, _RESAMPLES) if len(ks) > 1 else rng.uniform(0, 4, _RESAMPLES)
+    low, high = np.quantile(_along_the_line(rng.dirichlet(weights, _RESAMPLES) @ passes, ks, k, bend), TAILS)
+    return Estimate(score=score, low=min(low, score), high=max(high, score))
+
+
+def _along_the_line(passes: Floats, ks: Floats, k: int, bend: Floats) -> Floats:
+    height = np.log(-np.log(np.clip(passes, 1e-300, 1 - 1e-12)))
+    # One sample a problem shows no slope, so a typical one stands in.
+    slope = np.polyfit(np.log(ks), height.T, 1)[0] if len(ks) > 1 else -0.25
+    extended = np.exp(-np.exp(height[:, -1] + bend * np.minimum(slope, 0) * np.log(k / ks[-1])))
+    # k tries cannot do better than k / n independent rounds of n.
+    return np.asarray(np.clip(extended, passes[:, -1], np.minimum(1, passes[:, -1] * k / ks[-1])))

@@ -1,0 +1,1 @@
+"""Curves and counts from other tools' logs."""

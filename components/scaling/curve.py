@@ -1,0 +1,82 @@
+"""A measured curve, and its reduction to a size that the forecaster can afford."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rlscale.components.errors import UserError
+from rlscale.components.scaling.estimate import Floats
+
+MIN_POINTS = 6
+
+
+@dataclass(frozen=True)
+class Curve:
+    compute: Floats
+    """Rising, and not negative."""
+    score: Floats
+    """Between 0 and 1."""
+    sampling_error: Floats | None = None
+    """Known when there are results for each problem."""
+    suite_error: float = 0.0
+    """How far the whole curve would move on other problems of the same kind."""
+    seeds: int = 1
+    seed_spread: float = 0.0
+    """The measured standard deviation between the seeds' late scores."""
+
+    def __len__(self) -> int:
+        return len(self.compute)
+
+    def in_own_units(self, compute: Floats) -> Floats:
+        """As a share of the curve's last compute, rounded so that the unit leaves no trace."""
+        mantissa, exponent = np.frexp(compute / self.compute[-1])
+        return np.asarray(np.ldexp(np.round(mantissa * 2**32) / 2**32, exponent))
+
+    def up_to(self, compute: float) -> "Curve":
+        shown = self.compute <= compute
+        return Curve(self.compute[shown], self.score[shown])
+
+
+@dataclass(frozen=True)
+class Bins:
+    x: Floats
+    score: Floats
+    count: Floats
+    of_point: NDArray[np.intp]
+
+    def mean(self, values: Floats) -> Floats:
+        return np.asarray(np.bincount(self.of_point, values) / self.count)
+
+
+def bin_curve(curve: Curve, most: int) -> Bins:
+    """Means over stretches that are even in the square root of compute, so the quick early rise keeps its shape."""
+    x = curve.in_own_units(curve.compute)
+    of_point = np.arange(len(x))
+    if len(x) > most:
+        root = np.sqrt(x)
+        of_point = np.unique(np.ceil((root - root[0]) / (1 - root[0]) * (most - 1)), return_inverse=True)[1]
+    count = np.bincount(of_point).astype(float)
+    return Bins(np.bincount(of_point, x) / count, np.bincount(of_point, curve.score) / count, count, of_point)
+
+
+def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
+    """Repeats of one recipe as one curve, over the compute that all of them cover."""
+    if len(curves) == 1:
+        return curves[0]
+    shortest = min(curves, key=lambda curve: curve.compute[-1])
+    compute = shortest.compute[shortest.compute >= max(curve.compute[0] for curve in curves)]
+    if len(compute) == 0:
+        raise UserError("The seeds cover no compute in common. Check that they use the same unit.")
+    scores = np.array([np.interp(compute, curve.compute, curve.score) for curve in curves])
+    errors = [np.interp(compute, c.compute, c.sampling_error) for c in curves if c.sampling_error is not None]
+    late = scores[:, -max(1, len(compute) // 3) :].mean(axis=1)
+    return Curve(
+        compute,
+        scores.mean(axis=0),
+        np.sqrt(np.sum(np.square(errors), axis=0)) / len(curves) if len(errors) == len(curves) else None,
+        suite_error=max(curve.suite_error for curve in curves),
+        seeds=len(curves),
+        seed_spread=float(late.std(ddof=1)),
+    )

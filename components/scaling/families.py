@@ -1,0 +1,49 @@
+"""The shapes that a run's rise can take, each going from 0 to 1, and weak priors over them.
+
+Compute is a share of the last measured compute, so no prior depends on its unit.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import expit, ndtri
+
+from rlscale.components.scaling.estimate import Floats
+
+SIGMOID, POWER_LAW, LOG_LINEAR = range(3)
+
+# Log-normal priors, as (median, standard deviation of the logarithm).
+_SCALES = np.array([(0.15, 2.0), (0.08, 2.0), (0.02, 2.0)])
+_FORMS = np.array([(1.3, 0.7), (0.6, 0.8), (3.0, 0.6)])
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Points of the prior: a family, and a quantile of each of its two parameters."""
+
+    family: NDArray[np.intp]
+    quantiles: Floats
+    """[shape, 2]"""
+    lateness: float
+
+    def __getitem__(self, index: NDArray[np.intp]) -> "Shapes":
+        return Shapes(self.family[index], self.quantiles[index], self.lateness)
+
+    def __add__(self, other: "Shapes") -> "Shapes":
+        return Shapes(np.r_[self.family, other.family], np.r_[self.quantiles, other.quantiles], self.lateness)
+
+    def rise(self, x: Floats) -> Floats:
+        """[shape, x]"""
+        scale, form = (
+            (prior[self.family, 0] * np.exp(prior[self.family, 1] * ndtri(self.quantiles[:, column])))[:, None]
+            for column, prior in enumerate((_SCALES, _FORMS))
+        )
+        scale = scale * self.lateness
+        grown = np.log1p(x / scale)
+        with np.errstate(divide="ignore"):
+            sigmoid = expit(form * np.log(x / scale))
+        power_law = -np.expm1(-form * grown)
+        # No score is log-linear for ever: this one ends at exp(form) times the last measured compute.
+        log_linear = np.minimum(grown / np.log1p(np.exp(form) / scale), 1.0)
+        return np.asarray(np.choose(self.family[:, None], [sigmoid, power_law, log_linear]))

@@ -1,0 +1,142 @@
+"""The posterior over score = start + (ceiling - start) * rise(compute) + drift + noise.
+
+For one shape and one noise hypothesis the rest is Gaussian and has a closed form. Shapes are summed over on a
+grid that is refined where the mass is, so there is no chain to converge and the result is deterministic.
+"""
+
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import ndtr, ndtri
+
+from rlscale.components.scaling.curve import Bins, Curve, bin_curve
+from rlscale.components.scaling.estimate import Floats
+from rlscale.components.scaling.families import Shapes
+from rlscale.components.scaling.noise import NoiseGrid, noise_grid, walk_time
+from rlscale.components.scaling.settings import CurvePrior
+
+DRAWS = 4000
+_MOST_BINS = 48
+_GRID = (20, 8)
+_REFINEMENTS = 3
+_CELLS_REFINED = 30
+_START_DEVIATION = 0.2
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Equally likely draws; each array's first index is the draw."""
+
+    shapes: Shapes
+    start: Floats
+    end: Floats
+    """Where the trend ends, drift aside."""
+    bin_x: Floats
+    drift_path: Floats
+    """[draw, bin]"""
+    drift: Floats
+    noise: Floats
+
+    def level(self, x: Floats) -> Floats:
+        """[draw, x]: the trend, and the drift up to the last measurement."""
+        time = walk_time(self.bin_x)
+        weights = np.array([np.interp(walk_time(x), time, row) for row in np.eye(len(time))])
+        trend = self.start[:, None] + (self.end - self.start)[:, None] * self.shapes.rise(x)
+        return np.asarray(trend + self.drift_path @ weights)
+
+    @property
+    def ceiling(self) -> Floats:
+        return np.asarray(np.clip(self.end + self.drift_path[:, -1], 0, 1))
+
+
+class _Regression:
+    """The Gaussian part, for every noise hypothesis at once."""
+
+    def __init__(self, bins: Bins, noise: NoiseGrid, headroom_share: float) -> None:
+        self._x = bins.x
+        # Priors as (mean, deviation). A run that starts low has more to gain.
+        self._first_score = float(np.average(bins.score[:2], weights=bins.count[:2]))
+        headroom = 1 - self._first_score
+        self._gain_prior = (headroom_share * headroom, 0.1 + 0.25 * headroom)
+        factor = np.linalg.cholesky(noise.covariance)
+        self.whiten = np.linalg.inv(factor)
+        self._ones = self.whiten.sum(axis=2)
+        self._score = self.whiten @ (bins.score - self._first_score)
+        self._constant = noise.log_prior - np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1)
+
+    def solve(self, shapes: Shapes) -> Floats:
+        """[6, hypothesis, shape]: log evidence; mean and deviation of the end; and the start given the end."""
+        rise = self.whiten @ shapes.rise(self._x).T
+        ones, score = self._ones[:, :, None], self._score[:, :, None]
+        gain_precision = self._gain_prior[1] ** -2
+        # The normal equations of (start, gain), with their priors.
+        a = (ones**2).sum(axis=1) + _START_DEVIATION**-2
+        b = np.einsum("hb,hbs->hs", self._ones, rise)
+        c = np.einsum("hbs,hbs->hs", rise, rise) + gain_precision
+        p = (ones * score).sum(axis=1)
+        q = np.einsum("hb,hbs->hs", self._score, rise) + self._gain_prior[0] * gain_precision
+        determinant = a * c - b * b
+        start, gain = (c * p - b * q) / determinant, (a * q - b * p) / determinant
+        misfit = (score**2).sum(axis=1) - start * p - gain * q
+        start += self._first_score
+        end, deviation = start + gain, np.sqrt((a + c - 2 * b) / determinant)
+        possible = np.maximum(ndtr((1 - end) / deviation) - ndtr(-end / deviation), 1e-300)
+        evidence = self._constant[:, None] - (misfit + np.log(determinant)) / 2 + np.log(possible)
+        return np.array([evidence, end, deviation, start, (c - b) / (a + c - 2 * b), (a + c - 2 * b) ** -0.5])
+
+
+def infer(curve: Curve, settings: CurvePrior) -> Posterior:
+    bins = bin_curve(curve, _MOST_BINS)
+    noise = noise_grid(curve, bins)
+    regression = _Regression(bins, noise, settings.headroom_share)
+    shapes, solved, mass = _refined_grid(regression, settings)
+
+    rng = np.random.default_rng(0)
+    picks = np.searchsorted(np.cumsum(mass.ravel()), rng.permutation(DRAWS) / DRAWS + 0.5 / DRAWS)
+    hypothesis, cell = np.unravel_index(picks, mass.shape)
+    _, mean, deviation, start_mean, slope, start_deviation = solved[:, hypothesis, cell]
+    low, high = ndtr(-mean / deviation), ndtr((1 - mean) / deviation)
+    end = np.clip(mean + deviation * ndtri(low + rng.random(DRAWS) * (high - low)), 0, 1)
+    start = start_mean + slope * (end - mean) + start_deviation * rng.standard_normal(DRAWS)
+    residuals = bins.score - start[:, None] - (end - start)[:, None] * shapes.rise(bins.x)[cell]
+    path = _drift_paths(noise, regression.whiten, hypothesis, residuals, rng)
+    return Posterior(shapes[cell], start, end, bins.x, path, noise.drift[hypothesis], noise.last_noise[hypothesis])
+
+
+def _refined_grid(regression: _Regression, settings: CurvePrior) -> tuple[Shapes, Floats, Floats]:
+    """The cells' shapes, their solutions, and the posterior mass [hypothesis, cell]."""
+    cells = np.array(list(product(np.flatnonzero(settings.family_weights), *map(range, _GRID))))
+    shapes = Shapes(cells[:, 0], (cells[:, 1:] + 0.5) / _GRID, settings.lateness)
+    side = np.ones(len(cells))
+    solved = regression.solve(shapes)
+    thirds = np.array(list(product((-1, 0, 1), repeat=2))) / 3 / _GRID
+
+    def mass() -> Floats:
+        weight = np.exp(solved[0] - solved[0].max()) * side**2 * np.array(settings.family_weights)[shapes.family]
+        return np.asarray(weight / weight.sum())
+
+    for _ in range(_REFINEMENTS):
+        order = np.argsort(-mass().sum(axis=0).astype(np.float32), kind="stable")
+        split, kept = order[:_CELLS_REFINED], order[_CELLS_REFINED:]
+        quantiles = shapes.quantiles[split, None] + side[split, None, None] * thirds
+        finer = Shapes(np.repeat(shapes.family[split], 9), quantiles.reshape(-1, 2), shapes.lateness)
+        shapes = shapes[kept] + finer
+        side = np.r_[side[kept], np.repeat(side[split] / 3, 9)]
+        solved = np.concatenate([solved[:, :, kept], regression.solve(finer)], axis=2)
+    return shapes, solved, mass()
+
+
+def _drift_paths(
+    noise: NoiseGrid, whiten: Floats, hypothesis: NDArray[np.intp], residuals: Floats, rng: np.random.Generator
+) -> Floats:
+    """Draws from the prior, each moved to agree with its residuals (Matheron's rule)."""
+    steps = np.sqrt(np.diff(np.diagonal(noise.walk), prepend=0))
+    paths = noise.drift[hypothesis, None] * np.cumsum(steps * rng.standard_normal(residuals.shape), axis=1)
+    shocks = rng.standard_normal(residuals.shape)
+    for index in np.unique(hypothesis):
+        rows = hypothesis == index
+        unexplained = residuals[rows] - paths[rows] - shocks[rows] @ np.linalg.cholesky(noise.passing[index]).T
+        paths[rows] += unexplained @ whiten[index].T @ whiten[index] @ noise.walk * noise.drift[index] ** 2
+    return np.asarray(paths)

@@ -1,0 +1,1 @@
+"""The jobs of the command line as Python functions. Each imports only what it needs."""

@@ -1,0 +1,140 @@
+"""The commands that work on curves and counts."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+import rlscale
+from rlscale.cli.output import Output
+from rlscale.components.units import compact, count_of
+
+if TYPE_CHECKING:
+    from rlscale.components.scaling.backtest import Difference, Section
+    from rlscale.components.scaling.compare import Comparison
+    from rlscale.components.scaling.fit import Fit
+    from rlscale.components.scaling.forecast import Target
+
+
+def _selection(arguments: Namespace) -> dict[str, Any]:
+    score_range = tuple(arguments.score_range) if arguments.score_range else None
+    return {"x": arguments.x, "y": arguments.y, "where": arguments.where, "score_range": score_range}
+
+
+def fit(arguments: Namespace, out: Output) -> None:
+    result = rlscale.fit(
+        arguments.file, at=arguments.at, target=arguments.target, plot=arguments.plot, **_selection(arguments)
+    )
+    out.data(result.model_dump(mode="json"))
+    seeds = f", the mean of {result.seeds} seeds" if result.seeds > 1 else ""
+    out.line(f"Read {count_of(result.points, 'point')} ({result.format}{seeds}): '{result.y}' against '{result.x}'.")
+    if result.forecast:
+        out.line(f"\n{result.sketch}\n")
+        out.table(
+            [result.x, "Reach", "Forecast (90%)"],
+            [[compact(f.compute), f"{compact(f.compute / result.last.compute)}x", str(f)] for f in result.forecast],
+        )
+    _show_fit(result, out)
+    out.warnings(result.warnings)
+    if result.plot:
+        out.line(f"Plot: {result.plot}")
+
+
+def _show_fit(result: Fit, out: Output) -> None:
+    if result.target:
+        out.line(_target_sentence(result.target))
+    if result.ceiling:
+        out.line(f"The fitted curve levels off at {result.ceiling}.")
+    if sigmoid := result.sigmoid:
+        caveat = "" if result.ceiling else " (not identified: only for comparison with the paper)"
+        out.line(
+            f"Least-squares sigmoid: start {sigmoid.start:.3f}, ceiling {sigmoid.ceiling:.3f}{caveat}, "
+            f"midpoint {compact(sigmoid.midpoint)}, exponent {sigmoid.exponent:.2f}."
+        )
+
+
+def _target_sentence(target: Target) -> str:
+    chance = f"{min(max(target.probability, 0.01), 0.99):.0%} within 1,000 times the compute so far"
+    if target.compute.value is None:
+        return f"{target.score:g} is probably never reached: the chance is {chance}."
+    return f"{target.score:g} is reached at {target.compute}; the chance is {chance}."
+
+
+def compare(arguments: Namespace, out: Output) -> None:
+    result = rlscale.compare(
+        arguments.sources,
+        arms=arguments.arm,
+        seed_spread=arguments.seed_spread,
+        plot=arguments.plot,
+        **_selection(arguments),
+    )
+    out.data(result.model_dump(mode="json"))
+    show_comparison(result, out)
+    out.warnings(f"{entry.name}: {warning}" for entry in result.entries for warning in entry.warnings)
+    if result.plot:
+        out.line(f"Plot: {result.plot}")
+
+
+def show_comparison(result: Comparison, out: Output) -> None:
+    out.table(
+        ["", "Seeds", "Ceiling (90%)", f"At {compact(result.next_tier_compute)} (90%)", "Chance of being best"],
+        [
+            [e.name, str(e.seeds), str(e.ceiling or "not identified"), str(e.next_tier), f"{e.probability_best:.0%}"]
+            for e in result.entries
+        ],
+    )
+    for pair in result.pairs:
+        out.line(pair.answer)
+    if result.pairs:
+        stretches = (f"{each.name} from {compact(each.start)} to {compact(each.end)}" for each in result.frontier)
+        out.line(f"The best for each budget: {', then '.join(stretches)}.")
+    out.line(result.advice, "bold")
+    out.line(f"Seeds are taken to differ by {result.seed_spread:g} in ceiling, until they show otherwise.")
+    out.warnings(result.warnings)
+
+
+def backtest(arguments: Namespace, out: Output) -> None:
+    result = rlscale.backtest(arguments.folder, **_selection(arguments))
+    out.data(result.model_dump(mode="json"))
+    out.line(f"{count_of(result.runs, 'run')}. Each is forecast at its last tenth, from its beginning.")
+    for section in filter(None, [result.protocol, *result.by_reach]):
+        _show_section(section, out)
+    out.line("\nDifferences are ours less the baseline's, with 90% intervals over groups; below 0 is better.")
+    out.warnings(result.warnings)
+
+
+def _show_section(section: Section, out: Output) -> None:
+    shown = " and ".join(f"{share:.0%}" for share in section.shown)
+    reach = f" (a reach of {section.reach:.1f}x)" if len(section.shown) == 1 else ""
+    out.line(f"\nFrom {shown}{reach}: {count_of(section.cases, 'case')} in {count_of(section.groups, 'group')}", "bold")
+    out.table(
+        ["Method", "Error", "Covered", "Interval score", "Error difference", "Score difference"],
+        [
+            [
+                skill.method,
+                f"{skill.error:.4f}",
+                "" if skill.coverage is None else f"{skill.coverage:.0%}",
+                "" if skill.interval_score is None else f"{skill.interval_score:.3f}",
+                _difference(skill.error_difference),
+                _difference(skill.interval_score_difference),
+            ]
+            for skill in section.methods
+        ],
+    )
+
+
+def _difference(gap: Difference | None) -> str:
+    if gap is None:
+        return ""
+    return f"{gap.value:+.3f}" + ("" if gap.low is None else f" ({gap.low:+.3f} to {gap.high:+.3f})")
+
+
+def passk(arguments: Namespace, out: Output) -> None:
+    result = rlscale.passk(arguments.file, arguments.k)
+    out.data(result.model_dump(mode="json"))
+    out.line(f"{count_of(result.problems, 'problem')}, each with at least {count_of(result.n, 'sample')}.")
+    out.table(
+        ["k", "pass@k (90%)", ""],
+        [[f"{each.k:,}", str(each), "extrapolated" if each.extrapolated else ""] for each in result.pass_at_k],
+    )
+    out.warnings(result.warnings)
