@@ -50,6 +50,9 @@ def _decode(data: bytes, path: Path) -> str:
             continue
         if "\0" not in text:
             return text
+    if 0 < data.count(0) < len(data) // 4:
+        line = data.count(b"\n", 0, data.index(0)) + 1
+        raise UserError(f"{path}, line {line}: a NUL byte, so it is damaged or is not text. Remove the byte.")
     raise UserError(f"{path} is not text in an encoding that can be recognised. Save it as UTF-8.")
 
 

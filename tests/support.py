@@ -6,11 +6,14 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import torch
 import transformers
 
 import rlscale
 from rlscale.components.models.policy import Policy
+from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.lease import hold_lease
 from rlscale.components.study.changes import register
@@ -128,3 +131,15 @@ def wait_for(condition, seconds=300):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return value
+
+
+def simulated_curve(rng, *, midpoint=2542, exponent=1.92, ceiling=0.61, end=10_000, points=30, samples=16_000):
+    compute = np.linspace(0, end, points + 1)[1:]
+    truth = Sigmoid(start=0.3, ceiling=ceiling, midpoint=midpoint, exponent=exponent)
+    return Curve(compute, rng.binomial(samples, truth(compute)) / samples)
+
+
+def write_curve(path, curve):
+    rows = zip(curve.compute.tolist(), curve.score.tolist(), strict=True)
+    path.write_text("compute,score\n" + "".join(f"{compute!r},{score!r}\n" for compute, score in rows))
+    return path

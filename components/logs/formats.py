@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,14 @@ from rlscale.components.logs.table import (
 )
 from rlscale.components.logs.tensorboard import event_files, read_events
 from rlscale.components.tables.delimited import DelimitedText
-from rlscale.components.tables.json_rows import json_rows
+from rlscale.components.tables.json_rows import JSON_SUFFIXES, json_rows
 from rlscale.components.tables.rows import column_key, is_parquet, open_parquet
 from rlscale.components.text_files import check_file, read_text
 
 _VERL_STEP = re.compile(r"(?<![\w/])step:(\d+) - ([^\n]*)")
 _VERL_VALUE = re.compile(r"(?:np\.\w+\(|tensor\()?([-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf))")
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]")
 _ARCHIVES = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\x1f\x8b": "compressed", b"\xd0\xcf": "a spreadsheet"}
 
 
@@ -47,7 +49,7 @@ def _read_text(path: Path) -> Table:
         if start.startswith(signature):
             raise UserError(f"{path} is {kind}. Unpack it, or save it as CSV.")
     text = read_text(path, MAX_LOG_BYTES)
-    if re.match(r'\s*(\{\s*["}]|\[\s*\{)', text[:10_000]):
+    if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\{\s*["}]|\[\s*\{)', text[:10_000]):
         return _read_json(text, path)
     if "step:" in text and _VERL_STEP.search(text):
         return table_of_records(str(path), "verl console log", _verl_records(text))
@@ -95,17 +97,28 @@ def _read_delimited(text: str, path: Path) -> Table:
         name = "W&B export"
     elif names == ["Wall time", "Step", "Value"]:
         name = "TensorBoard export"
-    return table_of_cells(str(path), name, names, table)
+    rows = iter(table)
+    first = list(islice(rows, 1))
+    if first and _only_units(units := first[0][1]):
+        # A percent sign there changes what the numbers mean, so it joins the column's name.
+        names = [f"{each} (%)" if "%" in unit else each for each, unit in zip(names, units, strict=True)]
+        first = []
+    return table_of_cells(str(path), name, names, chain(first, rows))
 
 
 def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
     """Two or more names, none of them a number, with numbers in the next row and no wider table further down."""
     names = [cell for cell in cells if cell.strip()]
+    below = below[1:] if below and _only_units(below[0]) else below
     if len(names) < 2 or any(map(looks_numeric, names)) or not below:
         return False
     return any(map(looks_numeric, below[0])) and not any(
         _only_names(row, len(names)) and row != cells for row in below[:5]
     )
+
+
+def _only_units(cells: list[str]) -> bool:
+    return all(_UNIT.fullmatch(cell.strip()) for cell in cells)
 
 
 def _only_names(cells: list[str], at_least: int) -> bool:

@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
+from unicodedata import normalize
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def _matching_rows(table: Table, condition: str) -> Rows:
     match = _FILTER.fullmatch(condition)
     if not match:
         raise UserError(f"--where {condition} is not a condition. Write it like type=eval or 'step>=100'.")
-    name, operator, wanted = table.find(match[1].strip()), match[2], match[3].strip()
+    name, operator, wanted = table.find(match[1].strip()), match[2], normalize("NFC", match[3].strip())
     column = table.columns[name]
     if is_numeric(column) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", wanted):
         default = np.not_equal if operator == "!=" else np.equal

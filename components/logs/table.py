@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.dtypes import StringDType
@@ -117,7 +118,9 @@ def _column(rows: Rows, values: list[Any]) -> Column:
 
 
 def _text_column(rows: Rows, texts: Sequence[str]) -> Column:
-    cells = np.array([text.strip() for text in texts], dtype=StringDType())
+    cells = np.array(
+        [text.strip() if text.isascii() else normalize("NFC", text.strip()) for text in texts], dtype=StringDType()
+    )
     filled = cells != ""
     return Column(rows, cells) if filled.all() else Column(rows[filled], cells[filled])
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from rlscale.components.errors import UserError
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
+_OPENS_A_BLOCK = re.compile(r"\[|\{[ \t]*\n")
 
 
 def json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -22,7 +24,9 @@ def json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             reason = error.msg if isinstance(error, json.JSONDecodeError) else "too large or too deep"
-            where = error.lineno if isinstance(error, json.JSONDecodeError) and text[counted] == "[" else line
+            # In JSON Lines a row that is cut short is noticed only on the next line.
+            spans_lines = isinstance(error, json.JSONDecodeError) and _OPENS_A_BLOCK.match(text, counted)
+            where = getattr(error, "lineno", line) if spans_lines else line
             raise UserError(f"{path}, line {where}: not valid JSON ({reason}). Correct or remove that line.") from error
         for row in value if isinstance(value, list) else [value]:
             if not isinstance(row, dict):

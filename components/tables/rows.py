@@ -1,5 +1,6 @@
 """Any supported file as rows of named values."""
 
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from rlscale.components.errors import UserError, first_line
 from rlscale.components.tables.delimited import DelimitedText, HeaderTest
-from rlscale.components.tables.json_rows import json_rows
+from rlscale.components.tables.json_rows import JSON_SUFFIXES, json_rows
 from rlscale.components.text_files import check_file, read_text
 
 Row = dict[str, Any]
@@ -15,7 +16,7 @@ Row = dict[str, Any]
 
 def column_key(name: str) -> str:
     """Column names match whatever their case and spacing."""
-    return "_".join(name.casefold().replace("_", " ").replace("-", " ").split())
+    return "_".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("-", " ").split())
 
 
 def is_parquet(path: Path) -> bool:
@@ -32,7 +33,7 @@ def read_rows(path: Path, is_header: HeaderTest, max_bytes: int) -> Iterator[tup
     if is_parquet(path):
         return ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
     text = read_text(path, max_bytes)
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text[:1000].lstrip().startswith("{"):
+    if path.suffix.lower() in JSON_SUFFIXES or text[:1000].lstrip().startswith("{"):
         return ((f"line {line}", row) for line, row in json_rows(text, path))
     table = DelimitedText(text, path, is_header)
     return ((f"line {line}", dict(zip(table.columns, cells, strict=True))) for line, cells in table)

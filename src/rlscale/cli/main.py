@@ -1,5 +1,6 @@
 """Entry point: parses arguments, runs one command, and turns errors into messages and exit codes."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from rlscale.components.errors import RlscaleError, UserError
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     stdout = sys.stdout
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(errors="replace")
     try:
         arguments = build_parser().parse_args(words)
         module, name = arguments.handler.split(":")
