@@ -5,7 +5,7 @@ from prefect import flow
 from rlscale.components.storage.arms import ArmBusy, LeaseLost
 from rlscale.tasks.publishing import track_arm, track_interruption, tracking_is_due
 from rlscale.tasks.session import session
-from rlscale.tasks.training import ArmRun, evaluate_checkpoint, forecast_from, train_to_checkpoint
+from rlscale.tasks.training import ArmRun, evaluate_checkpoint, forecast_from, screen_problems, train_to_checkpoint
 
 
 def advance_arm(arm_id: str, name: str) -> int:
@@ -26,6 +26,8 @@ def climb_tiers(arm_id: str, name: str) -> int:
     steps = 0
     try:
         with run.lease() as lease:
+            for environment in run.unscreened():
+                screen_problems(arm_id, environment)
             _evaluate_new(run)
             for tier, budget in enumerate(run.study.tiers.ladder, 1):
                 while run.can_train_to(budget):

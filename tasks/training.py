@@ -13,6 +13,7 @@ from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.lease import hold_lease
 from rlscale.components.study.curves import find_evaluation, missing_evaluations, problem_scores, tier_end
 from rlscale.components.study.forecasts import forecasts_due, store_forecasts
+from rlscale.components.study.screening import find_screening, rows_to_train_on
 from rlscale.components.units import count_of, duration
 from rlscale.components.worker.client import WorkerDied
 from rlscale.components.worker.protocol import Evaluate, Progress, Train
@@ -57,13 +58,21 @@ class ArmRun:
         missing = missing_evaluations(session().store, self.arm, self.history.checkpoints())
         return [(checkpoint.step, checkpoint.id, suite.name) for checkpoint, suite in missing]
 
+    def unscreened(self) -> list[str]:
+        return [e.name for e in self.arm.environments if e.screen and not find_screening(session().store, self.arm, e)]
+
     def stands_at_end_of(self, budget: float) -> bool:
         line = self.history.checkpoints()
         end = tier_end(line, self.study.tiers.unit, budget)
         return end is not None and end.steps == line[-1].step and line[-1].evaluated
 
     def command_fields(self) -> dict[str, Any]:
-        return {"store": session().store.address, "arm": self.arm, "hardware": self.study.hardware}
+        return {
+            "store": session().store.address,
+            "arm": self.arm,
+            "hardware": self.study.hardware,
+            "grading": self.study.grading,
+        }
 
 
 def _worker_died(_task: Any, _run: Any, state: Any) -> bool:
@@ -98,20 +107,35 @@ def train_to_checkpoint(arm_id: str, lease: str, tier: int, step: int) -> int:
     return run.history.ledger().steps - step
 
 
-@task(name="Evaluate", task_run_name="Evaluate step {step} on {suite_name}", **_RETRY_A_CRASH)
-def evaluate_checkpoint(arm_id: str, step: int, checkpoint_id: str, suite_name: str) -> float:
-    """Returns the score."""
-    run, display = ArmRun(arm_id), session().display
-    suite = next(suite for suite in run.arm.suites if suite.name == suite_name)
-    started = time.monotonic()
+def _sample(activity: str, command: Evaluate) -> None:
+    display, started = session().display, time.monotonic()
 
     def show(progress: Progress) -> None:
         left = duration((time.monotonic() - started) * (progress.total / progress.done - 1))
         done = f"{progress.done:.0f} of {count_of(int(progress.total), 'problem')}"
         display.advance(progress.done, progress.total, f"{done}, {left} left")
 
-    display.begin(f"Evaluating step {step}")
-    session().call_worker(Evaluate(**run.command_fields(), checkpoint=checkpoint_id, suite=suite), show)
+    display.begin(activity)
+    session().call_worker(command, show)
+
+
+@task(name="Filter problems", task_run_name="Filter {name} by difficulty", **_RETRY_A_CRASH)
+def screen_problems(arm_id: str, name: str) -> None:
+    run, store = ArmRun(arm_id), session().store
+    environment = next(each for each in run.arm.environments if each.name == name)
+    assert environment.screen
+    base = run.history.checkpoints()[0].id
+    _sample(f"Filtering {name}", Evaluate(**run.command_fields(), checkpoint=base, suite=environment.screen))
+    kept = len(rows_to_train_on(store, run.arm, environment))
+    session().say(f"The filter keeps {kept:,} of {count_of(environment.problems.count, 'problem')} of '{name}'.")
+
+
+@task(name="Evaluate", task_run_name="Evaluate step {step} on {suite_name}", **_RETRY_A_CRASH)
+def evaluate_checkpoint(arm_id: str, step: int, checkpoint_id: str, suite_name: str) -> float:
+    """Returns the score."""
+    run = ArmRun(arm_id)
+    suite = next(suite for suite in run.arm.suites if suite.name == suite_name)
+    _sample(f"Evaluating step {step}", Evaluate(**run.command_fields(), checkpoint=checkpoint_id, suite=suite))
     evaluation = find_evaluation(session().store, run.arm, suite, run.history.checkpoint(checkpoint_id))
     assert evaluation
     score = float(problem_scores(evaluation).mean())

@@ -87,6 +87,8 @@ def climb(store, study, *, fresh_worker_each_time=False):
         fields = {"store": store.address, "arm": arm, "hardware": study.hardware}
         with hold_lease(history) as lease:
             history.begin(lease, arm.model.fingerprint, len(arm.environments))
+            for screen in filter(None, (environment.screen for environment in arm.environments)):
+                service.serve(Evaluate(**fields, checkpoint=history.checkpoints()[0].id, suite=screen))
             for budget in study.tiers.ladder:
                 while history.ledger().spent(study.tiers.unit) < budget:
                     if fresh_worker_each_time:

@@ -11,10 +11,12 @@ from rlscale.components.config.overrides import apply_override
 from rlscale.components.config.schema import STUDY_FORMAT, Study, name_from
 from rlscale.components.config.yaml_text import parse_yaml
 from rlscale.components.errors import UserError
+from rlscale.components.plugins import anchor_plugin, is_plugin
 from rlscale.components.text_files import read_text
 
 MAX_STUDY_BYTES = 1_000_000
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_PLUGIN_KEYS = ("verifier", "strict_verifier", "advantage", "objective")
 
 
 def load_study_file(path: Path, overrides: Sequence[str] = ()) -> Study:
@@ -42,7 +44,9 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
 
     def anchor(holder: Any, key: str | int, is_local: Callable[[Path], bool]) -> None:
         text = holder[key]
-        if isinstance(text, str) and text and "://" not in text:
+        if isinstance(text, str) and is_plugin(text):
+            holder[key] = anchor_plugin(text, folder)
+        elif isinstance(text, str) and text and "://" not in text:
             path = folder / Path(text).expanduser()
             if text.startswith((".", "~", "/")) or is_local(path):
                 holder[key] = str(path.resolve())
@@ -53,6 +57,10 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     suites = [holder[key] for holder, key in _items(raw, "suites") if isinstance(holder[key], dict)]
     for holder, key in [*_sources(raw, "environments"), *(s for x in suites for s in _sources(x, "data"))]:
         anchor(holder, key, lambda path: path.suffix.lower() in DATA_SUFFIXES or path.is_file())
+    for holder, key in (item for group in ("environments", "suites", "recipes") for item in _items(raw, group)):
+        for name in _PLUGIN_KEYS:
+            if isinstance(item := holder[key], dict) and is_plugin(str(item.get(name))):
+                item[name] = anchor_plugin(item[name], folder)
     if "store" in raw:
         anchor(raw, "store", lambda _: True)
 

@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from rlscale.components.config.data_presets import usual_grading, with_place
 
 STUDY_FORMAT = 1
 MAX_TIERS = 100
@@ -46,7 +57,7 @@ def _has_question(prompt: str) -> str:
 
 def name_from(source: str) -> str:
     """A usable name from the last part of a path or hub name."""
-    last = source.rstrip("/").rsplit("/", 1)[-1].removeprefix("generator:")
+    last = source.rstrip("/").rsplit("/", 1)[-1].rpartition(":")[2]
     for suffix in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
         last = last.removesuffix(suffix)
     kept = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "-" for c in last)
@@ -104,6 +115,7 @@ class Model(NamedBySource):
 class Columns(Settings):
     question: str | None = None
     answer: str | None = None
+    trace: str | None = None
 
 
 class Source(Settings):
@@ -120,10 +132,18 @@ class Source(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
-        return {"source": value} if isinstance(value, str) else value
+        value = {"source": value} if isinstance(value, str) else value
+        return with_place(value) if isinstance(value, dict) else value
 
 
-class Environment(Source, NamedBySource):
+class Screen(Settings):
+    """Drops training problems by how the base model does on them."""
+
+    samples: Annotated[Count, Field(ge=2)] = 8
+    drop: OneOrMore[Literal["always", "never"]] = ["always", "never"]
+
+
+class Environment(NamedBySource, Source):
     name: Name
     prompt: Prompt = "{question}"
     system: str | None = None
@@ -131,6 +151,15 @@ class Environment(Source, NamedBySource):
     held_out: Whole = 256
     max_prompt_tokens: Count | None = None
     weight: Positive = 1.0
+    correct_from: float = 1.0
+    decontaminate: Literal["auto", "exact", "n-gram"] = "auto"
+    filter: Screen | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_grading(cls, value: Any) -> Any:
+        value = {"source": value} if isinstance(value, str) else value
+        return {**usual_grading(value, value.get("verifier")), **value} if isinstance(value, dict) else value
 
 
 class Recipe(Settings):
@@ -217,6 +246,14 @@ class Hardware(Settings):
     sampling_batch: Count = 128
 
 
+class Grading(Settings):
+    workers: Count | None = None
+    seconds: Annotated[Positive, Field(le=86_400)] = 10.0
+    memory_mb: Annotated[Count, Field(ge=64)] = 512
+    max_failure_share: Annotated[NonNegative, Field(le=1)] = 0.25
+    sandbox: bool = True
+
+
 class Study(Settings):
     format: Literal[1] = 1
     name: Name
@@ -225,11 +262,26 @@ class Study(Settings):
     recipes: OneOrMore[Recipe] = [Recipe()]
     seeds: OneOrMore[Whole] = [0]
     tiers: Tiers
-    suites: OneOrMore[Suite] = [Suite()]
+    suites: OneOrMore[Suite] = Field([Suite()], validate_default=True)
     precision: Precision = "float32"
     checkpoints: Checkpoints = Checkpoints()
     hardware: Hardware = Hardware()
+    grading: Grading = Grading()
     store: str | None = None
+
+    @field_validator("suites")
+    @classmethod
+    def _one_for_each_environment(cls, suites: list[Suite], info: ValidationInfo) -> list[Suite]:
+        """A mixture is scored apart for each environment, unless a suite names its own."""
+        environments = info.data.get("environments", [])
+        scored = [each.name for each in environments if each.held_out]
+        return [
+            suite.model_copy(update={"name": f"{suite.name}-{name}"[:60], "environment": name}) if name else suite
+            for suite in suites
+            for name in (
+                scored if len(environments) > 1 and scored and not (suite.environment or suite.data) else [None]
+            )
+        ]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -13,31 +13,47 @@ from rlscale.components.environments.problem import Problem
 from rlscale.components.errors import UserError, suggest
 from rlscale.components.tables.rows import Row, column_key
 
-_QUESTIONS = ("question", "problem", "prompt", "query", "input")
-_ANSWERS = ("reward_model.ground_truth", "final_answer", "answer", "ground_truth", "gold", "target", "solution")
+QUESTIONS = ("question", "problem", "prompt", "query", "text", "input")
+ANSWERS = (
+    "reward_model.ground_truth",
+    "final_answer",
+    "answer",
+    "ground_truth",
+    "gold",
+    "target",
+    "solution",
+    "answerKey",
+)
+_TRACES = ("trace", "solution")
 _ROWS_TO_SEE_COLUMNS = 100
 
 
-def names_a_problem(cells: list[str], columns: Columns) -> bool:
+def names_a_problem(cells: list[str], columns: Columns, needs_answer: bool) -> bool:
     keys = {column_key(cell) for cell in cells}
     return all(
         keys & {column_key(name.split(".")[0]) for name in ([given] if given else usual)}
-        for given, usual in ((columns.question, _QUESTIONS), (columns.answer, _ANSWERS))
+        for given, usual in ((columns.question, QUESTIONS), (columns.answer, ANSWERS))[: 1 + needs_answer]
     )
 
 
-def to_problems(rows: Iterable[Row], columns: Columns, origin: str) -> Iterator[Problem]:
+def to_problems(
+    rows: Iterable[Row], columns: Columns, origin: str, needs_answer: bool
+) -> Iterator[tuple[Problem, Row]]:
     """One problem a row. A question or answer that is absent or not text comes back empty."""
     rows = iter(rows)
     first = list(islice(rows, _ROWS_TO_SEE_COLUMNS))
     if not first:
         raise UserError(f"{origin} has no rows. Choose a data set with problems in it.")
     present = list(dict.fromkeys(name for row in first for name in _column_names(row)))
-    question = _choose("question", columns.question, _QUESTIONS, present, origin)
-    answer = _choose("answer", columns.answer, _ANSWERS, present, origin)
+    question = _choose("question", columns.question, QUESTIONS, present, origin)
+    answer = _choose("answer", columns.answer, ANSWERS, present, origin, required=needs_answer)
+    trace = _choose("trace", columns.trace, _TRACES, present, origin, required=False)
     for row in chain(first, rows):
-        text, history = _question(_cell(row, question))
-        yield Problem(text, _gold(_text(_cell(row, answer))), history)
+        text, history = _question(cell_at(row, question))
+        written = text_of(cell_at(row, answer))
+        gold = gold_of(written)
+        worked = text_of(cell_at(row, trace)) or written
+        yield Problem(text, gold, history, trace="" if worked == gold and not columns.trace else worked), row
 
 
 def _column_names(row: Row) -> Iterator[str]:
@@ -45,7 +61,9 @@ def _column_names(row: Row) -> Iterator[str]:
         yield from ([f"{name}.{inner}" for inner in _column_names(value)] if isinstance(value, dict) else [name])
 
 
-def _choose(role: str, given: str | None, usual: Sequence[str], present: list[str], origin: str) -> str:
+def _choose(
+    role: str, given: str | None, usual: Sequence[str], present: list[str], origin: str, *, required: bool = True
+) -> str:
     if given in present:
         return str(given)
     by_key = {column_key(name): name for name in present}
@@ -54,22 +72,24 @@ def _choose(role: str, given: str | None, usual: Sequence[str], present: list[st
             return by_key[column_key(name)]
     if given:
         raise UserError(f"{origin} has no column '{given}'. {suggest(given, present)}")
+    if not required:
+        return ""
     raise UserError(
         f"{origin} has no {role} column with a usual name. "
         f"Set columns.{role} to one of its columns: {', '.join(present[:30])}."
     )
 
 
-def _cell(row: Row, name: str) -> Any:
-    if name in row:
+def cell_at(row: Row, name: str) -> Any:
+    if name in row and name:
         return row[name]
     outer, _, inner = name.partition(".")
-    return _cell(row[outer], inner) if isinstance(row.get(outer), dict) else None
+    return cell_at(row[outer], inner) if isinstance(row.get(outer), dict) else None
 
 
-def _text(value: Any) -> str:
+def text_of(value: Any) -> str:
     if isinstance(value, list) and len(value) == 1:
-        return _text(value[0])
+        return text_of(value[0])
     if isinstance(value, float):
         # Written out in full, since 1e-05 would read as an expression in e.
         return f"{Decimal(repr(value)).normalize():f}" if math.isfinite(value) else ""
@@ -81,13 +101,13 @@ def _text(value: Any) -> str:
 def _question(value: Any) -> tuple[str, str]:
     """verl and TRL keep a list of chat messages here; the last is the question."""
     if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
-        return _text(value), ""
-    messages = [{"role": _text(item.get("role")), "content": _text(item.get("content"))} for item in value]
+        return text_of(value), ""
+    messages = [{"role": text_of(item.get("role")), "content": text_of(item.get("content"))} for item in value]
     question = messages[-1]["content"] if messages[-1]["role"] == "user" else ""
     return question, json.dumps(messages[:-1]) if len(messages) > 1 else ""
 
 
-def _gold(answer: str) -> str:
+def gold_of(answer: str) -> str:
     """GSM8K puts the final answer after ####, and MATH in the solution's last box."""
     if (boxed := last_box(answer)) is not None:
         return boxed.strip()

@@ -13,7 +13,7 @@ from rlscale.components.environments.problem import Problem
 from rlscale.components.storage.store import Files, Record, Store
 
 _FILE = "problems.parquet"
-_FIELDS = ("question", "answer", "history")
+_FIELDS = ("question", "answer", "history", "details", "trace")
 
 
 class Dropped(Record):
@@ -41,6 +41,8 @@ class ProblemSet(Record):
     files: Files
     dropped: list[Dropped]
     """What was left out in making this set from the one before it."""
+    flagged: list[Dropped] = []
+    """What was kept, and deserves a look."""
     longest_prompt: int = 0
     mean_prompt: float = 0.0
 
@@ -86,8 +88,8 @@ class ProblemTable:
     def __len__(self) -> int:
         return len(self._table)
 
-    def ids(self) -> list[str]:
-        return list(self._table["id"].to_pylist())
+    def questions(self) -> list[str]:
+        return list(self._table["question"].to_pylist())
 
     def problems(self) -> list[Problem]:
         return [Problem(*row) for row in zip(*(self._table[name].to_pylist() for name in _FIELDS), strict=True)]

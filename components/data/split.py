@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from rlscale.components.config.schema import Source
+from rlscale.components.data.overlap import Match, find_overlap
 from rlscale.components.data.sets import DropTally, ProblemSet, ProblemTable, save_problems
 from rlscale.components.data.sources import describe_source, read_problems
 from rlscale.components.environments.problem import Problem
-from rlscale.components.environments.verifiers import find_verifier
+from rlscale.components.environments.verifier import Verifier
+from rlscale.components.environments.verifiers import find_verifier, verifier_identity
 from rlscale.components.errors import UserError
 from rlscale.components.hashing import content_id
 from rlscale.components.storage.store import Record, Store
@@ -24,8 +26,11 @@ def split_source(store: Store, source: Source, verifier: str, held_out: int) -> 
     """Clean problems in the order of their hashes, so that the order of a file's rows does not matter."""
 
     def make() -> Split:
-        dropped = DropTally()
-        problems = clean(read_problems(store, source), verifier, dropped)
+        dropped, flagged, checker = DropTally(), DropTally(), find_verifier(verifier)
+        problems = clean(read_problems(store, source, checker), checker, dropped)
+        for problem in problems:
+            if doubt := checker.doubt(problem):
+                flagged.add(doubt, Problem(problem.answer, ""))
         if len(problems) <= held_out:
             fix = "Lower held_out, or use more problems." if problems else "Check its columns and the verifier."
             losses = "".join(f", {drop.count:,} dropped: {drop.reason}" for drop in dropped.summary())
@@ -33,68 +38,79 @@ def split_source(store: Store, source: Source, verifier: str, held_out: int) -> 
             raise UserError(f"{source.source} has {len(problems):,} usable problems{wanted}{losses}. {fix}")
         return Split(
             rows_read=len(problems) + sum(drop.count for drop in dropped.summary()),
-            rest=save_problems(store, problems[held_out:], dropped),
+            rest=save_problems(store, problems[held_out:], dropped).model_copy(update={"flagged": flagged.summary()}),
             held_out=save_problems(store, problems[:held_out], DropTally()),
         )
 
-    inputs = [DATA_VERSION, describe_source(store, source), verifier, find_verifier(verifier).version, held_out]
+    inputs = [DATA_VERSION, describe_source(store, source), verifier_identity(verifier), held_out]
     return store.get_or_create(f"data/split-{content_id(inputs)}.json", Split, make)
 
 
-def clean(problems: Iterable[Problem], verifier: str, dropped: DropTally) -> list[Problem]:
-    reads_gold = find_verifier(verifier).reads_gold
+def clean(problems: Iterable[Problem], verifier: Verifier, dropped: DropTally) -> list[Problem]:
     copies: dict[str, list[Problem]] = {}
     for problem in problems:
         if not problem.question:
             dropped.add("no question", problem)
-        elif not problem.answer:
-            dropped.add("no answer", problem)
-        elif not reads_gold(problem.answer):
-            dropped.add(f"an answer that the {verifier} verifier cannot read", problem)
+        elif fault := verifier.fault(problem):
+            dropped.add(fault, problem)
         else:
             copies.setdefault(problem.id, []).append(problem)
     kept = []
     for _, same in sorted(copies.items()):
         agree = len({problem.answer for problem in same}) == 1
         if agree:
-            same.sort(key=lambda problem: (problem.question, problem.history))
+            same.sort(key=lambda problem: (problem.question, problem.history, problem.details, problem.trace))
             kept.append(same.pop(0))
         for problem in same:
             dropped.add("a duplicate" if agree else "the same question with different answers", problem)
     return kept
 
 
-def training_problems(store: Store, pool: ProblemSet, suites: Sequence[ProblemSet], name: str) -> ProblemSet:
+def training_problems(
+    store: Store, pool: ProblemSet, suites: Sequence[ProblemSet], name: str, use_grams: bool
+) -> ProblemSet:
     """The pool without the suites' problems. Only the first run's suites count, so later ones change no arm."""
-    return store.get_or_create(
-        f"data/training-{pool.fingerprint}.json",
-        ProblemSet,
-        lambda: _without(store, pool, suites, "also in a suite", f"Environment '{name}'", None),
-    )
+
+    def make() -> ProblemSet:
+        table = ProblemTable(store, pool)
+        shown = [question for suite in suites for question in ProblemTable(store, suite).questions()]
+        _, shared = find_overlap(suite=shown, training=table.questions(), use_grams=use_grams)
+        return _without(store, table, shared, "a suite", f"Environment '{name}'", None)
+
+    return store.get_or_create(f"data/training-{content_id([pool.fingerprint, use_grams])}.json", ProblemSet, make)
 
 
 def suite_problems(
-    store: Store, pool: ProblemSet, training: Sequence[ProblemSet], name: str, limit: int | None
+    store: Store, pool: ProblemSet, training: Sequence[tuple[ProblemSet, bool]], name: str, limit: int | None
 ) -> ProblemSet:
-    inputs = [pool.fingerprint, sorted(problems.fingerprint for problems in training), limit]
-    return store.get_or_create(
-        f"data/suite-{content_id(inputs)}.json",
-        ProblemSet,
-        lambda: _without(store, pool, training, "also in the training data", f"Suite '{name}'", limit),
-    )
+    """Each training set comes with whether n-grams count for it."""
+
+    def make() -> ProblemSet:
+        table = ProblemTable(store, pool)
+        shared: dict[int, Match] = {}
+        for problems, use_grams in training:
+            trained = ProblemTable(store, problems).questions()
+            shared |= find_overlap(suite=table.questions(), training=trained, use_grams=use_grams)[0]
+        return _without(store, table, shared, "the training data", f"Suite '{name}'", limit)
+
+    inputs = [pool.fingerprint, sorted((problems.fingerprint, grams) for problems, grams in training), limit]
+    return store.get_or_create(f"data/suite-{content_id(inputs)}.json", ProblemSet, make)
 
 
 def _without(
-    store: Store, pool: ProblemSet, others: Sequence[ProblemSet], reason: str, owner: str, limit: int | None
+    store: Store, table: ProblemTable, shared: dict[int, Match], other: str, owner: str, limit: int | None
 ) -> ProblemSet:
-    taken = {problem_id for other in others for problem_id in ProblemTable(store, other).ids()}
+    reasons = {"exact": f"also in {other}", "n-gram": f"a near copy of a problem in {other}"}
     dropped = DropTally()
     kept = []
-    for problem in ProblemTable(store, pool).problems():
-        if problem.id in taken:
-            dropped.add(reason, problem)
+    for row, problem in enumerate(table.problems()):
+        if row in shared:
+            dropped.add(reasons[shared[row]], problem)
         else:
             kept.append(problem)
     if not kept:
-        raise UserError(f"{owner} has no problems left: every one is {reason}. Give the suite other data.")
+        raise UserError(
+            f"{owner} has no problems left: every one is also in {other}, or nearly. Give the suite other data, "
+            "or set environments.decontaminate to exact if the problems only share a template."
+        )
     return save_problems(store, kept[:limit], dropped)

@@ -1,20 +1,45 @@
 """LaTeX's \\boxed{...}."""
 
 import re
+from dataclasses import dataclass
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s${}]+))")
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:\{|(?<=\s)([^\s${}]+))")
+_BRACE = re.compile(r"\\.|[{}]")
+
+
+@dataclass(frozen=True)
+class Box:
+    start: int
+    end: int
+    content: str | None
+    """None if the box never closes."""
+
+
+def closing_brace(text: str, start: int) -> int | None:
+    """Where the group that is open at `start` closes."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
+        if depth == 0:
+            return brace.start()
+    return None
+
+
+def last_boxes(text: str, most: int = 40) -> list[Box]:
+    """In order, and without boxes that are inside others."""
+    boxes: list[Box] = []
+    for opening in list(_BOX.finditer(text))[-most:]:
+        if boxes and opening.start() < boxes[-1].end:
+            continue
+        if opening.group(1):
+            boxes.append(Box(opening.start(), opening.end(), opening.group(1)))
+        elif (end := closing_brace(text, opening.end())) is not None:
+            boxes.append(Box(opening.start(), end + 1, text[opening.end() : end]))
+        else:
+            boxes.append(Box(opening.start(), opening.end(), None))
+    return boxes
 
 
 def last_box(text: str) -> str | None:
-    """What the last box holds; None if there is none or it never closes."""
-    boxes = list(_BOX.finditer(text))
-    if not boxes:
-        return None
-    if boxes[-1].group(1):
-        return boxes[-1].group(1)
-    start, depth = boxes[-1].end(), 1
-    for brace in re.finditer(r"\\.|[{}]", text[start:]):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if depth == 0:
-            return text[start : start + brace.start()]
-    return None
+    boxes = last_boxes(text)
+    return boxes[-1].content if boxes else None

@@ -1,10 +1,12 @@
-"""A problem, and what grading an answer to it can end in."""
+"""A problem, a response to it, and what grading the response can end in."""
 
 import hashlib
+import json
 import unicodedata
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+Failure = Literal["timeout", "error"]
 Verdict = Literal["correct", "wrong", "timeout", "error"]
 
 
@@ -14,9 +16,36 @@ class Problem:
     answer: str
     history: str = ""
     """Chat messages that come before the question, as JSON."""
+    details: str = ""
+    """What else its verifier needs, such as tests, as a JSON object."""
+    trace: str = ""
+    """A worked solution, for a warm start."""
 
     @property
     def id(self) -> str:
         """The same for questions that differ only in case or spacing."""
         words = unicodedata.normalize("NFC", self.question).casefold().split()
         return hashlib.sha256(" ".join(words).encode()).hexdigest()[:20]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return dict(json.loads(self.details or "{}"))
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    text: str
+    cut_off: bool = False
+    tokens: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Grade:
+    reward: float
+    answer: str | None = None
+    """The final answer in a standard form, for majority votes. None if the response gives none."""
+    failure: Failure | None = None
+    cause: str = ""
+
+    def verdict(self, correct_from: float = 1.0) -> Verdict:
+        return self.failure or ("correct" if self.reward >= correct_from else "wrong")

@@ -69,19 +69,21 @@ def _batches(table: ProblemTable, suite: SuiteProblems, weights_id: str, size: i
             problem = table.problem(row)
             # Keyed by the weights too, so that sampling noise is independent between checkpoints.
             seeds = [seed_for("evaluate", weights_id, problem.id, n) for n in range(suite.samples)]
-            batch.append(Assignment(problem, suite.verifier, Request(table.prompt(row), seeds)))
+            batch.append(Assignment(problem, suite, Request(table.prompt(row), seeds)))
         yield batch
 
 
 def _rows(group: Group) -> Iterator[dict[str, Any]]:
-    for number, sample in enumerate(group.samples):
+    for number, (sample, verdict) in enumerate(zip(group.samples, group.verdicts, strict=True)):
         yield {
-            "problem_id": group.problem.id,
+            "problem_id": group.assignment.problem.id,
             "sample": number,
-            "question": group.problem.question,
-            "gold": group.problem.answer,
+            "question": group.assignment.problem.question,
+            "gold": group.assignment.problem.answer,
             "response": group.texts[number],
             "tokens": sample.tokens,
             "finish_reason": sample.finish_reason,
-            "verdict": group.verdicts[number],
+            "verdict": verdict,
+            "reward": group.grades[number].reward,
+            "answer": group.grades[number].answer,
         }

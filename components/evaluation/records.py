@@ -19,6 +19,8 @@ SAMPLE_COLUMNS = pyarrow.schema(
         "tokens": pyarrow.list_(pyarrow.int32()),
         "finish_reason": pyarrow.string(),
         "verdict": pyarrow.string(),
+        "reward": pyarrow.float64(),
+        "answer": pyarrow.string(),
     }
 )
 

@@ -1,14 +1,14 @@
 """The built-in sampler. Samples that are equal so far share one row, so a prompt is computed once."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from rlscale.components.errors import ArmStopped
 from rlscale.components.models.policy import Policy
 from rlscale.components.sampling.decoding import CachedDecoder, PlainDecoder, cache_is_faithful
-from rlscale.components.sampling.interface import Request, Sample
+from rlscale.components.sampling.interface import OnSample, Request, Sample
 
 
 class TorchSampler:
@@ -19,23 +19,27 @@ class TorchSampler:
         self._batch_size = batch_size
         self.uses_cache = cache_is_faithful(policy)
 
-    def sample(self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float) -> list[list[Sample]]:
+    def sample(
+        self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float, on_sample: OnSample | None = None
+    ) -> list[list[Sample]]:
         # Prompts of like length share a batch, which keeps padding small.
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
-        jobs = [(index, seed) for index in order for seed in requests[index].seeds]
-        groups: list[list[Sample]] = [[] for _ in requests]
+        jobs = [(index, number) for index in order for number in range(len(requests[index].seeds))]
+        samples: dict[tuple[int, int], Sample] = {}
         with torch.no_grad(), self._policy.autocast():
             for start in range(0, len(jobs), self._batch_size):
                 batch = jobs[start : start + self._batch_size]
                 prompts = [tuple(requests[index].prompt) for index, _ in batch]
-                samples = self._decode(prompts, [seed for _, seed in batch], max_new_tokens, temperature)
-                for (index, _), sample in zip(batch, samples, strict=True):
-                    groups[index].append(sample)
-        return groups
+                seeds = [requests[index].seeds[number] for index, number in batch]
+                for position, sample in self._decode(prompts, seeds, max_new_tokens, temperature):
+                    samples[batch[position]] = sample
+                    if on_sample:
+                        on_sample(*batch[position], sample)
+        return [[samples[index, number] for number in range(len(each.seeds))] for index, each in enumerate(requests)]
 
     def _decode(
         self, prompts: list[tuple[int, ...]], seeds: list[int], max_new_tokens: int, temperature: float
-    ) -> list[Sample]:
+    ) -> Iterator[tuple[int, Sample]]:
         streams = [random.Random(seed) for seed in seeds]
         tokens: list[list[int]] = [[] for _ in seeds]
         logprobs: list[list[float]] = [[] for _ in seeds]
@@ -52,13 +56,15 @@ class TorchSampler:
                 logprobs[sample].append(logprob)
                 if token not in self._end_tokens and length < max_new_tokens:
                     unfinished[sample] = branches.setdefault((row, token), len(branches))
+                else:
+                    stopped = token in self._end_tokens
+                    yield (
+                        sample,
+                        Sample(tokens[sample], logprobs[sample], "stop" if stopped else "length", self.weights_version),
+                    )
             if not (row_of := unfinished):
                 break
             logits = decoder.extend([row for row, _ in branches], [token for _, token in branches])
-        return [
-            Sample(ids, scores, "stop" if ids[-1] in self._end_tokens else "length", self.weights_version)
-            for ids, scores in zip(tokens, logprobs, strict=True)
-        ]
 
 
 def draw(

@@ -1,6 +1,6 @@
 """What the trainer and the evaluator ask of any sampling engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -26,6 +26,12 @@ class Sample:
         return self.tokens[:-1] if self.finish_reason == "stop" else self.tokens
 
 
+OnSample = Callable[[int, int, Sample], None]
+"""Called as soon as a sample ends, with its request's position and its own."""
+
+
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float) -> list[list[Sample]]:
+    def sample(
+        self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float, on_sample: OnSample | None = None
+    ) -> list[list[Sample]]:
         """One list of samples for each request. Temperature 0 is greedy."""

@@ -21,7 +21,7 @@ from rlscale.components.study.curves import (
     tier_end,
 )
 from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
-from rlscale.components.study.manifest import Manifest, stored_arms
+from rlscale.components.study.manifest import DataNote, Manifest, stored_arms
 from rlscale.components.study.results import (
     ArmResult,
     CurvePoint,
@@ -33,6 +33,7 @@ from rlscale.components.study.results import (
     SuiteResult,
     TierResult,
 )
+from rlscale.components.study.screening import find_screening, screened_out
 from rlscale.components.training.ledger import Ledger
 
 _OUTLOOK_POINTS = 40
@@ -51,8 +52,19 @@ def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
             for arm_id, entry in stored_arms(store).items()
             if arm_id not in current
         ],
-        data=manifest.data,
+        data=[_with_filter(store, manifest, note) for note in manifest.data],
     )
+
+
+def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
+    """As the model's first arm saw it; a recipe that samples differently has its own filter."""
+    arm = next(arm for arm in manifest.arms if arm.model_name == note.model)
+    for environment in arm.environments if note.role == "training" else []:
+        if environment.name == note.name and (screening := find_screening(store, arm, environment)):
+            dropped = [each for each in screened_out(screening, environment) if each.count]
+            kept = note.kept - sum(each.count for each in dropped)
+            return note.model_copy(update={"dropped": note.dropped + dropped, "kept": kept})
+    return note
 
 
 def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
@@ -65,6 +77,8 @@ def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
     )
     finished = main.tiers[-1].reached and not missing_evaluations(store, arm, line)
     evaluation = sum((each.ledger for points in measured for _, each in points), Ledger())
+    screenings = (find_screening(store, arm, environment) for environment in arm.environments)
+    evaluation = sum((screening.ledger for screening in screenings if screening), evaluation)
     return ArmResult.model_validate(
         {
             **dict(main),
@@ -124,6 +138,7 @@ def _suite_result(
         suite=suite.name,
         problems=suite.problems.count,
         samples=suite.samples,
+        chance=suite.chance,
         curve=curve,
         tiers=[_tier_result(line, tiers, budget, curve, forecasts) for budget in tiers.ladder],
         gain=gain,

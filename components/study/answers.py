@@ -41,6 +41,9 @@ def warnings_for(result: SuiteResult) -> list[str]:
     warnings = []
     if result.curve and (share := result.curve[-1].truncation_rate) > _WORRYING_TRUNCATION:
         warnings.append(f"{share:.0%} of the last checkpoint's samples were cut off at max_new_tokens.")
+    if result.chance and result.curve:
+        reading = "is above" if result.curve[-1].low > result.chance else "is not clearly above"
+        warnings.append(f"Guessing scores {result.chance:.3f}, and the last checkpoint {reading} that.")
     if ungraded := sum(point.ungraded for point in result.curve):
         warnings.append(f"The verifier timed out or crashed on {count_of(ungraded, 'sample')}, which scored 0.")
     evaluated = {point.step for point in result.curve}

@@ -17,20 +17,29 @@ class GradedProblems(Record):
     name: str
     problems: ProblemSet
     verifier: str
-    verifier_version: int
+    verifier_id: str
+    correct_from: float
 
     def identity(self) -> dict[str, Any]:
-        return {"data": self.problems.fingerprint, "verifier": f"{self.verifier} v{self.verifier_version}"}
-
-
-class TrainingProblems(GradedProblems):
-    weight: float
+        return {"data": self.problems.fingerprint, "verifier": self.verifier_id, "correct_from": self.correct_from}
 
 
 class SuiteProblems(GradedProblems):
     samples: int
     temperature: float
     max_new_tokens: int
+    chance: float = 0.0
+
+
+class TrainingProblems(GradedProblems):
+    weight: float
+    screen: SuiteProblems | None = None
+    """The base model's evaluation on these problems, which the difficulty filter reads."""
+    drop: list[str] = []
+
+    def identity(self) -> dict[str, Any]:
+        screening = {"filter": [self.screen.samples, sorted(self.drop)]} if self.screen else {}
+        return super().identity() | screening
 
 
 class Arm(Record):

@@ -22,6 +22,7 @@ class DataNote(Record):
     held_out: int
     kept: int
     dropped: list[Dropped]
+    flagged: list[Dropped]
     fingerprint: str
 
     def sentence(self) -> str:
@@ -29,6 +30,7 @@ class DataNote(Record):
         parts += [f"{drop.count:,} dropped ({drop.reason})" for drop in self.dropped]
         parts += [f"{self.held_out:,} held out"] if self.held_out else []
         parts.append(f"{self.kept:,} used")
+        parts += [f"{flag.count:,} flagged ({flag.reason}, as in {flag.example[:40]!r})" for flag in self.flagged]
         return f"{self.role.capitalize()} problems '{self.name}' for {self.model}: {', '.join(parts)}."
 
 

@@ -13,6 +13,7 @@ from rlscale.components.study.changes import register
 from rlscale.components.study.curves import find_evaluation, missing_evaluations, tier_end
 from rlscale.components.study.manifest import DataNote
 from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.study.screening import find_screening
 from rlscale.components.training.ledger import Ledger, sampling_cost, step_cost
 from rlscale.components.training.schedule import next_grid_step
 
@@ -123,11 +124,12 @@ def _full_length_step(arm: Arm) -> Ledger:
 def _evaluation_flops(store: Store, arm: Arm, line: list[Checkpoint], new_checkpoints: int) -> float:
     missing = [suite for _, suite in missing_evaluations(store, arm, line)] if line else arm.suites
     total = 0.0
-    for suite in arm.suites:
-        if line and (latest := find_evaluation(store, arm, suite, line[-1])):
+    screens = [each.screen for each in arm.environments if each.screen and not find_screening(store, arm, each)]
+    for suite in [*arm.suites, *screens]:
+        if line and suite not in screens and (latest := find_evaluation(store, arm, suite, line[-1])):
             each = latest.ledger.flops
         else:
             group = (math.ceil(suite.problems.mean_prompt), [suite.max_new_tokens] * suite.samples)
             each = sampling_cost(arm.model.shape, [group]).flops * suite.problems.count
-        total += each * (new_checkpoints + missing.count(suite))
+        total += each * (1 if suite in screens else new_checkpoints + missing.count(suite))
     return total

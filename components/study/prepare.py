@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 from itertools import product
+from statistics import fmean
+from typing import Any
 
 from rlscale.components.config.schema import Environment, Model, Recipe, Study, Suite
 from rlscale.components.data.prompts import Prompting, prompts_for
-from rlscale.components.data.sets import Dropped, ProblemSet
+from rlscale.components.data.sets import Dropped, ProblemSet, ProblemTable
+from rlscale.components.data.sources import is_generated
 from rlscale.components.data.split import split_source, suite_problems, training_problems
-from rlscale.components.environments.verifiers import find_verifier
+from rlscale.components.environments.grading.pool import limits_of
+from rlscale.components.environments.verifiers import find_verifier, verifier_identity
 from rlscale.components.errors import UserError
 from rlscale.components.hashing import content_id
 from rlscale.components.models.locking import LockedModel, lock_model
+from rlscale.components.plugins import is_plugin
 from rlscale.components.storage.store import Store
 from rlscale.components.study.arm import Arm, SuiteProblems, TrainingProblems, arm_identity
 from rlscale.components.study.manifest import DataNote, Manifest
@@ -28,11 +33,16 @@ class Pool:
     rows_read: int
     held_out: int
     dropped: list[Dropped]
+    flagged: list[Dropped]
     problems: ProblemSet
+    chance: float = 0.0
 
 
 def prepare_pools(store: Store, study: Study) -> list[Pool]:
     """The environments' pools, then the suites'."""
+    for name in {each.verifier for each in (*study.environments, *study.suites) if each.verifier}:
+        if (verifier := find_verifier(name)).runs_programs:
+            verifier.get_ready(limits_of(study.grading))
     splits = {each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments}
     candidates = []
     for suite in study.suites:
@@ -41,21 +51,37 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
             own = split_source(store, suite.data, environment.verifier, held_out=0)
             candidates.append((suite.data.source, own.rows_read, own.rest))
         else:
-            find_verifier(environment.verifier)
             held_out = splits[environment.name].held_out
+            _require_gradable(store, held_out, suite, environment.verifier)
             candidates.append((environment.source, held_out.count, held_out))
 
     pools = []
     for each in study.environments:
         split = splits[each.name]
-        kept = training_problems(store, split.rest, [problems for *_, problems in candidates], each.name)
+        kept = training_problems(
+            store, split.rest, [problems for *_, problems in candidates], each.name, _uses_grams(each)
+        )
         dropped = split.rest.dropped + kept.dropped
-        pools.append(Pool("training", each.name, each, each.source, split.rows_read, each.held_out, dropped, kept))
-    training = [pool.problems for pool in pools]
+        pools.append(
+            Pool(
+                "training",
+                each.name,
+                each,
+                each.source,
+                split.rows_read,
+                each.held_out,
+                dropped,
+                split.rest.flagged,
+                kept,
+            )
+        )
+    training = [(pool.problems, _uses_grams(pool.environment)) for pool in pools]
     for suite, (source, rows, problems) in zip(study.suites, candidates, strict=True):
         kept = suite_problems(store, problems, training, suite.name, suite.problems)
         dropped = problems.dropped + kept.dropped
-        pools.append(Pool("suite", suite.name, _environment_for(study, suite), source, rows, 0, dropped, kept))
+        environment = _environment_for(study, suite)
+        chance = fmean(map(find_verifier(environment.verifier).chance, ProblemTable(store, kept).problems()))
+        pools.append(Pool("suite", suite.name, environment, source, rows, 0, dropped, problems.flagged, kept, chance))
     return pools
 
 
@@ -76,6 +102,19 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
         if (twin := names_by_id.setdefault(arm.id, arm.name)) != arm.name:
             raise UserError(f"The arms {twin} and {arm.name} have the same settings. Change or remove one.")
     return Manifest(study=study, arms=arms, data=notes)
+
+
+def _uses_grams(environment: Environment) -> bool:
+    """Generated problems share a template by design."""
+    is_templated = is_generated(environment) or is_plugin(environment.source)
+    return environment.decontaminate == "n-gram" or (environment.decontaminate == "auto" and not is_templated)
+
+
+def _require_gradable(store: Store, problems: ProblemSet, suite: Suite, name: str) -> None:
+    if suite.verifier and (
+        fault := next(filter(None, map(find_verifier(name).fault, ProblemTable(store, problems).problems())), None)
+    ):
+        raise UserError(f"Suite '{suite.name}' cannot use the verifier {name}: a problem has {fault}. Choose another.")
 
 
 def _environment_for(study: Study, suite: Suite) -> Environment:
@@ -101,6 +140,7 @@ def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
         held_out=pool.held_out,
         kept=problems.count,
         dropped=pool.dropped + problems.dropped,
+        flagged=pool.flagged,
         fingerprint=problems.fingerprint,
     )
 
@@ -116,16 +156,21 @@ def _arm(
             "name": pool.name,
             "problems": problems,
             "verifier": verifier,
-            "verifier_version": find_verifier(verifier).version,
+            "verifier_id": verifier_identity(verifier),
+            "correct_from": pool.environment.correct_from,
         }
         new_tokens = recipe.max_new_tokens
         if pool.role == "training":
-            environments.append(TrainingProblems.model_validate({**graded, "weight": pool.environment.weight}))
+            training: dict[str, Any] = {"weight": pool.environment.weight}
+            if screen := pool.environment.filter:
+                sampling = {"samples": screen.samples, "temperature": recipe.temperature, "max_new_tokens": new_tokens}
+                training |= {"screen": graded | sampling, "drop": screen.drop}
+            environments.append(TrainingProblems.model_validate(graded | training))
         else:
             suite = study.suites[len(suites)]
             new_tokens = suite.max_new_tokens or new_tokens
             sampling = {"samples": suite.samples, "temperature": suite.temperature, "max_new_tokens": new_tokens}
-            suites.append(SuiteProblems.model_validate(graded | sampling))
+            suites.append(SuiteProblems.model_validate(graded | sampling | {"chance": pool.chance}))
         _require_fit(pool.name, problems.longest_prompt, new_tokens, locked)
     return Arm(
         id=content_id(arm_identity(locked, recipe, seed, study.precision, environments)),

@@ -47,6 +47,8 @@ class SuiteResult(BaseModel):
     suite: str
     problems: int
     samples: int
+    chance: float
+    """The score of blind guesses, for multiple choice."""
     curve: list[CurvePoint]
     tiers: list[TierResult]
     gain: Estimate | None

@@ -24,6 +24,7 @@ class Trainer:
         self,
         arm: Arm,
         tables: Sequence[ProblemTable],
+        rows: Sequence[Sequence[int]],
         roller: Roller,
         updater: Updater,
         ledger: Ledger,
@@ -34,6 +35,7 @@ class Trainer:
         self.updater = updater
         self._arm = arm
         self._tables = tables
+        self._rows = rows
         self._roller = roller
 
     def step(self) -> StepRecord:
@@ -42,7 +44,7 @@ class Trainer:
         step = self.ledger.steps + 1
 
         groups = self._roller.roll_out(self._next_assignments(step), recipe.max_new_tokens, recipe.temperature)
-        rewards = torch.tensor([[float(verdict == "correct") for verdict in group.verdicts] for group in groups])
+        rewards = torch.tensor([[grade.reward for grade in group.grades] for group in groups])
         advantages = group_normalised(rewards)
 
         update_started = time.perf_counter()
@@ -63,6 +65,12 @@ class Trainer:
             "silent_groups": (advantages == 0).all(dim=1).float().mean().item(),
             "lr": lr,
             **_sample_metrics(groups),
+            **{
+                f"reward/{name}": fmean(
+                    grade.reward for g in groups if g.assignment.source.name == name for grade in g.grades
+                )
+                for name in {g.assignment.source.name for g in groups}
+            },
             **{name: fmean(update[name] for update in updates) for name in updates[0]},
             **{f"seconds_{name}": value for name, value in seconds.items()},
         }
@@ -72,17 +80,17 @@ class Trainer:
         arm = self._arm
         picks, self.problems_drawn = draw_problems(
             arm.seed,
-            [len(table) for table in self._tables],
+            [len(rows) for rows in self._rows],
             [environment.weight for environment in arm.environments],
             self.problems_drawn,
             arm.recipe.prompts_per_step,
         )
         assignments = []
-        for group, (index, row) in enumerate(picks):
+        for group, (index, position) in enumerate(picks):
             seeds = [seed_for("train", arm.seed, step, group, n) for n in range(arm.recipe.samples_per_prompt)]
-            table = self._tables[index]
+            table, row = self._tables[index], self._rows[index][position]
             request = Request(table.prompt(row), seeds)
-            assignments.append(Assignment(table.problem(row), arm.environments[index].verifier, request))
+            assignments.append(Assignment(table.problem(row), arm.environments[index], request))
         return assignments
 
 

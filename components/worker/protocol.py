@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from rlscale.components.config.schema import Checkpoints, Hardware, Unit
+from rlscale.components.config.schema import Checkpoints, Grading, Hardware, Unit
 from rlscale.components.study.arm import Arm, SuiteProblems
 
 
@@ -12,6 +12,7 @@ class _Command(BaseModel):
     store: str
     arm: Arm
     hardware: Hardware
+    grading: Grading = Grading()
 
 
 class Train(_Command):

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 from rlscale.components.data.sets import ProblemTable
+from rlscale.components.environments.grading.failures import FailureWatch
+from rlscale.components.environments.grading.pool import GradingPool, limits_of
 from rlscale.components.environments.rollouts import Roller
 from rlscale.components.errors import ArmStopped
 from rlscale.components.evaluation.evaluate import evaluate
@@ -20,6 +22,7 @@ from rlscale.components.sampling.builtin import TorchSampler
 from rlscale.components.sampling.interface import Request
 from rlscale.components.storage.arms import ArmHistory, Checkpoint, StepRecord, checkpoint_id
 from rlscale.components.storage.store import Store, store_at
+from rlscale.components.study.screening import rows_to_train_on
 from rlscale.components.training.ledger import Ledger
 from rlscale.components.training.schedule import next_grid_step
 from rlscale.components.training.trainer import Trainer
@@ -43,6 +46,7 @@ class Service:
     def __init__(self, on_progress: Callable[[Progress], None]) -> None:
         self._on_progress = on_progress
         self._loaded: _Loaded | None = None
+        self._pool: GradingPool | None = None
         self._device = torch.device("cpu")
         if torch.cuda.is_available():
             self._device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -109,7 +113,9 @@ class Service:
             if not sampler.uses_cache:
                 warning = f"{arm.model_name} is sampled without a KV cache, which is right but many times slower."
                 self._on_progress(Progress(done=0, total=1, warning=warning))
-            roller = Roller(sampler, load_tokenizer(store, arm.model))
+            self._pool = self._pool or GradingPool(limits_of(command.grading), command.grading.workers)
+            watch = FailureWatch(command.grading.max_failure_share)
+            roller = Roller(sampler, load_tokenizer(store, arm.model), self._pool, watch)
             self._loaded = _Loaded((arm.id, checkpoint.id), policy, sampler, roller)
         return self._loaded
 
@@ -122,7 +128,8 @@ class Service:
         if checkpoint.optimizer:
             updater.load_state(store.open_files(checkpoint.optimizer))
         tables = [ProblemTable(store, environment.problems) for environment in arm.environments]
-        return Trainer(arm, tables, loaded.roller, updater, checkpoint.ledger, checkpoint.problems_drawn)
+        rows = [rows_to_train_on(store, arm, environment) for environment in arm.environments]
+        return Trainer(arm, tables, rows, loaded.roller, updater, checkpoint.ledger, checkpoint.problems_drawn)
 
 
 def _progress(command: Train, ledger: Ledger, recent: Ledger, step: StepRecord) -> Progress:

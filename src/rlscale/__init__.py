@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rlscale.api.curves import backtest, compare, fit, passk
+    from rlscale.api.grading import grade
     from rlscale.api.studies import export, init, load_study, plan, report, run, status
     from rlscale.components.errors import RlscaleError, UserError
 
@@ -18,6 +19,7 @@ __all__ = [
     "compare",
     "export",
     "fit",
+    "grade",
     "init",
     "load_study",
     "passk",
@@ -27,7 +29,7 @@ __all__ = [
     "status",
 ]
 
-_HOMES = ("rlscale.components.errors", "rlscale.api.studies", "rlscale.api.curves")
+_HOMES = ("rlscale.components.errors", "rlscale.api.studies", "rlscale.api.curves", "rlscale.api.grading")
 
 
 def __getattr__(name: str) -> Any:

@@ -80,6 +80,14 @@ def build_parser() -> argparse.ArgumentParser:
     passk = command("curves:passk", "Estimate pass@k from counts of correct samples.")
     passk.add_argument("file", metavar="FILE", help="a table with the columns problem_id, n and correct")
     passk.add_argument("--k", type=int, nargs="+", action="extend", required=True, metavar="K")
+
+    grade = command("grading:grade", "Grade a file of responses, and check the verifier against any labels.")
+    grade.add_argument("file", metavar="FILE", help="JSONL with `response`, and `gold` or a HumanEval or MBPP row")
+    grade.add_argument("--verifier", required=True, metavar="NAME", help="math, code, choice, ... or FILE.py:FUNCTION")
+    grade.add_argument("--seconds", type=float, default=10.0, help="the limit for one response; default: 10")
+    grade.add_argument("--workers", type=int, help="default: one a core")
+    grade.add_argument("--correct-from", type=float, default=1.0, metavar="REWARD", help="default: 1")
+    grade.add_argument("--no-sandbox", action="store_true", help="run model-written code with your own rights")
     return parser
 
 

@@ -1,0 +1,1 @@
+"""The code verifier: model-written programs, run against tests in a sandbox."""

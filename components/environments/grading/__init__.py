@@ -1,0 +1,1 @@
+"""Running verifiers in processes that can be killed."""

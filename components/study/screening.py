@@ -1,0 +1,40 @@
+"""The difficulty filter: leaving out problems that the base model always or never solves."""
+
+from rlscale.components.data.sets import Dropped
+from rlscale.components.errors import UserError
+from rlscale.components.evaluation.records import Evaluation, evaluation_key
+from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm, TrainingProblems, suite_id
+
+
+def find_screening(store: Store, arm: Arm, environment: TrainingProblems) -> Evaluation | None:
+    if environment.screen is None:
+        return None
+    return store.find(evaluation_key(suite_id(environment.screen, arm.precision), arm.model.fingerprint), Evaluation)
+
+
+def screened_out(screening: Evaluation, environment: TrainingProblems) -> list[Dropped]:
+    return [
+        Dropped(reason=f"the base model {kind} solves it", count=screening.correct.count(correct), example="")
+        for kind, correct in _dropped_counts(screening, environment).items()
+    ]
+
+
+def rows_to_train_on(store: Store, arm: Arm, environment: TrainingProblems) -> list[int]:
+    if environment.screen is None:
+        return list(range(environment.problems.count))
+    screening = find_screening(store, arm, environment)
+    assert screening, "screening comes before training"
+    dropped = _dropped_counts(screening, environment).values()
+    rows = [row for row, correct in enumerate(screening.correct) if correct not in dropped]
+    if not rows:
+        counts = " and ".join(f"{each.count:,} because {each.reason}" for each in screened_out(screening, environment))
+        raise UserError(
+            f"The filter leaves no problem of '{environment.name}': it dropped {counts}. "
+            "Raise filter.samples, or use problems that suit the model."
+        )
+    return rows
+
+
+def _dropped_counts(screening: Evaluation, environment: TrainingProblems) -> dict[str, int]:
+    return {kind: {"always": screening.samples_per_problem, "never": 0}[kind] for kind in environment.drop}

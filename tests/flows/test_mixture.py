@@ -1,0 +1,37 @@
+import yaml
+
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import store_at
+from support import cli_json, write_jsonl
+
+
+def test_a_study_trains_on_math_code_and_a_puzzle(tmp_path):
+    write_jsonl(tmp_path / "sums.jsonl", [{"question": f"{n} - {n - 1}?", "answer": r"\sqrt{1}"} for n in range(40)])
+    # Any comment passes, so a model with random weights sometimes does.
+    write_jsonl(
+        tmp_path / "quiet.jsonl",
+        [{"question": f"Ignore {n}.", "tests": [{"input": "", "output": ""}]} for n in range(9)],
+    )
+    digits = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 1}
+    study = {
+        "models": "scratch",
+        "environments": [
+            {"source": "sums.jsonl", "weight": 2, "held_out": 4},
+            {"source": "quiet.jsonl", "verifier": "code", "held_out": 4},
+            {"source": "puzzle:chain_sum", "options": digits, "limit": 50, "held_out": 4},
+        ],
+        "recipes": {"lr": 1e-2, "prompts_per_step": 4, "samples_per_prompt": 16, "max_new_tokens": 1, "kl": 0},
+        "suites": {"samples": 8},
+        "tiers": {"unit": "steps", "budgets": [8]},
+        "checkpoints": {"first_step": 8},
+    }
+    (tmp_path / "mix.yaml").write_text(yaml.safe_dump(study))
+    result = cli_json("run", tmp_path / "mix.yaml")
+    [arm] = result["arms"]
+    suites = {suite["suite"]: suite["curve"] for suite in [arm, *arm["other_suites"]]}
+    assert list(suites) == ["held-out-sums", "held-out-quiet", "held-out-chain_sum"]
+    assert all(point["ungraded"] == 0 for curve in suites.values() for point in curve)
+    assert suites["held-out-quiet"][-1]["score"] > suites["held-out-quiet"][0]["score"]
+    last = ArmHistory(store_at(result["store"]), arm["id"]).checkpoints()[-1]
+    assert last.problems_drawn == [16, 8, 8]
+    assert {"reward/sums", "reward/quiet", "reward/chain_sum"} <= set(last.steps[-1].metrics)
