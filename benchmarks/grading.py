@@ -1,4 +1,4 @@
-"""Grading throughput, with the pool's start-up included.
+"""Grading throughput. For math both sides are warmed up; for code the pool's start-up counts.
 
 python benchmarks/grading.py FOLDER_OF_PROBLEMS
 """
@@ -12,6 +12,9 @@ from pathlib import Path
 from math_verify import parse, verify
 
 import rlscale
+from rlscale.components.environments.grading.pool import GradingPool
+from rlscale.components.environments.problem import Problem, Response
+from rlscale.components.environments.verifier import Limits
 
 folder = Path(sys.argv[1])
 solutions = folder / "gsm8k_model_solutions_2000.jsonl"
@@ -23,9 +26,12 @@ started = time.perf_counter()
 for row in rows:
     verify(parse(str(row["gold"])), parse(row["response"]))
 theirs = len(rows) / (time.perf_counter() - started)
-started = time.perf_counter()
-grade(solutions, "math")
-ours = len(rows) / (time.perf_counter() - started)
+with GradingPool(Limits(), workers=1) as pool:
+    pool.submit("math", problem=Problem("", "x+1"), response=Response(r"\boxed{1+x}")).result()
+    started = time.perf_counter()
+    futures = [pool.submit("math", problem=Problem("", str(r["gold"])), response=Response(r["response"])) for r in rows]
+    assert not any(future.result().failure for future in futures)
+    ours = len(rows) / (time.perf_counter() - started)
 print(f"GSM8K solutions a second: math-verify {theirs:.0f}, rlscale {ours:.0f} ({ours / theirs:.1f}x)")
 
 programs = [json.loads(line) for line in (folder / "humaneval.jsonl").read_text().splitlines()]

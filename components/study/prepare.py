@@ -40,7 +40,9 @@ class Pool:
 
 def prepare_pools(store: Store, study: Study) -> list[Pool]:
     """The environments' pools, then the suites'."""
-    for name in {each.verifier for each in (*study.environments, *study.suites) if each.verifier}:
+    for name in {each.verifier for each in study.environments} | {
+        each.verifier for each in study.suites if each.verifier
+    }:
         if (verifier := find_verifier(name)).runs_programs:
             verifier.get_ready(limits_of(study.grading))
     splits = {each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments}

@@ -66,8 +66,8 @@ def same_answer(*, gold: str, answer: str) -> bool:
     expected = _items(gold)
     given = _items(answer, commas_separate=len(expected) > 1)
     if any(_CONDITION.search(side) or _UNION.search(side) for side in (gold, answer)):
-        parts = [[part for item in side for part in _region_parts(item)] for side in (expected, given)]
-        if _matched(*parts, _same_value) or _algebra().same_region(gold=parts[0], answer=parts[1]):
+        wanted, offered = ([part for item in side for part in _region_parts(item)] for side in (expected, given))
+        if _matched(wanted, offered, _same_value) or _algebra().same_region(gold=wanted, answer=offered):
             return True
     if len(expected) == 1 < len(given) and all(_same_item(expected[0], item) for item in given):
         return True
@@ -209,7 +209,7 @@ def _same_quantity(gold: Quantity, answer: Quantity) -> bool:
         if equal("1/100", "") if gold.unit else equal("", "1/100"):
             return True
         # A bare gold of 35 may be a percentage, but 0.35 is not 0.35%.
-        return equal() and bool(gold.unit or abs(plain_number(gold.value) or 1) >= 1 or not plain_number(gold.value))
+        return equal() and bool(gold.unit or not 0 < abs(plain_number(gold.value) or Fraction(0)) < 1)
     in_degrees = [side.unit == ("degree",) for side in (gold, answer)]
     if sum(in_degrees) == 1 and r"\pi" in (answer if in_degrees[0] else gold).value:
         return equal(*(r"\pi/180" if each else "" for each in in_degrees))

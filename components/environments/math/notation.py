@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from rlscale.components.environments.boxed import closing_brace
 
@@ -78,11 +79,14 @@ _PLAIN = re.compile(
     r"|(?P<head>\d*\.\d*)\\(?:overline|bar)\{(?P<cycle>\d+)\})",
     re.ASCII,
 )
+_ALREADY_TIDY = re.compile(r"-?\d+(?:[.,]\d+)*", re.ASCII)
 _OPENING, _CLOSING = "([{", ")]}"
 LONGEST_ANSWER = 2000
 
 
 def tidy(answer: str) -> str:
+    if _ALREADY_TIDY.fullmatch(answer):
+        return answer
     # A writer that forgot to escape its backslashes leaves control characters in \frac and \text.
     text = answer.replace("\frac", r"\frac").replace("\text", r"\text").replace("\times", r"\times")
     text = text.strip().removesuffix(".").translate(_SYMBOLS)
@@ -107,6 +111,7 @@ def squeezed(text: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=\d), (?=\d{3})", ";", text))
 
 
+@lru_cache(maxsize=4096)
 def plain_number(text: str) -> Fraction | None:
     """The exact value of an integer, a decimal, a fraction or a mixed number."""
     match = _PLAIN.fullmatch(text)

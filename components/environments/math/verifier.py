@@ -17,6 +17,8 @@ class Math(Verifier):
         answer, gold = _answer(response), tidy(problem.answer)
         if not answer:
             return Grade(0.0)
+        if answer.isdecimal() and gold.isdecimal():
+            return Grade(float(int(answer) == int(gold)), str(int(answer)))
         same = squeezed(gold) == squeezed(answer) or same_number(gold=gold, answer=answer)
         return None if same is None else Grade(float(same), _standard_form(answer))
 

@@ -65,8 +65,9 @@ COUNT_ROWS = """
 import json, sys
 from rlscale.components.config.schema import Source
 from rlscale.components.data.sources import read_problems
+from rlscale.components.environments.text import Exact
 from rlscale.components.storage.store import open_store
-problems = list(read_problems(open_store(None, sys.argv[1]), Source(source="lab/sums")))
+problems = list(read_problems(open_store(None, sys.argv[1]), Source(source="lab/sums"), Exact()))
 print(json.dumps({"rows": len(problems), "last": int(problems[-1].answer)}))
 """
 

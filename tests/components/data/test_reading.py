@@ -14,6 +14,7 @@ from rlscale import UserError
 from rlscale.components.config.schema import Source
 from rlscale.components.data.sources import MAX_DATA_BYTES, read_problems
 from rlscale.components.environments.problem import Problem
+from rlscale.components.environments.text import Exact
 from support import write_jsonl
 
 TWO = [Problem("Café: 1, 2; or 3?", "025"), Problem('Say "four"\nplease', "4")]
@@ -21,7 +22,7 @@ CLEAN = 'question,answer\n"Café: 1, 2; or 3?",025\n"Say ""four""\nplease",4\n'
 
 
 def read(path, **settings):
-    return list(read_problems(None, Source(source=str(path), **settings)))
+    return list(read_problems(None, Source(source=str(path), **settings), Exact()))
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,7 @@ def test_what_is_dropped_is_counted_and_the_suite_shares_nothing_with_training(s
         "the same question with different answers": 2,
         "no question": 1,
         "no answer": 1,
-        "an answer that the last_number verifier cannot read": 1,
+        "an answer that is not a number": 1,
     }
     training, suite = ids(store, manifest.arms[0].environments[0]), ids(store, manifest.arms[0].suites[0])
     assert (manifest.data[0].rows_read, len(training), len(suite), training & suite) == (65, 35, 24, set())
