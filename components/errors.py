@@ -15,6 +15,13 @@ class UserError(RlscaleError):
 class ArmStopped(RlscaleError):
     """One arm cannot go on, and trying again would end the same way."""
 
+    def __init__(self, cause: str, advice: str = "A lower lr usually helps, and starts a new arm") -> None:
+        super().__init__(cause, advice)
+        self.cause, self.advice = cause, advice
+
+    def __str__(self) -> str:
+        return self.cause
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from a wrong name to the right ones."""

@@ -1,11 +1,21 @@
 """One arm's climb: train to a checkpoint, evaluate it, and forecast at the end of each tier."""
 
+from contextlib import suppress
+
 from prefect import flow
 
+from rlscale.components.errors import ArmStopped
 from rlscale.components.storage.arms import ArmBusy, LeaseLost
 from rlscale.tasks.publishing import track_arm, track_interruption, tracking_is_due
 from rlscale.tasks.session import session
-from rlscale.tasks.training import ArmRun, evaluate_checkpoint, forecast_from, screen_problems, train_to_checkpoint
+from rlscale.tasks.training import (
+    ArmRun,
+    evaluate_checkpoint,
+    forecast_from,
+    screen_problems,
+    train_to_checkpoint,
+    warm_start,
+)
 
 
 def advance_arm(arm_id: str, name: str) -> int:
@@ -26,6 +36,8 @@ def climb_tiers(arm_id: str, name: str) -> int:
     steps = 0
     try:
         with run.lease() as lease:
+            if run.needs_warm_start():
+                warm_start(arm_id)
             for environment in run.unscreened():
                 screen_problems(arm_id, environment)
             _evaluate_new(run)
@@ -35,6 +47,10 @@ def climb_tiers(arm_id: str, name: str) -> int:
                     _evaluate_new(run)
                 if run.stands_at_end_of(budget):
                     forecast_from(arm_id, tier)
+        if run.history.head().stopped:
+            # The model itself may be why it stopped.
+            with suppress(ArmStopped):
+                _evaluate_new(run)
     except (ArmBusy, LeaseLost) as other_run:
         session().note(f"{name} was left alone: {other_run}.")
         return steps

@@ -6,6 +6,7 @@ from prefect.cache_policies import NO_CACHE
 from rlscale.components.config.schema import Model, Study
 from rlscale.components.models.locking import lock_model
 from rlscale.components.study.changes import register
+from rlscale.components.study.plan import memory_warnings
 from rlscale.components.study.prepare import Pool, prepare_arms, prepare_pools
 from rlscale.tasks.session import session
 
@@ -30,5 +31,5 @@ def build_arms(study: Study, pools: list[Pool]) -> None:
     run.prepared = prepare_arms(run.store, study, pools)
     for note in run.manifest.data:
         run.say(note.sentence())
-    for change in register(run.store, run.manifest):
+    for change in register(run.store, run.manifest) + memory_warnings(run.manifest):
         run.note(change)

@@ -14,9 +14,10 @@ from rlscale.components.storage.lease import hold_lease
 from rlscale.components.study.curves import find_evaluation, missing_evaluations, problem_scores, tier_end
 from rlscale.components.study.forecasts import forecasts_due, store_forecasts
 from rlscale.components.study.screening import find_screening, rows_to_train_on
+from rlscale.components.study.start import find_warm_start
 from rlscale.components.units import count_of, duration
-from rlscale.components.worker.client import WorkerDied
-from rlscale.components.worker.protocol import Evaluate, Progress, Train
+from rlscale.components.worker.node import WorkerDied
+from rlscale.components.worker.protocol import Evaluate, Progress, Train, WarmUp
 from rlscale.tasks.session import session
 
 
@@ -32,14 +33,14 @@ class ArmRun:
     def lease(self) -> Iterator[str]:
         """While it is held, a fault that would only repeat stops the arm for good and ends the block."""
         with hold_lease(self.history) as token:
-            self.history.begin(token, self.arm.model.fingerprint, len(self.arm.environments))
+            self.history.begin(token, self.arm.start_id)
             self.history.prune(token, self.study.checkpoints.keep_states)
             try:
                 yield token
             except ArmStopped as fault:
                 reason = (
                     f"{fault}. Its last good checkpoint, at step {self.history.ledger().steps}, is kept. "
-                    "A lower lr usually helps, and starts a new arm."
+                    f"{fault.advice}."
                 )
                 self.history.stop(token, reason)
                 session().say(f"{self.arm.name} stopped: {reason}")
@@ -66,11 +67,20 @@ class ArmRun:
         end = tier_end(line, self.study.tiers.unit, budget)
         return end is not None and end.steps == line[-1].step and line[-1].evaluated
 
-    def command_fields(self) -> dict[str, Any]:
+    def needs_warm_start(self) -> bool:
+        return bool(self.arm.warm_start) and not find_warm_start(session().store, self.arm)
+
+    def command_fields(self, tier: int | None = None) -> dict[str, Any]:
+        """Evaluations use the hardware of the tier that the head belongs to, so that the worker can stay."""
+        spent = self.history.ledger().spent(self.study.tiers.unit)
+        before = self.history.ledger().steps and spent - self.history.checkpoints()[-1].steps[-1].cost.spent(
+            self.study.tiers.unit
+        )
+        hardware = self.study.hardware.for_tier(tier or 1 + sum(budget <= before for budget in self.study.tiers.ladder))
         return {
             "store": session().store.address,
             "arm": self.arm,
-            "hardware": self.study.hardware,
+            "hardware": hardware,
             "grading": self.study.grading,
         }
 
@@ -97,7 +107,7 @@ def train_to_checkpoint(arm_id: str, lease: str, tier: int, step: int) -> int:
     display.begin(f"Training tier {tier} of {len(tiers.ladder)}")
     run.history.write_off_unsaved(lease)
     command = Train(
-        **run.command_fields(),
+        **run.command_fields(tier),
         lease=lease,
         unit=tiers.unit,
         budget=tiers.ladder[tier - 1],
@@ -107,16 +117,22 @@ def train_to_checkpoint(arm_id: str, lease: str, tier: int, step: int) -> int:
     return run.history.ledger().steps - step
 
 
-def _sample(activity: str, command: Evaluate) -> None:
+def _call(activity: str, command: Evaluate | WarmUp, counted: str = "problem") -> None:
     display, started = session().display, time.monotonic()
 
     def show(progress: Progress) -> None:
         left = duration((time.monotonic() - started) * (progress.total / progress.done - 1))
-        done = f"{progress.done:.0f} of {count_of(int(progress.total), 'problem')}"
+        done = f"{progress.done:.0f} of {count_of(int(progress.total), counted)}"
         display.advance(progress.done, progress.total, f"{done}, {left} left")
 
     display.begin(activity)
     session().call_worker(command, show)
+
+
+@task(name="Warm start", task_run_name="Warm start", **_RETRY_A_CRASH)
+def warm_start(arm_id: str) -> None:
+    run = ArmRun(arm_id)
+    _call(f"Warm start of {run.arm.model_name}", WarmUp(**run.command_fields()), "step")
 
 
 @task(name="Filter problems", task_run_name="Filter {name} by difficulty", **_RETRY_A_CRASH)
@@ -125,7 +141,7 @@ def screen_problems(arm_id: str, name: str) -> None:
     environment = next(each for each in run.arm.environments if each.name == name)
     assert environment.screen
     base = run.history.checkpoints()[0].id
-    _sample(f"Filtering {name}", Evaluate(**run.command_fields(), checkpoint=base, suite=environment.screen))
+    _call(f"Filtering {name}", Evaluate(**run.command_fields(), checkpoint=base, suite=environment.screen))
     kept = len(rows_to_train_on(store, run.arm, environment))
     session().say(f"The filter keeps {kept:,} of {count_of(environment.problems.count, 'problem')} of '{name}'.")
 
@@ -135,7 +151,7 @@ def evaluate_checkpoint(arm_id: str, step: int, checkpoint_id: str, suite_name: 
     """Returns the score."""
     run = ArmRun(arm_id)
     suite = next(suite for suite in run.arm.suites if suite.name == suite_name)
-    _sample(f"Evaluating step {step}", Evaluate(**run.command_fields(), checkpoint=checkpoint_id, suite=suite))
+    _call(f"Evaluating step {step}", Evaluate(**run.command_fields(), checkpoint=checkpoint_id, suite=suite))
     evaluation = find_evaluation(session().store, run.arm, suite, run.history.checkpoint(checkpoint_id))
     assert evaluation
     score = float(problem_scores(evaluation).mean())

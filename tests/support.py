@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -20,7 +21,8 @@ from rlscale.components.study.changes import register
 from rlscale.components.study.curves import missing_evaluations
 from rlscale.components.study.forecasts import store_forecasts
 from rlscale.components.study.prepare import prepare_arms, prepare_pools
-from rlscale.components.worker.protocol import Evaluate, Train
+from rlscale.components.worker.client import Worker
+from rlscale.components.worker.protocol import Evaluate, Train, WarmUp
 from rlscale.components.worker.service import Service
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
@@ -78,27 +80,40 @@ def prepare(store, study):
     return manifest
 
 
-def climb(store, study, *, fresh_worker_each_time=False):
-    """The study's work in this process, without Prefect. Returns the manifest."""
+class InChildProcesses(Worker):
+    def serve(self, command):
+        self.call(command, lambda progress: None)
+
+
+def climb(store, study, *, fresh_worker_each_time=False, service=None):
+    """The study's work without Prefect, by default in this process. Returns the manifest."""
     manifest = prepare(store, study)
-    service = Service(lambda progress: None)
+    with closing(service or Service(lambda progress: None)) as service:
+        _climb(store, study, manifest, service, fresh_worker_each_time)
+    return manifest
+
+
+def _climb(store, study, manifest, service, fresh_worker_each_time):
     for arm in manifest.arms:
         history = ArmHistory(store, arm.id)
         fields = {"store": store.address, "arm": arm, "hardware": study.hardware}
         with hold_lease(history) as lease:
-            history.begin(lease, arm.model.fingerprint, len(arm.environments))
+            history.begin(lease, arm.start_id)
+            if arm.warm_start:
+                service.serve(WarmUp(**fields))
             for screen in filter(None, (environment.screen for environment in arm.environments)):
                 service.serve(Evaluate(**fields, checkpoint=history.checkpoints()[0].id, suite=screen))
-            for budget in study.tiers.ladder:
+            for tier, budget in enumerate(study.tiers.ladder, 1):
+                fields["hardware"] = study.hardware.for_tier(tier)
                 while history.ledger().spent(study.tiers.unit) < budget:
                     if fresh_worker_each_time:
+                        service.close()
                         service = Service(lambda progress: None)
                     ladder = {"unit": study.tiers.unit, "budget": budget, "checkpoints": study.checkpoints}
                     service.serve(Train(**fields, **ladder, lease=lease))
                 for checkpoint, suite in missing_evaluations(store, arm, history.checkpoints()):
                     service.serve(Evaluate(**fields, checkpoint=checkpoint.id, suite=suite))
                 store_forecasts(history, arm)
-    return manifest
 
 
 def last_checkpoint(store, arm_id):

@@ -3,7 +3,8 @@
 from copy import deepcopy
 from typing import Any
 
-from rlscale.components.config.schema import Environment, Model, Recipe, Suite, name_from
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.config.schema import Environment, Model, Suite, name_from
 from rlscale.components.config.yaml_text import parse_yaml
 from rlscale.components.errors import UserError
 
@@ -43,14 +44,15 @@ def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
             node[path[0]] = {}
         elif path[0] in ("models", "environments", "data") and isinstance(node[path[0]], str):
             node[path[0]] = {"source": node[path[0]]}
-        if path[0] in ("models", "environments", "recipes", "suites") and isinstance(node[path[0]], dict):
+        if path[0] in ("models", "environments", "recipes", "suites") and isinstance(node[path[0]], dict | str):
             node[path[0]] = [node[path[0]]]
         _assign(node[path[0]], path[1:], value, key)
 
 
 def _assign_in_list(items: list[Any], path: list[str], value: Any, key: str) -> None:
     """The next part picks an item by name or position; any other word is a key of every item."""
-    items[:] = [{"source": item} if isinstance(item, str) else item for item in items]
+    short = "algorithm" if key.startswith("recipes") else "source"
+    items[:] = [{short: item} if isinstance(item, str) else item for item in items]
     picked = _pick(items, path, key)
     if picked is None:
         for item in items:
@@ -64,7 +66,7 @@ def _assign_in_list(items: list[Any], path: list[str], value: Any, key: str) -> 
 def _pick(items: list[Any], path: list[str], key: str) -> tuple[int, list[str]] | None:
     for index, item in enumerate(items):
         if isinstance(item, dict) and path[0] not in _ITEM_KEYS:
-            name = str(item.get("name") or name_from(str(item.get("source", "")))).split(".")
+            name = str(item.get("name") or item.get("algorithm") or name_from(str(item.get("source", "")))).split(".")
             if len(path) > len(name) and path[: len(name)] == name:
                 return index, path[len(name) :]
     if not path[0].isdecimal():

@@ -3,13 +3,10 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
     field_validator,
@@ -17,36 +14,15 @@ from pydantic import (
 )
 
 from rlscale.components.config.data_presets import usual_grading, with_place
+from rlscale.components.config.fields import Count, Name, NonNegative, OneOrMore, Positive, Settings, Whole
+from rlscale.components.config.hardware import Hardware
+from rlscale.components.config.recipe import Recipe
 
 STUDY_FORMAT = 1
 MAX_TIERS = 100
 
-T = TypeVar("T")
 Unit = Literal["flops", "tokens", "steps", "device_hours"]
 Precision = Literal["float32", "bfloat16"]
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("must be a number, not true or false")
-    return value
-
-
-def _safe_name(name: str) -> str:
-    if not (
-        0 < len(name) <= 60
-        and name.isascii()
-        and name[0].isalnum()
-        and all(character.isalnum() or character in "._-" for character in name)
-    ):
-        raise ValueError(
-            "must be 1 to 60 letters, digits, dots, dashes or underscores, starting with a letter or digit"
-        )
-    return name
 
 
 def _has_question(prompt: str) -> str:
@@ -70,17 +46,7 @@ def _require_unique(what: str, values: Sequence[object]) -> None:
             raise ValueError(f"two {what} are both '{value}'; make each one different")
 
 
-OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
-Name = Annotated[str, AfterValidator(_safe_name)]
 Prompt = Annotated[str, AfterValidator(_has_question)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_not_boolean)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
-
-
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
 class NamedBySource(Settings):
@@ -104,12 +70,21 @@ class Scratch(Settings):
     context: Count = 256
 
 
+class WarmStart(Settings):
+    """Supervised training on the training problems' worked traces, once for all of a model's arms."""
+
+    steps: Count
+    batch: Count = 32
+    lr: Positive = 1e-5
+
+
 class Model(NamedBySource):
     name: Name
     source: str = Field(min_length=1, description="A hub name, a local folder, or 'scratch'.")
     revision: str | None = None
     template: Literal["auto", "chat", "plain"] = "auto"
     scratch: Scratch = Scratch()
+    warm_start: WarmStart | None = None
 
 
 class Columns(Settings):
@@ -160,29 +135,6 @@ class Environment(NamedBySource, Source):
     def _fill_grading(cls, value: Any) -> Any:
         value = {"source": value} if isinstance(value, str) else value
         return {**usual_grading(value, value.get("verifier")), **value} if isinstance(value, dict) else value
-
-
-class Recipe(Settings):
-    name: Name = "grpo"
-    algorithm: Literal["grpo"] = "grpo"
-    lr: Positive = 1e-6
-    warmup_steps: Whole = 0
-    weight_decay: NonNegative = 0.0
-    max_grad_norm: Positive = 1.0
-    prompts_per_step: Count = 8
-    samples_per_prompt: Annotated[Count, Field(ge=2)] = 8
-    max_new_tokens: Count = 256
-    temperature: Positive = 1.0
-    updates_per_batch: Count = 1
-    clip_low: Annotated[Positive, Field(le=1)] = 0.2
-    clip_high: Positive = 0.2
-    kl: NonNegative = 0.04
-
-    @model_validator(mode="after")
-    def _updates_divide_prompts(self) -> Self:
-        if self.prompts_per_step % self.updates_per_batch:
-            raise ValueError("updates_per_batch must divide prompts_per_step; change one of them")
-        return self
 
 
 class Suite(Settings):
@@ -237,13 +189,6 @@ class Checkpoints(Settings):
     per_doubling: Annotated[Positive, Field(ge=0.1, le=100)] = 2.0
     every_minutes: Positive = 30.0
     keep_states: Count = 2
-
-
-class Hardware(Settings):
-    """How the work is cut to fit a device. None of it is part of an arm's identity."""
-
-    micro_batch_tokens: Count = 2048
-    sampling_batch: Count = 128
 
 
 class Grading(Settings):

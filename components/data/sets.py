@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
 
 from rlscale.components.environments.problem import Problem
@@ -90,6 +91,9 @@ class ProblemTable:
 
     def questions(self) -> list[str]:
         return list(self._table["question"].to_pylist())
+
+    def rows_with_traces(self) -> list[int]:
+        return list(pyarrow.compute.indices_nonzero(pyarrow.compute.not_equal(self._table["trace"], "")).to_pylist())
 
     def problems(self) -> list[Problem]:
         return [Problem(*row) for row in zip(*(self._table[name].to_pylist() for name in _FIELDS), strict=True)]

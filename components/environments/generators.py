@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from rlscale.components.config.explain import explain
-from rlscale.components.config.schema import Count, OneOrMore, Settings, Whole
+from rlscale.components.config.fields import Count, OneOrMore, Settings, Whole
 from rlscale.components.environments.problem import Problem
 from rlscale.components.errors import UserError, suggest
 from rlscale.components.hashing import seed_for

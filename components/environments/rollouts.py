@@ -11,10 +11,15 @@ from rlscale.components.environments.grading.pool import GradingPool
 from rlscale.components.environments.problem import Grade, Problem, Response, Verdict
 from rlscale.components.environments.thinking import open_thinking
 from rlscale.components.sampling.interface import Request, Sample, Sampler
+from rlscale.components.sampling.interruption import sample_with_interruption
 from rlscale.components.study.arm import GradedProblems
 from rlscale.components.training.ledger import GroupLengths
+from rlscale.components.training.team import ALONE, Team
 
-_TOKENS_TO_SEE_A_TAG = 10
+_TOKENS_TO_SEE_A_TAG = 16
+
+Interruption = tuple[int, str]
+"""After how many tokens thinking is ended, and with what words."""
 
 
 @dataclass(frozen=True)
@@ -50,34 +55,69 @@ class Roller:
     tokenizer: Any
     pool: GradingPool
     watch: FailureWatch
+    team: Team = ALONE
     seconds: dict[str, float] = field(default_factory=dict)
     """Where the last call's time went. Grading counts only the wait after sampling ended."""
 
-    def roll_out(self, assignments: Sequence[Assignment], max_new_tokens: int, temperature: float) -> list[Group]:
+    def roll_out(
+        self,
+        assignments: Sequence[Assignment],
+        max_new_tokens: int,
+        temperature: float,
+        interruption: Interruption | None = None,
+    ) -> list[Group]:
+        """Each rank does its share, and all get every group."""
+        team = self.team
+        shares = team.gather(
+            self._roll_out(assignments[team.rank :: team.size], max_new_tokens, temperature, interruption)
+        )
+        groups = [shares[index % team.size][index // team.size] for index in range(len(assignments))]
+        for name in dict.fromkeys(assignment.source.verifier for assignment in assignments):
+            self.watch.check(
+                name, [g for group in groups if group.assignment.source.verifier == name for g in group.grades]
+            )
+        return groups
+
+    def _roll_out(
+        self,
+        assignments: Sequence[Assignment],
+        max_new_tokens: int,
+        temperature: float,
+        interruption: Interruption | None,
+    ) -> list[Group]:
         started = time.perf_counter()
         self.pool.forget()
         openings = [self.opening(assignment.request.prompt) for assignment in assignments]
-        pending: dict[tuple[int, int], tuple[str, Future[Grade]]] = {}
+        pending: dict[tuple[int, int], tuple[Sample, str, Future[Grade]]] = {}
 
         def grade(group: int, number: int, sample: Sample) -> None:
             assignment, text = assignments[group], openings[group] + self.decode(sample.text_tokens)
             response = Response(text, sample.finish_reason == "length", tuple(sample.tokens))
             future = self.pool.submit(assignment.source.verifier, problem=assignment.problem, response=response)
-            pending[group, number] = text, future
+            pending[group, number] = sample, text, future
+
+        def ending_for(group: int, tokens: list[int]) -> list[int]:
+            tags = open_thinking(openings[group] + self.decode(tokens))
+            return self.encode(interruption[1] + tags[1]) if tags and interruption else []
 
         requests = [assignment.request for assignment in assignments]
-        sampled = self.sampler.sample(requests, max_new_tokens=max_new_tokens, temperature=temperature, on_sample=grade)
+        settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "on_sample": grade}
+        if interruption and 0 < interruption[0] < max_new_tokens:
+            sample_with_interruption(self.sampler, requests, ending_for, after=interruption[0], **settings)
+        else:
+            self.sampler.sample(requests, **settings)
         finished = time.perf_counter()
         groups = []
-        for index, (assignment, samples) in enumerate(zip(assignments, sampled, strict=True)):
-            texts, futures = zip(*(pending[index, number] for number in range(len(samples))), strict=True)
-            groups.append(Group(assignment, samples, list(texts), [future.result() for future in futures]))
-        for name in dict.fromkeys(assignment.source.verifier for assignment in assignments):
-            self.watch.check(
-                name, [g for group in groups if group.assignment.source.verifier == name for g in group.grades]
+        for index, assignment in enumerate(assignments):
+            samples, texts, futures = zip(
+                *(pending[index, n] for n in range(len(assignment.request.seeds))), strict=True
             )
+            groups.append(Group(assignment, list(samples), list(texts), [future.result() for future in futures]))
         self.seconds = {"sampling": finished - started, "grading": time.perf_counter() - finished}
         return groups
+
+    def encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
 
     def opening(self, prompt: list[int]) -> str:
         """Some chat templates begin the thinking in the prompt, where a verifier would not see it."""

@@ -1,7 +1,7 @@
 """Sampling a suite with one set of weights."""
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,19 +26,26 @@ def evaluate(
     weights_id: str,
     roller: Roller,
     batch_size: int,
+    devices: int,
     on_progress: Callable[[int, int], None],
-) -> Evaluation:
+) -> None:
+    """All of the roller's team sample, and its leader writes."""
     started = time.perf_counter()
-    identity = suite_id(suite, arm.precision)
+    identity = suite_id(suite, arm)
     table = ProblemTable(store, suite.problems)
     correct: list[int] = []
     lengths: list[GroupLengths] = []
     outcomes: Counter[str] = Counter()
 
+    batches = _batches(table, suite, weights_id, max(1, batch_size // suite.samples))
+    sampled = (roller.roll_out(assignments, suite.max_new_tokens, suite.temperature) for assignments in batches)
+    if not roller.team.leads:
+        deque(sampled, maxlen=0)
+        return
+
     def write(folder: Path) -> None:
         with pyarrow.parquet.ParquetWriter(folder / SAMPLES_FILE, SAMPLE_COLUMNS) as writer:
-            for assignments in _batches(table, suite, weights_id, max(1, batch_size // suite.samples)):
-                groups = roller.roll_out(assignments, suite.max_new_tokens, suite.temperature)
+            for groups in sampled:
                 rows = [row for group in groups for row in _rows(group)]
                 writer.write_table(pyarrow.Table.from_pylist(rows, SAMPLE_COLUMNS))
                 correct.extend(group.verdicts.count("correct") for group in groups)
@@ -56,10 +63,11 @@ def evaluate(
         truncated=outcomes["length"],
         timeouts=outcomes["timeout"],
         errors=outcomes["error"],
-        ledger=sampling_cost(arm.model.shape, lengths) + Ledger(device_seconds=time.perf_counter() - started),
+        ledger=sampling_cost(arm.model.shape, lengths)
+        + Ledger(device_seconds=devices * (time.perf_counter() - started)),
         files=files,
     )
-    return store.create(evaluation_key(identity, weights_id), evaluation)
+    store.create(evaluation_key(identity, weights_id), evaluation)
 
 
 def _batches(table: ProblemTable, suite: SuiteProblems, weights_id: str, size: int) -> Iterator[list[Assignment]]:

@@ -35,6 +35,10 @@ def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
         "shape": shape_of(model),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "context": _first_set(text_config, "max_position_embeddings", "max_seq_len"),
+        "layers": text_config.num_hidden_layers,
+        "width": text_config.hidden_size,
+        "vocabulary": text_config.vocab_size,
+        "cache_width": _cache_width(text_config),
         "end_tokens": end_tokens,
         "has_chat_template": bool(tokenizer.chat_template),
     }
@@ -60,6 +64,11 @@ def _attention_width(config: Any) -> int:
     head_size = _first_set(config, "head_dim") or config.hidden_size // heads
     kinds = getattr(config, "layer_types", None) or ["attention"] * config.num_hidden_layers
     return int(heads * head_size * sum("attention" in kind and "linear" not in kind for kind in kinds))
+
+
+def _cache_width(config: Any) -> int:
+    heads = _first_set(config, "num_attention_heads") or 1
+    return 2 * _attention_width(config) * (_first_set(config, "num_key_value_heads") or heads) // heads
 
 
 def _is_encoder(config: Any) -> bool:

@@ -27,6 +27,11 @@ class LockedModel(Record):
     shape: Shape
     parameters: int
     context: int | None
+    layers: int
+    width: int
+    vocabulary: int
+    cache_width: int
+    """Numbers in the KV cache for each token."""
     end_tokens: list[int]
     has_chat_template: bool
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 from rlscale.components.config.schema import Precision
 from rlscale.components.errors import UserError, first_line
@@ -16,7 +16,7 @@ MASK_DRIVEN_MODELS = ("gemma", "gpt_neox", "llama", "mistral", "olmo2", "qwen2",
 
 
 class Policy:
-    def __init__(self, model: Any, precision: Precision = "float32") -> None:
+    def __init__(self, model: Any, precision: Precision = "float32", *, fp32_head: bool = False) -> None:
         # Dropout stays off in training too, or sampler and trainer would be different policies.
         self.model = model.eval()
         self.precision = precision
@@ -26,10 +26,15 @@ class Policy:
         self.cache_name = "cache" if "cache" in self._arguments else "past_key_values"
         config = model.config
         self.mask_driven = config.model_type in MASK_DRIVEN_MODELS and not getattr(config, "sliding_window", None)
+        self.head = model.get_output_embeddings()
+        self._soft_cap = getattr(config.get_text_config(), "final_logit_softcapping", None)
+        self.has_plain_head = self._logits_follow_from_hidden_states()
+        if fp32_head:
+            self._keep_head_in_float32()
 
     @classmethod
-    def load(cls, folder: Path, precision: Precision, device: torch.device) -> Self:
-        """Weights are always float32; bfloat16 is applied to the arithmetic alone."""
+    def load(cls, folder: Path, precision: Precision, *, fp32_head: bool = False) -> Self:
+        """Onto the CPU. Weights are always float32; bfloat16 is applied to the arithmetic alone."""
         try:
             model, loading = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -45,12 +50,13 @@ class Policy:
             )
         for parameter in model.parameters():
             # A copy, since tensors mapped from a file are unaligned, and alignment changes rounding.
-            parameter.data = parameter.data.to(device, copy=True)
-        return cls(model.to(device), precision)
+            parameter.data = parameter.data.clone()
+        return cls(model, precision, fp32_head=fp32_head)
 
-    def save(self, folder: Path, end_tokens: list[int]) -> None:
-        self.model.generation_config = GenerationConfig(eos_token_id=end_tokens or None)
-        self.model.save_pretrained(folder)
+    def to(self, device: torch.device) -> Self:
+        self.model.to(device)
+        self.device = device
+        return self
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
@@ -58,6 +64,23 @@ class Policy:
     def forward(self, tokens: torch.Tensor, **options: Any) -> Any:
         """Options that this architecture does not take are left out."""
         return self.model(tokens, **{name: value for name, value in options.items() if name in self._arguments})
+
+    def hidden_states(self, tokens: torch.Tensor, **options: Any) -> torch.Tensor:
+        """What the output head would have been given. No logits are computed."""
+        captured = []
+
+        def capture(_: Any, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+            captured.append(inputs[0])
+            return (inputs[0][:, :0],)
+
+        with self.head.register_forward_pre_hook(capture):
+            self.forward(tokens, **options)
+        return captured[0]
+
+    def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        """Right only if `has_plain_head`."""
+        logits: torch.Tensor = self.head(hidden_states)
+        return torch.tanh(logits / self._soft_cap) * self._soft_cap if self._soft_cap else logits
 
     def tensor(self, values: Any) -> torch.Tensor:
         return torch.as_tensor(values, device=self.device)
@@ -70,6 +93,23 @@ class Policy:
         lengths = self.tensor([len(sequence) for sequence in sequences])
         mask = (torch.arange(width, device=self.device) < lengths[:, None]).long()
         return self.tensor(rows), mask.flip(1) if left else mask
+
+    @torch.no_grad()
+    def _logits_follow_from_hidden_states(self) -> bool:
+        """Some architectures scale or mask their logits after the head."""
+        seen: list[torch.Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            expected = self.forward(self.tensor([[5, 6]]), use_cache=False).logits
+        return len(seen) == 1 and torch.equal(self.logits(seen[0]), expected)
+
+    def _keep_head_in_float32(self) -> None:
+        plain = self.head.forward
+
+        def forward(hidden_states: torch.Tensor) -> Any:
+            with torch.autocast(hidden_states.device.type, enabled=False):
+                return plain(hidden_states.float())
+
+        self.head.forward = forward
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

@@ -19,9 +19,11 @@ _LOG_DAYS = 30
 
 
 class Child:
-    """`python -m module`, with its output in a log file instead of the terminal."""
+    """`python -m module`, or with the module `--command` any program. Its output goes to a log file."""
 
-    def __init__(self, name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str | None]) -> None:
+        """A variable that is None is removed."""
+        variables = {**os.environ, "PYTHONSAFEPATH": "1", **environment}
         self.name = name
         logs = home_folder("logs")
         for old in logs.glob("*.log"):
@@ -35,7 +37,7 @@ class Child:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 # The safe path keeps files in the user's folder from shadowing libraries.
-                env={**os.environ, "PYTHONSAFEPATH": "1", **environment},
+                env={key: value for key, value in variables.items() if value is not None},
                 # Ctrl-C then reaches only the parent, which ends its children in order.
                 start_new_session=True,
             )

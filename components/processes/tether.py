@@ -1,10 +1,12 @@
-"""Runs a Python module, and ends it with all its descendants when standard input closes.
+"""Runs a Python module or a command, and ends it with all its descendants when standard input closes.
 
 The parent holds the other end of that pipe, and the kernel closes it however the parent dies.
 """
 
 import os
 import runpy
+import signal
+import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -30,4 +32,10 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_when_closed, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.argv = sys.argv[1:]
+    if sys.argv[0] == "--command":
+        try:
+            subprocess.run(sys.argv[1:], check=False)
+        finally:
+            # Its orphans are no longer descendants, but they are still in this group.
+            os.killpg(0, signal.SIGKILL)
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -17,9 +17,11 @@ class Sample:
     tokens: list[int]
     """The end token is included, so that stopping is trained too."""
     logprobs: list[float]
-    """After temperature."""
+    """After temperature. Forced tokens have none."""
     finish_reason: Literal["stop", "length"]
     weights_version: int
+    forced: tuple[int, int] = (0, 0)
+    """The span of tokens that were put in for the model."""
 
     @property
     def text_tokens(self) -> list[int]:

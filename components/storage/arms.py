@@ -33,14 +33,15 @@ class Checkpoint(Record):
     parent: str | None
     time: float
     ledger: Ledger
-    problems_drawn: list[int]
+    seconds: float = 0.0
+    """How long training waited for it to be written."""
     steps: list[StepRecord]
     """The steps since the parent."""
     evaluated: bool
     """On the grid or at a tier's end. The others exist only to resume from."""
     weights_id: str
     weights: Files | None
-    """None for the base model."""
+    """None at step 0, which is the base model or its warm start."""
     optimizer: Files | None
 
     @property
@@ -125,7 +126,7 @@ class ArmHistory:
     def stop(self, token: str, reason: str) -> None:
         self._set(token, stopped=reason)
 
-    def begin(self, token: str, base_weights_id: str, environments: int) -> None:
+    def begin(self, token: str, base_weights_id: str) -> None:
         """Give a new arm its first checkpoint, the base model."""
         if self.head().checkpoint is None:
             base = Checkpoint(
@@ -133,7 +134,6 @@ class ArmHistory:
                 parent=None,
                 time=time.time(),
                 ledger=Ledger(),
-                problems_drawn=[0] * environments,
                 steps=[],
                 evaluated=True,
                 weights_id=base_weights_id,

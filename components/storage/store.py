@@ -21,8 +21,12 @@ STORE_FORMAT = 1
 
 class DamagedStore(RlscaleError):
     def __init__(self, address: str, fault: str) -> None:
-        super().__init__(
-            f"{address} {fault}. Restore it from a backup, or run the study under a new name to start afresh."
+        super().__init__(address, fault)
+        self.address, self.fault = address, fault
+
+    def __str__(self) -> str:
+        return (
+            f"{self.address} {self.fault}. Restore it from a backup, or run the study under a new name to start afresh."
         )
 
 
@@ -84,13 +88,26 @@ class Store:
 
     def put_files(self, prefix: str, write: Callable[[Path], object]) -> Files:
         """Store what `write` puts in a folder, under a name that no other writer can have."""
-        prefix = f"{prefix}-{uuid4().hex[:8]}"
-        with self.staging() as folder:
+        return self.put_staged(f"{prefix}-{uuid4().hex[:8]}", self.stage(write))
+
+    def stage(self, write: Callable[[Path], object]) -> Path:
+        folder = self.backend.staging_folder()
+        try:
             write(folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return folder
+
+    def put_staged(self, prefix: str, folder: Path) -> Files:
+        """The folder is used up."""
+        try:
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
             sha256 = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
             for name in sha256:
                 self.backend.move_in(f"{prefix}/{name}", folder / name)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
         return Files(prefix=prefix, sha256=sha256)
 
     def open_files(self, files: Files) -> Path:

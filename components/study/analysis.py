@@ -34,6 +34,7 @@ from rlscale.components.study.results import (
     TierResult,
 )
 from rlscale.components.study.screening import find_screening, screened_out
+from rlscale.components.study.start import find_warm_start
 from rlscale.components.training.ledger import Ledger
 
 _OUTLOOK_POINTS = 40
@@ -75,6 +76,7 @@ def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
         _suite_result(suite, points, line, tiers, stored_forecasts(history, arm, suite))
         for suite, points in zip(arm.suites, measured, strict=True)
     )
+    warm = find_warm_start(store, arm)
     finished = main.tiers[-1].reached and not missing_evaluations(store, arm, line)
     evaluation = sum((each.ledger for points in measured for _, each in points), Ledger())
     screenings = (find_screening(store, arm, environment) for environment in arm.environments)
@@ -86,7 +88,9 @@ def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
             "id": arm.id,
             "status": _status(head, finished),
             "reason": None if finished else head.stopped,
-            "ledger": _spending(line[-1].ledger if line else Ledger(), head.lost, evaluation),
+            "ledger": _spending(
+                line[-1].ledger if line else Ledger(), head.lost, evaluation, warm.ledger if warm else Ledger()
+            ),
             "other_suites": others,
         }
     )
@@ -102,7 +106,7 @@ def _status(head: Head, finished: bool) -> str:
     return "paused" if head.checkpoint else "waiting"
 
 
-def _spending(training: Ledger, lost: Ledger, evaluation: Ledger) -> Spending:
+def _spending(training: Ledger, lost: Ledger, evaluation: Ledger, warm_start: Ledger) -> Spending:
     return Spending(
         steps=training.steps,
         flops=training.flops,
@@ -111,6 +115,7 @@ def _spending(training: Ledger, lost: Ledger, evaluation: Ledger) -> Spending:
         device_hours=training.device_hours,
         flops_saved=training.flops_saved,
         flops_lost=lost.flops,
+        warm_start_flops=warm_start.flops,
         evaluation_flops=evaluation.flops,
         evaluation_device_hours=evaluation.device_hours,
     )

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rlscale.components.config.schema import Precision, Recipe
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.config.schema import Precision, WarmStart
 from rlscale.components.data.sets import ProblemSet
 from rlscale.components.hashing import content_id
 from rlscale.components.models.locking import LockedModel
@@ -50,30 +51,49 @@ class Arm(Record):
     recipe: Recipe
     seed: int
     precision: Precision
+    warm_start: WarmStart | None
+    plugins: dict[str, str]
+    """For each part of the recipe that is the user's own, the identity of its source."""
     environments: list[TrainingProblems]
     suites: list[SuiteProblems]
     """The first is the main one."""
 
+    @property
+    def start_id(self) -> str:
+        """Names the weights that RL starts from."""
+        if self.warm_start is None:
+            return self.model.fingerprint
+        data = [
+            [each.problems.fingerprint, share] for each, share in zip(self.environments, self._shares(), strict=True)
+        ]
+        return content_id(
+            [TRAINING_VERSION, self.model.fingerprint, self.warm_start.model_dump(), data, self.precision]
+        )
 
-def arm_identity(
-    model: LockedModel, recipe: Recipe, seed: int, precision: Precision, environments: list[TrainingProblems]
-) -> dict[str, Any]:
-    """All that changes an arm's training, and nothing else.
+    def identity(self) -> dict[str, Any]:
+        """All that changes an arm's training, and nothing else.
 
-    A new recipe field must stay out while it has its neutral value, or every stored arm would start again.
-    """
-    total = sum(environment.weight for environment in environments)
-    return {
-        "training_version": TRAINING_VERSION,
-        "model": model.fingerprint,
-        "end_tokens": model.end_tokens,
-        "environments": [{**each.identity(), "share": round(each.weight / total, 12)} for each in environments],
-        "recipe": recipe.model_dump(exclude={"name"}),
-        "seed": seed,
-        "precision": precision,
-    }
+        Settings at their defaults stay out, so that a new one does not start every stored arm again.
+        """
+        return {
+            "training_version": TRAINING_VERSION,
+            "model": self.start_id,
+            "end_tokens": self.model.end_tokens,
+            "environments": [
+                {**each.identity(), "share": share}
+                for each, share in zip(self.environments, self._shares(), strict=True)
+            ],
+            "recipe": self.recipe.model_dump(exclude={"name", "algorithm"}, exclude_defaults=True) | self.plugins,
+            "seed": self.seed,
+            "precision": self.precision,
+        }
+
+    def _shares(self) -> list[float]:
+        total = sum(environment.weight for environment in self.environments)
+        return [round(environment.weight / total, 12) for environment in self.environments]
 
 
-def suite_id(suite: SuiteProblems, precision: Precision) -> str:
+def suite_id(suite: SuiteProblems, arm: Arm) -> str:
+    precision = arm.precision + ", float32 head" * (arm.recipe.fp32_head and arm.precision != "float32")
     sampling = [suite.samples, suite.temperature, suite.max_new_tokens, precision]
     return content_id([EVALUATION_VERSION, suite.identity(), sampling])

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm, arm_identity
+from rlscale.components.study.arm import Arm
 from rlscale.components.study.manifest import (
     ArmEntry,
     Manifest,
@@ -43,7 +43,7 @@ def _entry(manifest: Manifest, arm: Arm) -> ArmEntry:
     return ArmEntry(
         time=time.time(),
         name=arm.name,
-        identity=arm_identity(arm.model, arm.recipe, arm.seed, arm.precision, arm.environments),
+        identity=arm.identity(),
         settings={
             "models": model.model_dump(exclude={"name"}),
             "environments": {each.name: each.model_dump(exclude={"name"}) for each in study.environments},

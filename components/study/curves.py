@@ -18,7 +18,7 @@ Measured = tuple[Checkpoint, Evaluation]
 
 
 def find_evaluation(store: Store, arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> Evaluation | None:
-    return store.find(evaluation_key(suite_id(suite, arm.precision), checkpoint.weights_id), Evaluation)
+    return store.find(evaluation_key(suite_id(suite, arm), checkpoint.weights_id), Evaluation)
 
 
 def measurements(store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint]) -> list[Measured]:

@@ -7,8 +7,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from rlscale.components.errors import UserError
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.arms import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm
 from rlscale.components.study.manifest import load_manifest, stored_arms
 
 
@@ -22,7 +23,7 @@ def export_checkpoint(store: Store, destination: Path, arm_name: str | None, ste
     earlier = stored_arms(store).get(arm_name or "")
     arm = (earlier.manifest if earlier else load_manifest(store)).arm(arm_name)
     line = ArmHistory(store, arm.id).checkpoints()
-    kept = {each.step: each.weights for each in line if each.weights and (each.evaluated or each is line[-1])}
+    kept = {each.step: each for each in line if each.weights and (each.evaluated or each is line[-1])}
     if not kept:
         raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
     step = max(kept) if step is None else step
@@ -34,8 +35,20 @@ def export_checkpoint(store: Store, destination: Path, arm_name: str | None, ste
     destination.mkdir(parents=True, exist_ok=True)
     # Copied beside their place first, so that an interrupted export never looks like a whole model.
     with tempfile.TemporaryDirectory(dir=destination, prefix=".partial-") as partial:
-        for files in (arm.model.tokenizer, kept[step]):
-            shutil.copytree(store.open_files(files), partial, dirs_exist_ok=True)
+        shutil.copytree(store.open_files(arm.model.tokenizer), partial, dirs_exist_ok=True)
+        _write_weights(store, arm, kept[step], Path(partial))
         for path in list(Path(partial).iterdir()):
             path.rename(destination / path.name)
     return Export(path=str(destination), arm=arm.name, step=step)
+
+
+def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path) -> None:
+    assert checkpoint.weights
+    if not arm.recipe.lora:
+        shutil.copytree(store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
+        return
+    from rlscale.components.models.weights import merged, save_model, whole_state
+    from rlscale.components.worker.loading import load_policy
+
+    model = load_policy(store, arm, checkpoint).model
+    save_model(model, merged(model, whole_state(model)), folder, arm.model.end_tokens)

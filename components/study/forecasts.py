@@ -69,4 +69,4 @@ def stored_forecasts(history: ArmHistory, arm: Arm, suite: SuiteProblems) -> lis
 
 
 def _key(history: ArmHistory, arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> str:
-    return f"{history.prefix}/forecasts/{checkpoint.id}-{suite_id(suite, arm.precision)}.json"
+    return f"{history.prefix}/forecasts/{checkpoint.id}-{suite_id(suite, arm)}.json"

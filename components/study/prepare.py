@@ -5,7 +5,8 @@ from itertools import product
 from statistics import fmean
 from typing import Any
 
-from rlscale.components.config.schema import Environment, Model, Recipe, Study, Suite
+from rlscale.components.config.recipe import PARTS, Recipe
+from rlscale.components.config.schema import Environment, Model, Study, Suite
 from rlscale.components.data.prompts import Prompting, prompts_for
 from rlscale.components.data.sets import Dropped, ProblemSet, ProblemTable
 from rlscale.components.data.sources import is_generated
@@ -15,9 +16,10 @@ from rlscale.components.environments.verifiers import find_verifier, verifier_id
 from rlscale.components.errors import UserError
 from rlscale.components.hashing import content_id
 from rlscale.components.models.locking import LockedModel, lock_model
-from rlscale.components.plugins import is_plugin
+from rlscale.components.plugins import is_plugin, load_plugin
+from rlscale.components.sampling.choice import uses_vllm, vllm_python
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm, SuiteProblems, TrainingProblems, arm_identity
+from rlscale.components.study.arm import Arm, SuiteProblems, TrainingProblems
 from rlscale.components.study.manifest import DataNote, Manifest
 
 
@@ -40,6 +42,8 @@ class Pool:
 
 def prepare_pools(store: Store, study: Study) -> list[Pool]:
     """The environments' pools, then the suites'."""
+    if uses_vllm(study.hardware) and not study.hardware.vllm.urls and study.hardware.launcher == "local":
+        vllm_python(study.hardware)
     for name in {each.verifier for each in study.environments} | {
         each.verifier for each in study.suites if each.verifier
     }:
@@ -92,6 +96,13 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
     notes: list[DataNote] = []
     for model in study.models:
         locked = lock_model(store, model)
+        if model.warm_start and not any(
+            ProblemTable(store, p.problems).rows_with_traces() for p in pools if p.role == "training"
+        ):
+            raise UserError(
+                f"{model.name} has a warm start, but no training problem has a worked trace. "
+                "Set columns.trace to the column that holds them."
+            )
         prompted = [
             (pool, prompts_for(store, pool.problems, locked, _prompting(model, locked, pool))) for pool in pools
         ]
@@ -174,8 +185,8 @@ def _arm(
             sampling = {"samples": suite.samples, "temperature": suite.temperature, "max_new_tokens": new_tokens}
             suites.append(SuiteProblems.model_validate(graded | sampling | {"chance": pool.chance}))
         _require_fit(pool.name, problems.longest_prompt, new_tokens, locked)
-    return Arm(
-        id=content_id(arm_identity(locked, recipe, seed, study.precision, environments)),
+    arm = Arm(
+        id="",
         name=f"{model.name}/{recipe.name}/seed{seed}",
         model_name=model.name,
         model=locked,
@@ -184,7 +195,10 @@ def _arm(
         precision=study.precision,
         environments=environments,
         suites=suites,
+        warm_start=model.warm_start,
+        plugins={part: load_plugin(name).identity for part in PARTS if is_plugin(name := getattr(recipe, part))},
     )
+    return arm.model_copy(update={"id": content_id(arm.identity())})
 
 
 def _require_fit(name: str, longest_prompt: int, new_tokens: int, model: LockedModel) -> None:

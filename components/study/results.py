@@ -71,6 +71,8 @@ class Spending(BaseModel):
     device_hours: float
     flops_saved: float
     flops_lost: float
+    warm_start_flops: float
+    """Shared by the model's arms, and not on the compute axis."""
     evaluation_flops: float
     evaluation_device_hours: float
 

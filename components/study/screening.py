@@ -10,7 +10,7 @@ from rlscale.components.study.arm import Arm, TrainingProblems, suite_id
 def find_screening(store: Store, arm: Arm, environment: TrainingProblems) -> Evaluation | None:
     if environment.screen is None:
         return None
-    return store.find(evaluation_key(suite_id(environment.screen, arm.precision), arm.model.fingerprint), Evaluation)
+    return store.find(evaluation_key(suite_id(environment.screen, arm), arm.start_id), Evaluation)
 
 
 def screened_out(screening: Evaluation, environment: TrainingProblems) -> list[Dropped]:

@@ -1,13 +1,65 @@
-"""How much better each sample did than its baseline."""
+"""How much better each sample did than its baseline. Rewards and advantages are [group, sample]."""
+
+from collections.abc import Callable, Sequence
 
 import torch
 
+from rlscale.components.config.recipe import Critic
+from rlscale.components.errors import UserError, first_line
+from rlscale.components.plugins import load_plugin
+
 _SPREAD_GUARD = 1e-6
 
+Advantage = Callable[[torch.Tensor], torch.Tensor]
 
-def group_normalised(rewards: torch.Tensor) -> torch.Tensor:
-    """GRPO's advantage, [group, sample] in and out: the reward less its group's mean, over its sample deviation."""
-    centred = rewards - rewards.mean(dim=1, keepdim=True)
-    advantages = centred / (rewards.std(dim=1, keepdim=True) + _SPREAD_GUARD)
+
+def group_mean(rewards: torch.Tensor) -> torch.Tensor:
     # Rounding must not turn a group of equal rewards into a signal.
-    return advantages * (rewards != rewards[:, :1]).any(dim=1, keepdim=True)
+    return (rewards - rewards.mean(dim=1, keepdim=True)) * (rewards != rewards[:, :1]).any(dim=1, keepdim=True)
+
+
+def group_std(rewards: torch.Tensor) -> torch.Tensor:
+    return group_mean(rewards) / (rewards.std(dim=1, keepdim=True) + _SPREAD_GUARD)
+
+
+def batch_std(rewards: torch.Tensor) -> torch.Tensor:
+    """The deviation is that of the centred rewards, as in ScaleRL; TRL's is that of the raw ones."""
+    return group_mean(rewards) / (group_mean(rewards).std() + _SPREAD_GUARD)
+
+
+def leave_one_out(rewards: torch.Tensor) -> torch.Tensor:
+    return group_mean(rewards) * rewards.shape[1] / (rewards.shape[1] - 1)
+
+
+def find_advantage(name: str) -> Advantage:
+    known: dict[str, Advantage] = {each.__name__: each for each in (group_mean, group_std, batch_std, leave_one_out)}
+    if name in known:
+        return known[name]
+    function = load_plugin(name).function
+
+    def checked(rewards: torch.Tensor) -> torch.Tensor:
+        try:
+            return torch.as_tensor(function(rewards.clone()), dtype=rewards.dtype).view(rewards.shape)
+        except Exception as error:
+            raise UserError(
+                f"The advantage {name} failed ({first_line(error)}). It must map rewards [group, sample] to that shape."
+            ) from error
+
+    return checked
+
+
+def generalised_advantages(
+    rewards: Sequence[torch.Tensor], values: Sequence[torch.Tensor], critic: Critic
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """GAE from each episode's [token] rewards and values: advantages, standardised over the batch, and returns."""
+    advantages = []
+    for reward, value in zip(rewards, values, strict=True):
+        surprises = reward + critic.gamma * torch.cat([value[1:], value.new_zeros(1)]) - value
+        later, backwards = 0.0, []
+        for surprise in reversed(surprises.tolist()):
+            backwards.append(later := surprise + critic.gamma * critic.gae_lambda * later)
+        advantages.append(torch.tensor(backwards[::-1]))
+    everything = torch.cat(advantages)
+    mean, spread = everything.mean(), everything.std() if len(everything) > 1 else 0.0
+    returns = [advantage + value for advantage, value in zip(advantages, values, strict=True)]
+    return [(advantage - mean) / (spread + _SPREAD_GUARD) for advantage in advantages], returns

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Self
 
-from rlscale.components.config.schema import Recipe, Unit
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.config.schema import Unit
 from rlscale.components.storage.store import Record
 
 FLOPS_FORMULA = 1
@@ -78,12 +79,22 @@ def sampling_cost(shape: Shape, groups: Sequence[GroupLengths]) -> Ledger:
     )
 
 
-def step_cost(shape: Shape, recipe: Recipe, groups: Sequence[GroupLengths]) -> Ledger:
-    """What the recipe calls for, whatever the trainer skipped or shared."""
+def update_passes(recipe: Recipe) -> int:
+    """In forward passes. LoRA needs no gradient for the frozen weights."""
+    return FORWARD_AND_BACKWARD - bool(recipe.lora)
+
+
+def step_cost(
+    shape: Shape, recipe: Recipe, sampled: Sequence[GroupLengths], trained: Sequence[GroupLengths] | None = None
+) -> Ledger:
+    """What the recipe calls for, whatever the trainer skipped or shared. Filtered groups are only sampled."""
+    groups = sampled if trained is None else trained
     forward = sum(shape.forward(prompt + length) for prompt, lengths in groups for length in lengths)
-    passes = {"update": FORWARD_AND_BACKWARD * forward}
-    if recipe.updates_per_batch > 1:
+    passes = {"update": update_passes(recipe) * recipe.epochs * forward}
+    if recipe.scores_old_policy:
         passes["old_policy"] = forward
     if recipe.kl > 0:
         passes["reference"] = forward
-    return sampling_cost(shape, groups) + Ledger(steps=1, flops_by_pass=passes)
+    if recipe.has_critic:
+        passes["critic"] = (1 + FORWARD_AND_BACKWARD * recipe.epochs) * forward
+    return sampling_cost(shape, sampled) + Ledger(steps=1, flops_by_pass=passes)

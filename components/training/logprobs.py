@@ -1,82 +1,74 @@
-"""Log-probabilities of completions, in micro-batches that fit a token budget."""
+"""Log-probabilities of completions. Logits exist only for scored tokens, and only a chunk at a time."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from rlscale.components.models.policy import Policy, shared_length
+from rlscale.components.training.episodes import Episode, MicroBatch
+from rlscale.components.training.memory import LOGITS_PER_CHUNK
+
+Layout = tuple[torch.Tensor, dict[str, Any], list[int]]
+"""The model's input, its other arguments, and the place in the flattened input that predicts each scored token."""
 
 
-@dataclass(frozen=True)
-class Episode:
-    prompt: list[int]
-    completion: list[int]
+def completion_logprobs(policy: Policy, batch: MicroBatch, temperature: float) -> torch.Tensor:
+    """[token]: the batch's episodes end to end."""
+    targets = policy.tensor([episode.completion[position] for episode in batch.episodes for position in episode.scored])
 
-    @property
-    def inputs(self) -> list[int]:
-        """The last token is predicted but never read."""
-        return self.prompt + self.completion[:-1]
+    def pick(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        scaled = logits.float() if temperature == 1 else logits.float() / temperature
+        return torch.log_softmax(scaled, dim=-1)[rows, tokens]
 
+    def from_states(states: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        with policy.autocast():
+            return pick(policy.logits(states), rows, tokens)
 
-@dataclass(frozen=True)
-class MicroBatch:
-    indices: list[int]
-    packed: bool
-    tokens: int
-    """How many tokens the model runs on."""
-
-
-def micro_batches(policy: Policy, episodes: Sequence[Episode], budget: int) -> list[MicroBatch]:
-    inputs = [episode.inputs for episode in episodes]
-    # A pack needs a dense mask, which repays itself only if several sequences fit.
-    packed = policy.mask_driven and 2 * max(map(len, inputs), default=0) <= budget
-    order = sorted(range(len(inputs)), key=lambda index: inputs[index] if packed else [len(inputs[index])])
-    batches: list[MicroBatch] = []
-    for index in order:
-        length = len(inputs[index])
-        if batches:
-            last = batches[-1]
-            if packed:
-                tokens = last.tokens + length - shared_length(inputs[last.indices[-1]], inputs[index])
-            else:
-                tokens = length * (len(last.indices) + 1)
-            if tokens <= budget:
-                batches[-1] = MicroBatch([*last.indices, index], packed, tokens)
-                continue
-        batches.append(MicroBatch([index], packed, length))
-    return batches
+    if not policy.has_plain_head:
+        tokens, options, predictors = _layout(policy, batch)
+        with policy.autocast():
+            logits = policy.forward(tokens, **options).logits
+        return pick(logits.flatten(0, 1), policy.tensor(predictors), targets)
+    states, rows = completion_states(policy, batch)
+    size = max(1, LOGITS_PER_CHUNK // policy.head.out_features)
+    if len(states) <= size:
+        return from_states(states, rows, targets)
+    logprobs = torch.zeros(len(targets), device=policy.device)
+    for number, chunk in enumerate(states.split(size)):
+        [within] = (rows // size == number).nonzero(as_tuple=True)
+        # Computed again in the backward pass, or every chunk's logits would be kept until then.
+        part = checkpoint(from_states, chunk, rows[within] % size, targets[within], use_reentrant=False)
+        logprobs = logprobs.index_put((within,), part)
+    return logprobs
 
 
-def completion_logprobs(
-    policy: Policy, episodes: Sequence[Episode], batch: MicroBatch, temperature: float
-) -> torch.Tensor:
-    """[token]: the batch's completions end to end, in the order of its indices."""
-    chosen = [episodes[index] for index in batch.indices]
+def completion_states(policy: Policy, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
+    """Hidden states [row, width], and the row that comes before each scored token."""
+    tokens, options, predictors = _layout(policy, batch)
     with policy.autocast():
-        logits, rows = (_packed_logits if batch.packed else _padded_logits)(policy, chosen)
-    targets = policy.tensor([token for episode in chosen for token in episode.completion])
-    scaled = logits.float() if temperature == 1 else logits.float() / temperature
-    return torch.log_softmax(scaled, dim=-1)[rows, targets]
+        states = policy.hidden_states(tokens, **options).flatten(0, 1)
+    needed, rows = policy.tensor(predictors).unique(return_inverse=True)
+    return states[needed], rows
 
 
-def _padded_logits(policy: Policy, episodes: list[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Logits [row, vocabulary], and the row that predicts each completion token."""
+def _layout(policy: Policy, batch: MicroBatch) -> Layout:
+    return (_packed if batch.packed else _padded)(policy, batch.episodes)
+
+
+def _padded(policy: Policy, episodes: list[Episode]) -> Layout:
     tokens, mask = policy.padded([episode.inputs for episode in episodes], left=False)
-    width = tokens.shape[1]
-    needed = width - min(len(episode.prompt) for episode in episodes) + 1
-    logits = policy.forward(tokens, attention_mask=mask, use_cache=False, logits_to_keep=needed).logits
-    kept = logits.shape[1]
-    rows = [
-        number * kept + position - (width - kept)
+    predictors = [
+        number * tokens.shape[1] + len(episode.prompt) - 1 + position
         for number, episode in enumerate(episodes)
-        for position in range(len(episode.prompt) - 1, len(episode.inputs))
+        for position in episode.scored
     ]
-    return logits.flatten(0, 1), policy.tensor(rows)
+    # Padding comes last, where causal attention never sees it. With no mask, the fastest kernels apply.
+    return tokens, {"attention_mask": None if policy.mask_driven else mask, "use_cache": False}, predictors
 
 
-def _packed_logits(policy: Policy, episodes: list[Episode]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The same from one tree of tokens, in which equal beginnings are computed once.
+def _packed(policy: Policy, episodes: list[Episode]) -> Layout:
+    """One tree of tokens, in which equal beginnings are computed once.
 
     Sorted sequences list the tree depth first, so a node's descendants are the nodes up to its `end`.
     """
@@ -93,16 +85,13 @@ def _packed_logits(policy: Policy, episodes: list[Episode]) -> tuple[torch.Tenso
         tokens += inputs[shared:]
         positions += range(shared, len(inputs))
         ends.update(dict.fromkeys(path, len(tokens)))
-        predictors += path[len(episode.prompt) - 1 :]
+        predictors += [path[len(episode.prompt) - 1 + position] for position in episode.scored]
         previous = inputs
     node = torch.arange(len(tokens), device=policy.device)
     visible = (node[None, :] <= node[:, None]) & (node[:, None] < policy.tensor(list(ends.values()))[None, :])
-    scored, rows = policy.tensor(predictors).unique(return_inverse=True)
-    output = policy.forward(
-        policy.tensor([tokens]),
-        attention_mask=torch.where(visible, 0.0, -torch.inf)[None, None],
-        position_ids=policy.tensor([positions]),
-        use_cache=False,
-        logits_to_keep=scored,
-    )
-    return output.logits[0], rows
+    options = {
+        "attention_mask": torch.where(visible, 0.0, -torch.inf)[None, None],
+        "position_ids": policy.tensor([positions]),
+        "use_cache": False,
+    }
+    return policy.tensor([tokens]), options, predictors

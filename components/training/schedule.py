@@ -7,7 +7,8 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rlscale.components.config.schema import Checkpoints, Recipe
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.config.schema import Checkpoints
 from rlscale.components.hashing import seed_for
 
 

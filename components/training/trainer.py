@@ -1,107 +1,93 @@
 """The RL step."""
 
 import time
-from collections.abc import Sequence
-from statistics import fmean
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
 
-import torch
-
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.environments.rollouts import Assignment, Group, Roller
-from rlscale.components.hashing import seed_for
-from rlscale.components.sampling.interface import Request
+from rlscale.components.sampling.engine import Engine
 from rlscale.components.storage.arms import StepRecord
 from rlscale.components.study.arm import Arm
-from rlscale.components.training.advantages import group_normalised
-from rlscale.components.training.ledger import FORWARD_AND_BACKWARD, Ledger, step_cost
-from rlscale.components.training.logprobs import Episode
-from rlscale.components.training.schedule import draw_problems, learning_rate
+from rlscale.components.training.batches import Batch, BatchMaker, OutOfProblems
+from rlscale.components.training.ledger import Ledger, step_cost, update_passes
+from rlscale.components.training.schedule import learning_rate
 from rlscale.components.training.update import Updater
+from rlscale.components.training.utilisation import Stopwatch
 
 
 class Trainer:
-    def __init__(
-        self,
-        arm: Arm,
-        tables: Sequence[ProblemTable],
-        rows: Sequence[Sequence[int]],
-        roller: Roller,
-        updater: Updater,
-        ledger: Ledger,
-        problems_drawn: list[int],
-    ) -> None:
+    """Every rank runs this in step. With a remote engine, only the leader samples."""
+
+    def __init__(self, arm: Arm, maker: BatchMaker, engine: Engine, updater: Updater, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.problems_drawn = problems_drawn
+        self.maker = maker
         self.updater = updater
         self._arm = arm
-        self._tables = tables
-        self._rows = rows
-        self._roller = roller
+        self._engine = engine
+        self._team = updater.policy.network.team
 
     def step(self) -> StepRecord:
-        started = time.perf_counter()
-        recipe, shape = self._arm.recipe, self._arm.model.shape
-        step = self.ledger.steps + 1
-
-        groups = self._roller.roll_out(self._next_assignments(step), recipe.max_new_tokens, recipe.temperature)
-        rewards = torch.tensor([[grade.reward for grade in group.grades] for group in groups])
-        advantages = group_normalised(rewards)
-
-        update_started = time.perf_counter()
-        episodes = [Episode(group.prompt, sample.tokens) for group in groups for sample in group.samples]
-        minibatches = self.updater.minibatches(episodes, advantages.flatten().tolist())
+        recipe, position = self._arm.recipe, self.maker.position
+        watch, step = Stopwatch(self._team.device), self.ledger.steps + 1
         lr = learning_rate(recipe, step)
-        updates = [self.updater.update(minibatch, lr) for minibatch in minibatches]
-        finished = time.perf_counter()
 
-        nominal = step_cost(shape, recipe, [group.lengths for group in groups])
-        executed = sum(part.tokens for minibatch in minibatches for part in minibatch.parts)
-        saved = max(0, nominal.tokens - executed) * 2 * shape.matmul_weights * FORWARD_AND_BACKWARD
-        cost = nominal + Ledger(flops_saved=saved, device_seconds=finished - started)
-        self.ledger += cost
-        seconds = {**self._roller.seconds, "update": finished - update_started}
-        metrics = {
-            "reward": rewards.mean().item(),
-            "silent_groups": (advantages == 0).all(dim=1).float().mean().item(),
-            "lr": lr,
-            **_sample_metrics(groups),
-            **{
-                f"reward/{name}": fmean(
-                    grade.reward for g in groups if g.assignment.source.name == name for grade in g.grades
-                )
-                for name in {g.assignment.source.name for g in groups}
-            },
-            **{name: fmean(update[name] for update in updates) for name in updates[0]},
-            **{f"seconds_{name}": value for name, value in seconds.items()},
-        }
-        return StepRecord(cost=cost, metrics=metrics, time=time.time())
+        # The lag is fixed, not a race: batch n is sampled by the weights of step n - 1 - staleness.
+        while len(position.ahead) < max(recipe.staleness, 1) and not position.dead_end:
+            self._queue(self._start_batch()())
+        if position.dead_end and not position.ahead:
+            raise OutOfProblems(*position.dead_end)
+        batch = position.ahead.pop(0)
+        next_batch = self._start_batch() if recipe.staleness and not position.dead_end else None
+        with watch.timing("update"):
+            metrics = self.updater.learn(batch.rollouts, lr)
+        with watch.timing("idle"):
+            if next_batch:
+                self._queue(next_batch())
+        with watch.timing("sync"):
+            gap = self._engine.sync(step)
 
-    def _next_assignments(self, step: int) -> list[Assignment]:
-        arm = self._arm
-        picks, self.problems_drawn = draw_problems(
-            arm.seed,
-            [len(rows) for rows in self._rows],
-            [environment.weight for environment in arm.environments],
-            self.problems_drawn,
-            arm.recipe.prompts_per_step,
+        metrics |= {"lr": lr} | ({} if gap is None else {"sync_gap": gap})
+        record = self._team.from_leader(lambda: self._record(batch, metrics, watch))
+        self.ledger += record.cost
+        return record
+
+    def _start_batch(self) -> Callable[[], Batch | OutOfProblems]:
+        """Returns a function that waits for it."""
+        made: Future[Batch | OutOfProblems] = Future()
+
+        def make() -> None:
+            try:
+                made.set_result(self.maker.make())
+            except OutOfProblems as dead_end:
+                made.set_result(dead_end)
+            except Exception as error:
+                made.set_exception(error)
+
+        if not self._engine.is_remote:
+            make()
+            made.result()
+            return made.result
+        if self._team.leads:
+            Thread(target=make, daemon=True).start()
+        return lambda: self._team.from_leader(made.result)
+
+    def _queue(self, made: Batch | OutOfProblems) -> None:
+        if isinstance(made, Batch):
+            self.maker.position.ahead.append(made)
+        else:
+            self.maker.position.dead_end = (made.cause, made.advice)
+
+    def _record(self, batch: Batch, metrics: dict[str, float], watch: Stopwatch) -> StepRecord:
+        recipe, shape = self._arm.recipe, self._arm.model.shape
+        trained = [rollout.lengths for rollout in batch.rollouts]
+        nominal_tokens = recipe.epochs * sum(prompt + length for prompt, lengths in trained for length in lengths)
+        per_token = 2 * shape.matmul_weights * update_passes(recipe)
+        run = int(metrics.pop("tokens_run"))
+        cost = step_cost(shape, recipe, batch.sampled, trained) + Ledger(
+            flops_saved=max(0, nominal_tokens - run) * per_token,
+            device_seconds=watch.elapsed() * (self._team.size + self._engine.own_devices),
         )
-        assignments = []
-        for group, (index, position) in enumerate(picks):
-            seeds = [seed_for("train", arm.seed, step, group, n) for n in range(arm.recipe.samples_per_prompt)]
-            table, row = self._tables[index], self._rows[index][position]
-            request = Request(table.prompt(row), seeds)
-            assignments.append(Assignment(table.problem(row), arm.environments[index], request))
-        return assignments
-
-
-def _sample_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group.samples]
-    verdicts = [verdict for group in groups for verdict in group.verdicts]
-    return {
-        "length": fmean(len(sample.tokens) for sample in samples),
-        "truncated": fmean(sample.finish_reason == "length" for sample in samples),
-        # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
-        "entropy": -fmean(logprob for sample in samples for logprob in sample.logprobs),
-        "grader_timeouts": verdicts.count("timeout"),
-        "grader_errors": verdicts.count("error"),
-    }
+        versions = [sample.weights_version for rollout in batch.rollouts for sample in rollout.samples]
+        metrics["staleness"] = self.ledger.steps - min(versions, default=self.ledger.steps)
+        metrics["update_flops_per_second"] = run * per_token / watch.seconds["update"] / self._team.size
+        return StepRecord(cost=cost, metrics=batch.metrics | metrics | watch.metrics(), time=time.time())

@@ -1,107 +1,173 @@
-"""Turning scored episodes into new weights."""
+"""Turning a batch of rewarded episodes into new weights."""
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 
-from rlscale.components.config.schema import Recipe
-from rlscale.components.errors import ArmStopped
-from rlscale.components.models.policy import Policy
-from rlscale.components.training.logprobs import Episode, MicroBatch, completion_logprobs, micro_batches
-from rlscale.components.training.objectives import Tokens, grpo_loss
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.models.weights import State
+from rlscale.components.plugins import is_plugin
+from rlscale.components.training.advantages import find_advantage, generalised_advantages
+from rlscale.components.training.batches import Rollout
+from rlscale.components.training.episodes import Episode, MicroBatch
+from rlscale.components.training.learner import Learner, Loss
+from rlscale.components.training.network import Network
+from rlscale.components.training.objectives import Tokens, find_objective, k3, token_weights, value_errors
 
-_STATE_FILE = "optimizer.safetensors"
+PerToken = list[torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Minibatch:
-    """The episodes of one optimizer update."""
+class Experience:
+    """A batch as it stood before the first update. Each list has an entry for each episode."""
 
     episodes: list[Episode]
-    advantages: list[float]
-    size: int
-    """Counts the episodes left out for having no gradient, too."""
-    parts: list[MicroBatch]
-    old_logprobs: list[torch.Tensor] | None
+    groups: list[int]
+    advantages: PerToken
+    sampler_logprobs: PerToken
+    old_logprobs: PerToken | None
+    """None if the batch has one update, whose old log-probabilities are its current ones."""
+    reference_logprobs: PerToken | None
+    values: PerToken
+    returns: PerToken
 
 
 class Updater:
-    def __init__(self, policy: Policy, reference: Policy | None, recipe: Recipe, token_budget: int) -> None:
-        self._policy = policy
-        self._reference = reference
+    def __init__(self, recipe: Recipe, policy: Network, reference: Network | None, critic: Network | None) -> None:
         self._recipe = recipe
-        self._token_budget = token_budget
-        self._parameters: dict[str, torch.nn.Parameter] = dict(policy.model.named_parameters())
-        self._optimizer = torch.optim.AdamW(
-            self._parameters.values(), lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
-        )
+        self._reference = reference
+        self._objective = find_objective(recipe.objective)
+        self._advantage = None if critic else find_advantage(recipe.advantage)
+        self.policy = Learner(policy, recipe)
+        self.critic = Learner(critic, recipe) if critic else None
 
-    def minibatches(self, episodes: Sequence[Episode], advantages: Sequence[float]) -> list[Minibatch]:
-        size = len(episodes) // self._recipe.updates_per_batch
-        result = []
-        for start in range(0, len(episodes), size):
-            useful = [i for i in range(start, start + size) if advantages[i] != 0 or self._reference]
-            kept = [episodes[i] for i in useful]
-            parts = micro_batches(self._policy, kept, self._token_budget)
-            # The first update is on-policy: its old log-probabilities are its current ones.
-            old = [self._frozen_logprobs(self._policy, kept, part) for part in parts] if start else None
-            result.append(Minibatch(kept, [advantages[i] for i in useful], size, parts, old))
-        return result
+    def learn(self, rollouts: Sequence[Rollout], lr: float) -> dict[str, float]:
+        """`tokens_run` is a total; the other metrics are means over the updates."""
+        if not rollouts:
+            return {"tokens_run": 0}
+        recipe, experience = self._recipe, self.experience(rollouts)
+        splits = np.array_split(np.arange(len(rollouts)), min(recipe.updates_per_batch, len(rollouts)))
+        size = recipe.samples_per_prompt
+        updates = []
+        for groups in splits * recipe.epochs:
+            chosen = list(range(groups[0] * size, (groups[-1] + 1) * size))
+            updates.append(self.policy.update(*self.policy_loss(experience, chosen), lr))
+            if self.critic:
+                critic_lr = lr * (recipe.critic.lr or recipe.lr) / recipe.lr
+                updates[-1]["value_loss"] = self.critic.update(*self.value_loss(experience, chosen), critic_lr)["loss"]
+        names = {name for update in updates for name in update}
+        metrics = {name: fmean(update.get(name, 0.0) for update in updates) for name in sorted(names)}
+        if compared := metrics.pop("tokens_compared", 0):
+            metrics["sampler_gap"] /= compared
+        return metrics | {"tokens_run": sum(update["tokens_run"] for update in updates)}
 
-    def backward(self, batch: Minibatch) -> dict[str, float]:
-        """Leave the minibatch's gradient on the parameters."""
-        self._optimizer.zero_grad()
-        totals = defaultdict(float, loss=0.0, clipped_share=0.0)
-        for number, part in enumerate(batch.parts):
-            logprobs = completion_logprobs(self._policy, batch.episodes, part, self._recipe.temperature)
-            lengths = self._policy.tensor([len(batch.episodes[i].completion) for i in part.indices])
-            tokens = Tokens(
-                logprobs=logprobs,
-                old_logprobs=batch.old_logprobs[number] if batch.old_logprobs else logprobs.detach(),
-                reference_logprobs=(
-                    self._frozen_logprobs(self._reference, batch.episodes, part) if self._reference else None
-                ),
-                advantages=self._policy.tensor([batch.advantages[i] for i in part.indices]).repeat_interleave(lengths),
-                weights=(1 / (lengths * batch.size)).repeat_interleave(lengths),
+    def experience(self, rollouts: Sequence[Rollout]) -> Experience:
+        recipe = self._recipe
+        samples = [(rollout.prompt, sample) for rollout in rollouts for sample in rollout.samples]
+        episodes = [Episode(prompt, sample.tokens, sample.forced) for prompt, sample in samples]
+        sampled = [torch.tensor(sample.logprobs) for _, sample in samples]
+        rewards = torch.tensor([rollout.rewards for rollout in rollouts])
+        if rewards.shape[1] != recipe.samples_per_prompt:
+            raise ValueError(f"a group has {rewards.shape[1]} samples, not {recipe.samples_per_prompt}")
+        reference = self._reference.score_all(episodes, recipe.temperature) if self._reference else None
+        old = sampled if recipe.old_policy == "sampler" else None
+        if recipe.scores_old_policy:
+            # An episode that teaches nothing needs no old log-probabilities either.
+            silent = self._silent(self._advantage(rewards).flatten()) if self._advantage and not reference else set()
+            needed = [index for index in range(len(episodes)) if index not in silent]
+            scores = self.policy.network.score_all([episodes[index] for index in needed], recipe.temperature)
+            found = dict(zip(needed, scores, strict=True))
+            old = [found.get(index, each) for index, each in enumerate(sampled)]
+        penalties = [torch.zeros_like(each) for each in sampled]
+        if reference and old and recipe.kl_in == "reward":
+            penalties = [recipe.kl * (ours - theirs) for ours, theirs in zip(old, reference, strict=True)]
+        values: PerToken = []
+        returns: PerToken = []
+        if self._advantage:
+            totals = self._advantage(rewards - torch.stack([each.sum() for each in penalties]).view_as(rewards))
+            advantages = [total.expand(len(each)) for total, each in zip(totals.flatten(), sampled, strict=True)]
+        else:
+            assert self.critic
+            values = self.critic.network.score_all(episodes, recipe.temperature)
+            by_token = [
+                torch.cat([-p[:-1], reward - p[-1:]]) for reward, p in zip(rewards.flatten(), penalties, strict=True)
+            ]
+            advantages, returns = generalised_advantages(by_token, values, recipe.critic)
+        groups = [number for number, rollout in enumerate(rollouts) for _ in rollout.samples]
+        return Experience(episodes, groups, advantages, sampled, old, reference, values, returns)
+
+    def policy_loss(self, experience: Experience, chosen: list[int]) -> tuple[list[Episode], Loss]:
+        recipe, weights = self._recipe, self._weights(experience, chosen)
+        silent = self._silent(torch.stack([experience.advantages[index].abs().max() for index in chosen]))
+        useful = [index for position, index in enumerate(chosen) if position not in silent]
+
+        def loss_of(logprobs: torch.Tensor, batch: MicroBatch) -> tuple[torch.Tensor, dict[str, float]]:
+            members = _Members([useful[position] for position in batch.indices], batch, logprobs.device)
+            old = members.joined(experience.old_logprobs) if experience.old_logprobs else logprobs.detach()
+            sampled, weight = members.joined(experience.sampler_logprobs), members.repeated(weights)
+            terms, clipped = self._objective(
+                Tokens(logprobs, old, members.joined(experience.advantages), members.episode), recipe
             )
-            loss, metrics = grpo_loss(tokens, self._recipe)
-            loss.backward()
-            for name, value in metrics.items():
-                totals[name] += value
-        for parameter in self._parameters.values():
-            # Adam moves on a zero gradient but skips a missing one, and skipping work must change nothing.
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        return dict(totals)
+            trainers = old if recipe.old_policy == "trainer" else logprobs.detach()
+            metrics = {
+                "clipped_share": (clipped * weight).sum().item(),
+                "sampler_gap": (trainers - sampled).abs().sum().item(),
+                "tokens_compared": len(logprobs),
+            }
+            if recipe.importance_cap:
+                # For each token: over a whole sequence, small gaps would compound past any cap.
+                importance = (old - sampled).exp()
+                terms = terms * importance.clamp(max=recipe.importance_cap)
+                metrics["importance_capped_share"] = ((importance > recipe.importance_cap) * weight).sum().item()
+            if experience.reference_logprobs:
+                divergence = k3(logprobs, members.joined(experience.reference_logprobs))
+                terms = terms - recipe.kl * divergence if recipe.kl_in == "loss" else terms
+                metrics["kl"] = (divergence * weight).sum().item()
+            return -(terms * weight).sum(), metrics
 
-    def update(self, batch: Minibatch, lr: float) -> dict[str, float]:
-        metrics = self.backward(batch)
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), self._recipe.max_grad_norm).item()
-        if not (math.isfinite(metrics["loss"]) and math.isfinite(norm)):
-            raise ArmStopped("the loss or its gradient is not finite")
-        self._optimizer.param_groups[0]["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return {**metrics, "grad_norm": norm}
+        return [experience.episodes[index] for index in useful], loss_of
 
-    def save_state(self, folder: Path) -> None:
-        tensors = {
-            f"{name}/{field}": value.cpu().contiguous()
-            for name, parameter in self._parameters.items()
-            for field, value in self._optimizer.state[parameter].items()
-        }
-        save_file(tensors, folder / _STATE_FILE)
+    def value_loss(self, experience: Experience, chosen: list[int]) -> tuple[list[Episode], Loss]:
+        weights = self._weights(experience, chosen)
 
-    def load_state(self, folder: Path) -> None:
-        for key, value in load_file(folder / _STATE_FILE).items():
-            name, _, field = key.rpartition("/")
-            self._optimizer.state[self._parameters[name]][field] = value.to(self._policy.device, copy=True)
+        def loss_of(values: torch.Tensor, batch: MicroBatch) -> tuple[torch.Tensor, dict[str, float]]:
+            members = _Members([chosen[position] for position in batch.indices], batch, values.device)
+            old, returns = members.joined(experience.values), members.joined(experience.returns)
+            return (value_errors(values, old, returns, self._recipe.critic.clip) * members.repeated(weights)).sum(), {}
 
-    @torch.no_grad()
-    def _frozen_logprobs(self, policy: Policy, episodes: list[Episode], part: MicroBatch) -> torch.Tensor:
-        return completion_logprobs(policy, episodes, part, self._recipe.temperature)
+        return [experience.episodes[index] for index in chosen], loss_of
+
+    def state(self) -> State:
+        """All that resuming needs beside the policy's weights."""
+        state = {f"policy/{name}": each for name, each in self.policy.state(with_weights=False).items()}
+        critic = self.critic.state(with_weights=True) if self.critic else {}
+        return state | {f"critic/{name}": each for name, each in critic.items()}
+
+    def _weights(self, experience: Experience, chosen: list[int]) -> dict[int, float]:
+        lengths = [len(experience.episodes[index].scored) for index in chosen]
+        weights = token_weights(self._recipe, lengths, [experience.groups[index] for index in chosen])
+        return dict(zip(chosen, weights, strict=True))
+
+    def _silent(self, advantages: torch.Tensor) -> set[int]:
+        """The positions that give no gradient, and so can skip their passes."""
+        if (self._reference and self._recipe.kl_in == "loss") or is_plugin(self._recipe.objective):
+            return set()
+        return set((advantages == 0).nonzero().flatten().tolist())
+
+
+class _Members:
+    """Lays what is known of each episode out like one micro-batch's tokens."""
+
+    def __init__(self, indices: list[int], batch: MicroBatch, device: torch.device) -> None:
+        self._indices = indices
+        self._device = device
+        self.episode = torch.repeat_interleave(torch.tensor(batch.lengths)).to(device)
+
+    def joined(self, per_token: PerToken) -> torch.Tensor:
+        return torch.cat([per_token[index] for index in self._indices]).to(self._device)
+
+    def repeated(self, per_episode: dict[int, float]) -> torch.Tensor:
+        return torch.tensor([per_episode[index] for index in self._indices], device=self._device)[self.episode]

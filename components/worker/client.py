@@ -1,112 +1,84 @@
-"""Starting the worker under torchrun, and sending it commands."""
+"""Sending commands to an arm's ranks, wherever they run."""
 
-import secrets
-import socket
-import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import TextIO
+from contextlib import ExitStack
 
-from rlscale.components.errors import ArmStopped, RlscaleError, UserError
-from rlscale.components.processes.child import LOOPBACK, Child
-from rlscale.components.storage.arms import LeaseLost
-from rlscale.components.worker.protocol import Command, Progress, Reply
+from rlscale.components.config.hardware import Hardware
+from rlscale.components.errors import RlscaleError
+from rlscale.components.worker.launchers import launch
+from rlscale.components.worker.node import Node
+from rlscale.components.worker.protocol import KNOWN_ERRORS, Command, Progress, Reply
 
-_KNOWN_ERRORS: dict[str, type[RlscaleError]] = {
-    "ArmStopped": ArmStopped,
-    "DamagedStore": RlscaleError,
-    "LeaseLost": LeaseLost,
-    "RlscaleError": RlscaleError,
-    "UserError": UserError,
-}
-
-
-class WorkerDied(RlscaleError):
-    """The process ended without a reply. A new one can go on from the last checkpoint."""
+_POLL_SECONDS = 0.2
 
 
 class Worker:
-    """Starts on first use, and again after a crash."""
+    """Starts on first use, and again after a crash or for other hardware."""
 
     def __init__(self) -> None:
+        self.cancelled = False
+        """Another thread can set this to end a call."""
         self._resources = ExitStack()
-        self._running: tuple[Child, TextIO] | None = None
+        self._nodes: list[Node] = []
+        self._hardware: Hardware | None = None
 
     def call(self, command: Command, on_progress: Callable[[Progress], None]) -> None:
+        def waiting(reason: str) -> None:
+            self._stop_if_cancelled()
+            on_progress(Progress(done=0, total=1, warning=reason))
+
         try:
-            child, connection = self._running = self._running or self._start()
-            reply = _exchange(child, connection, command, on_progress)
+            if command.hardware != self._hardware:
+                self.close()
+                self._nodes, self._hardware = launch(command.hardware, self._resources, waiting), command.hardware
+            failure = self._exchange(command, on_progress)
         except BaseException:
             # Otherwise a worker still busy with this command would answer the next one.
             self.close()
             raise
-        if reply.error_kind in _KNOWN_ERRORS:
-            raise _KNOWN_ERRORS[reply.error_kind](reply.error)
-        if reply.error_kind:
+        if failure is None:
+            return
+        reply, log = failure
+        known = KNOWN_ERRORS.get(reply.error_kind or "")
+        # The other ranks may be stuck waiting for the one that failed.
+        if known is None or command.hardware.ranks[0] > 1 or command.arm.recipe.staleness:
             self.close()
-            raise RlscaleError(f"The trainer failed: {_diagnose(reply)} Its log is {child.log}.")
+        raise (
+            known(*reply.error) if known else RlscaleError(f"The trainer failed: {_diagnose(reply)} Its log is {log}.")
+        )
 
     def close(self) -> None:
-        self._running = None
-        with suppress(OSError):
-            self._resources.close()
+        self._nodes, self._hardware = [], None
+        self._resources.close()
 
-    def _start(self) -> tuple[Child, TextIO]:
-        secret = secrets.token_hex(16)
-        scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="rlscale-worker-"))
-        with socket.create_server((LOOPBACK, 0)) as listener:
-            child = launch_locally(
-                scratch, {"RLSCALE_WORKER_PORT": str(listener.getsockname()[1]), "RLSCALE_WORKER_SECRET": secret}
-            )
-            self._resources.callback(child.stop)
-            connection = self._resources.enter_context(_accept(listener, child, secret))
-        stream = self._resources.enter_context(connection.makefile("rw", encoding="utf-8"))
-        return child, stream
+    def _exchange(self, command: Command, on_progress: Callable[[Progress], None]) -> tuple[Reply, str] | None:
+        for node in self._nodes:
+            node.send(command.model_dump_json())
+        busy = command.hardware.ranks[0]
+        while busy:
+            self._stop_if_cancelled()
+            for node in self._nodes:
+                for reply in map(Reply.model_validate_json, node.receive(_POLL_SECONDS / len(self._nodes) ** 2)):
+                    if reply.error_kind:
+                        # A rank that is killed makes the others fail too, and its death is the cause.
+                        for other in self._nodes if reply.error_kind not in KNOWN_ERRORS else ():
+                            other.receive(1.0)
+                        return reply, node.log()
+                    if reply.progress:
+                        on_progress(reply.progress)
+                    else:
+                        busy -= 1
+        return None
 
-
-def launch_locally(scratch: str, environment: dict[str, str]) -> Child:
-    # torchrun's usual TCP rendezvous listens on every interface; one through a file listens on none.
-    arguments = [
-        *("--nnodes=1", "--nproc-per-node=1", f"--local-addr={LOOPBACK}", f"--log-dir={scratch}"),
-        *("--rdzv-backend=c10d", f"--rdzv-endpoint={scratch}/rendezvous", "--rdzv-conf=store_type=file"),
-        *("--module", "rlscale.components.worker.main"),
-    ]
-    environment = {**environment, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    return Child("trainer", "torch.distributed.run", arguments, environment)
-
-
-def _accept(listener: socket.socket, child: Child, secret: str) -> socket.socket:
-    listener.settimeout(0.2)
-    expected = f"{secret}\n".encode()
-    while child.alive:
-        with suppress(TimeoutError), ExitStack() as unless_ours:
-            connection = unless_ours.enter_context(listener.accept()[0])
-            connection.settimeout(10)
-            if secrets.compare_digest(connection.recv(len(expected)), expected):
-                connection.settimeout(None)
-                unless_ours.pop_all()
-                return connection
-    raise WorkerDied(f"The trainer did not start. Its log is {child.log}.")
-
-
-def _exchange(child: Child, connection: TextIO, command: Command, on_progress: Callable[[Progress], None]) -> Reply:
-    with suppress(ConnectionError):
-        connection.write(f"{command.model_dump_json()}\n")
-        connection.flush()
-        while (line := connection.readline()).endswith("\n"):
-            reply = Reply.model_validate_json(line)
-            if reply.progress is None:
-                return reply
-            on_progress(reply.progress)
-    raise WorkerDied(
-        "The trainer was killed, most often for lack of memory. Lower hardware.micro_batch_tokens or "
-        f"hardware.sampling_batch and run again. Its log is {child.log}."
-    )
+    def _stop_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise RlscaleError("The run was interrupted.")
 
 
 def _diagnose(reply: Reply) -> str:
-    if "out of memory" in reply.error or "allocate memory" in reply.error:
+    error = " ".join(reply.error)
+    if "out of memory" in error or "allocate memory" in error:
         return "it ran out of memory. Lower hardware.micro_batch_tokens or hardware.sampling_batch and run again."
-    if "No space left" in reply.error:
+    if "No space left" in error or "quota exceeded" in error:
         return "the disk is full. Free some space and run again."
-    return f"{reply.error_kind}: {reply.error.strip().partition(chr(10))[0][:300]}."
+    return f"{reply.error_kind}: {error.strip().partition(chr(10))[0][:300]}."

@@ -24,20 +24,23 @@ def main() -> None:
     threading.Thread(target=_read_commands, args=(connection.makefile(encoding="utf-8"), commands), daemon=True).start()
 
     # Imported only now, so that the watch above covers these slow seconds too.
+    from rlscale.components.training.team import Team
     from rlscale.components.worker.protocol import COMMANDS, Reply
     from rlscale.components.worker.service import Service
 
     def send(reply: Reply) -> None:
         connection.sendall(f"{reply.model_dump_json()}\n".encode())
 
-    service = Service(lambda progress: send(Reply(progress=progress)))
+    service = Service(
+        lambda progress: send(Reply(progress=progress)), Team.join(os.environ["RLSCALE_WORKER_RENDEZVOUS"])
+    )
     while True:
         try:
             service.serve(COMMANDS.validate_json(commands.get()))
             send(Reply())
         except Exception as error:
             traceback.print_exc()
-            send(Reply(error_kind=type(error).__name__, error=str(error)))
+            send(Reply.of_error(error))
 
 
 if __name__ == "__main__":

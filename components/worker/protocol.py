@@ -1,11 +1,19 @@
 """Commands to the worker and its replies: one JSON object a line, over a private socket."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from rlscale.components.config.schema import Checkpoints, Grading, Hardware, Unit
+from rlscale.components.config.hardware import Hardware
+from rlscale.components.config.schema import Checkpoints, Grading, Unit
+from rlscale.components.errors import ArmStopped, RlscaleError, UserError
+from rlscale.components.storage.arms import LeaseLost
+from rlscale.components.storage.store import DamagedStore
 from rlscale.components.study.arm import Arm, SuiteProblems
+
+KNOWN_ERRORS: dict[str, type[RlscaleError]] = {
+    kind.__name__: kind for kind in (ArmStopped, DamagedStore, LeaseLost, UserError, RlscaleError)
+}
 
 
 class _Command(BaseModel):
@@ -23,6 +31,8 @@ class Train(_Command):
     unit: Unit
     budget: float
     checkpoints: Checkpoints
+    pause_after: float | None = None
+    """Device-hours after which to save and return, wherever the arm then is."""
 
 
 class Evaluate(_Command):
@@ -31,7 +41,17 @@ class Evaluate(_Command):
     suite: SuiteProblems
 
 
-Command = Train | Evaluate
+class WarmUp(_Command):
+    kind: Literal["warm_up"] = "warm_up"
+
+
+class Inspect(_Command):
+    """Report the ranks' devices, and try a collective."""
+
+    kind: Literal["inspect"] = "inspect"
+
+
+Command = Train | Evaluate | WarmUp | Inspect
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
 
 
@@ -43,6 +63,7 @@ class Progress(BaseModel):
     reward: float | None = None
     seconds_left: float | None = None
     warning: str | None = None
+    facts: dict[str, Any] = {}
 
 
 class Reply(BaseModel):
@@ -50,4 +71,10 @@ class Reply(BaseModel):
 
     progress: Progress | None = None
     error_kind: str | None = None
-    error: str = ""
+    error: list[str] = []
+    """The exception's arguments."""
+
+    @classmethod
+    def of_error(cls, error: Exception) -> "Reply":
+        known = next((name for name, kind in KNOWN_ERRORS.items() if isinstance(error, kind)), None)
+        return cls(error_kind=known or type(error).__name__, error=list(map(str, error.args if known else [error])))

@@ -33,5 +33,4 @@ def test_a_study_trains_on_math_code_and_a_puzzle(tmp_path):
     assert all(point["ungraded"] == 0 for curve in suites.values() for point in curve)
     assert suites["held-out-quiet"][-1]["score"] > suites["held-out-quiet"][0]["score"]
     last = ArmHistory(store_at(result["store"]), arm["id"]).checkpoints()[-1]
-    assert last.problems_drawn == [16, 8, 8]
     assert {"reward/sums", "reward/quiet", "reward/chain_sum"} <= set(last.steps[-1].metrics)

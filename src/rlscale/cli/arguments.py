@@ -46,6 +46,10 @@ def build_parser() -> argparse.ArgumentParser:
     _add_study(command("studies:status", "Show a study's results so far, or all stored studies."), optional=True)
     _add_study(command("studies:report", "Rebuild a study's HTML report from the store."))
 
+    _add_study(
+        command("studies:doctor", "Try this machine, or a study's hardware settings, on a tiny model."), optional=True
+    )
+
     export = command("studies:export", "Write a checkpoint that from_pretrained loads.")
     _add_study(export)
     export.add_argument("destination", metavar="FOLDER", help="a new or empty folder")

@@ -45,12 +45,21 @@ def plan(arguments: Namespace, out: Output) -> None:
 def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
     out.line(f"\n{arm.name} ({arm.parameters:,} parameters, {count_of(arm.steps_done, 'step')} done)", "bold")
     out.table(
-        [f"Tier ({unit})", "Steps", "FLOPs", "State"],
+        [f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"],
         [
-            [compact(tier.budget), _figure(tier.steps), _figure(tier.flops), "done" if tier.reached else "to do"]
+            [
+                compact(tier.budget),
+                _figure(tier.steps),
+                _figure(tier.flops),
+                str(tier.ranks),
+                byte_size(tier.memory_bytes),
+                "done" if tier.reached else "to do",
+            ]
             for tier in arm.tiers
         ],
     )
+    if arm.warm_start_flops_left:
+        out.line(f"First, {compact(arm.warm_start_flops_left)} FLOPs for the warm start, which the model's arms share.")
     if arm.checkpoints and arm.checkpoint_bytes is not None:
         time = f" (about {duration(arm.device_hours_left * 3600)})" if arm.device_hours_left else ""
         out.line(
@@ -126,6 +135,17 @@ def report(arguments: Namespace, out: Output) -> None:
     path = api.report(arguments.study, arguments.overrides)
     out.data({"report": str(path)})
     out.line(f"Report: {path}")
+
+
+def doctor(arguments: Namespace, out: Output) -> int:
+    quiet_libraries()
+    from rlscale.components.study.doctor import examine
+
+    marks = {True: "ok", False: "FAILED", None: "skipped"}
+    study = api.load_study(arguments.study or "smoke", arguments.overrides)
+    result = examine(study, lambda check: out.line(f"{marks[check.passed]:8}{check.name}: {check.detail}"))
+    out.data(result.model_dump(mode="json"))
+    return 0 if result.healthy else 1
 
 
 def export(arguments: Namespace, out: Output) -> None:

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from rlscale import UserError
-from rlscale.components.config.schema import Recipe
+from rlscale.components.config.recipe import Recipe
 from rlscale.components.data.sets import ProblemTable
 from rlscale.components.hashing import content_id, seed_for
 from rlscale.components.models.locking import base_folder

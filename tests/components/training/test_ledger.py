@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from rlscale.components.config.schema import Recipe
+from rlscale.components.config.recipe import Recipe
 from rlscale.components.models.describe import shape_of
 from rlscale.components.training.ledger import Shape, step_cost
 from support import tiny_policy

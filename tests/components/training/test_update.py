@@ -4,7 +4,7 @@ import statistics
 import pytest
 import torch
 
-from rlscale.components.config.schema import Recipe
+from rlscale.components.config.recipe import Recipe
 from rlscale.components.errors import ArmStopped
 from rlscale.components.models.policy import MASK_DRIVEN_MODELS
 from rlscale.components.training.advantages import group_normalised

@@ -1,0 +1,73 @@
+"""A policy's weights on disk: whole, or as a LoRA adapter beside its base."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import GenerationConfig
+
+from rlscale.components.config.recipe import Lora
+from rlscale.components.errors import UserError, first_line
+from rlscale.components.hashing import seed_for
+
+ADAPTER_FILE = "adapter.safetensors"
+State = dict[str, torch.Tensor]
+
+
+def add_adapter(model: Any, lora: Lora, seed: int, saved: Path | None = None) -> None:
+    """Afterwards only the adapter trains."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    targets = "all-linear" if lora.targets == ["all-linear"] else lora.targets
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed_for("lora", seed))
+        try:
+            inject_adapter_in_model(LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), model)
+        except ValueError as error:
+            raise UserError(f"LoRA does not fit this model ({first_line(error)}). Change lora.targets.") from error
+    model.eval()
+    if saved:
+        adapter = load_file(saved / ADAPTER_FILE)
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                parameter.data.copy_(adapter[name])
+
+
+def whole_state(model: Any, *, keep: bool = True, trained_only: bool = False) -> State:
+    """Every rank must call this for a sharded model, and only those that `keep` get it. Tied weights stay tied."""
+    gathered: dict[int, torch.Tensor] = {}
+    state = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if trained_only and not tensor.requires_grad:
+            continue
+        if id(tensor) not in gathered:
+            whole = unsharded(tensor.detach())
+            gathered[id(tensor)] = whole.cpu() if keep else torch.empty(0)
+        state[name] = gathered[id(tensor)]
+    return state
+
+
+def unsharded(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole
+
+
+def merged(model: Any, state: State) -> State:
+    """With any adapter folded in, under the plain model's names."""
+    plain = {name.replace(".base_layer.", "."): tensor for name, tensor in state.items() if ".lora_" not in name}
+    for name, module in model.named_modules():
+        if f"{name}.lora_A.default.weight" in state:
+            change = state[f"{name}.lora_B.default.weight"] @ state[f"{name}.lora_A.default.weight"]
+            change = change.T if module.fan_in_fan_out else change
+            plain[f"{name}.weight"] = plain[f"{name}.weight"] + module.scaling["default"] * change
+    return plain
+
+
+def save_adapter(state: State, folder: Path) -> None:
+    save_file(state, folder / ADAPTER_FILE)
+
+
+def save_model(model: Any, state: State, folder: Path, end_tokens: list[int]) -> None:
+    model.generation_config = GenerationConfig(eos_token_id=end_tokens or None)
+    model.save_pretrained(folder, state_dict=dict(state))

@@ -1,0 +1,1 @@
+"""vLLM, spoken to over HTTP so that it can live in another environment."""

@@ -1,0 +1,104 @@
+"""Trying a study's hardware settings with a tiny model, before anything costly depends on them."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+from pydantic import BaseModel
+
+from rlscale.components.config.schema import Study
+from rlscale.components.environments.code.sandbox import require_sandbox
+from rlscale.components.environments.grading.pool import limits_of
+from rlscale.components.errors import RlscaleError
+from rlscale.components.sampling.choice import uses_vllm
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.lease import hold_lease
+from rlscale.components.storage.store import Store, open_store
+from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.worker.client import Worker
+from rlscale.components.worker.protocol import Inspect, Train
+
+_PROBE: dict[str, Any] = {
+    "name": "rlscale-doctor",
+    "models": {"source": "scratch", "scratch": {"width": 128}},
+    "environments": {"source": "generator:largest_digit", "verifier": "last_number", "limit": 200, "held_out": 8},
+    "recipes": {"lr": 1e-3, "reward": "random", "max_new_tokens": 8, "temperature": 0.7},
+    "tiers": {"unit": "steps", "budgets": [1]},
+}
+
+
+class Check(BaseModel):
+    name: str
+    passed: bool | None
+    """None if it did not apply, or is only advice."""
+    detail: str
+
+
+class Diagnosis(BaseModel):
+    healthy: bool
+    seconds: float
+    checks: list[Check]
+
+
+def examine(study: Study, on_check: Callable[[Check], None]) -> Diagnosis:
+    """Of the study, only the hardware, precision, store and grading count. Servers at URLs need its model too."""
+    started, checks = time.monotonic(), []
+    kept = study.model_dump(include={"hardware", "precision", "grading"})
+    kept["hardware"]["ranks"] = [max(study.hardware.ranks)]
+    if study.hardware.vllm.urls:
+        kept["models"] = study.models[0].model_dump(exclude={"warm_start"})
+    probe = Study.model_validate(_PROBE | kept)
+    with tempfile.TemporaryDirectory() as folder, closing(Worker()) as worker:
+        # Other nodes can reach only the study's own store.
+        store = open_store(study.store or folder, f"{probe.name}-{time.time_ns()}")
+        try:
+            for check in _checks(store, probe, worker):
+                checks.append(check)
+                on_check(check)
+        except RlscaleError as error:
+            checks.append(Check(name="one update" if checks else "devices", passed=False, detail=str(error)))
+            on_check(checks[-1])
+        finally:
+            worker.close()
+            store.backend.delete("")
+    checks.append(_sandbox(probe))
+    on_check(checks[-1])
+    return Diagnosis(
+        healthy=all(c.passed is not False for c in checks), seconds=time.monotonic() - started, checks=checks
+    )
+
+
+def _checks(store: Store, study: Study, worker: Worker) -> Iterator[Check]:
+    [arm] = prepare_arms(store, study, prepare_pools(store, study)).arms
+    fields: dict[str, Any] = {"store": store.address, "arm": arm, "hardware": study.hardware}
+    facts: dict[str, Any] = {}
+    worker.call(Inspect(**fields), lambda progress: facts.update(progress.facts))
+    ranks = len(facts["devices"])
+    yield Check(name="devices", passed=True, detail=f"{', '.join(facts['devices'])}; torch {facts['torch']}")
+    summed = facts["sum_of_ranks"] == ranks * (ranks + 1) / 2
+    yield Check(
+        name="collectives",
+        passed=summed if ranks > 1 else None,
+        detail=f"an all-reduce over {ranks} ranks" if ranks > 1 else "one rank needs none; try --set hardware.ranks=2",
+    )
+    history = ArmHistory(store, arm.id)
+    with hold_lease(history) as lease:
+        history.begin(lease, arm.start_id)
+        worker.call(Train(**fields, lease=lease, unit="steps", budget=1, checkpoints=study.checkpoints), lambda _: None)
+    metrics = history.checkpoints()[-1].steps[0].metrics
+    if uses_vllm(study.hardware):
+        yield Check(name="vLLM sync", passed=True, detail=f"log-probabilities agree within {metrics['sync_gap']:.1e}")
+    else:
+        yield Check(name="vLLM sync", passed=None, detail="not in use; the built-in sampler is")
+    detail = f"gradient norm {metrics['grad_norm']:.3g}, sampler within {metrics['sampler_gap']:.1e}, checkpoint stored"
+    yield Check(name="one update", passed=metrics["grad_norm"] > 0, detail=detail)
+
+
+def _sandbox(study: Study) -> Check:
+    try:
+        require_sandbox(limits_of(study.grading))
+    except RlscaleError as error:
+        return Check(name="code sandbox", passed=None, detail=str(error))
+    return Check(name="code sandbox", passed=study.grading.sandbox or None, detail="a test program ran")

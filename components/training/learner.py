@@ -1,0 +1,71 @@
+"""A network with its optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.errors import ArmStopped
+from rlscale.components.models.weights import State, unsharded
+from rlscale.components.training.episodes import Episode, MicroBatch
+from rlscale.components.training.network import Network
+
+Loss = Callable[[torch.Tensor, MicroBatch], tuple[torch.Tensor, dict[str, float]]]
+"""From a micro-batch's scores to its share of the loss and of the metrics."""
+
+
+class Learner:
+    def __init__(self, network: Network, recipe: Recipe) -> None:
+        self.network = network
+        self._recipe = recipe
+        self.parameters = {name: each for name, each in network.root.named_parameters() if each.requires_grad}
+        self._optimizer = torch.optim.AdamW(
+            self.parameters.values(), recipe.lr, eps=recipe.adam_epsilon, weight_decay=recipe.weight_decay, fused=True
+        )
+
+    def backward(self, episodes: Sequence[Episode], loss_of: Loss) -> dict[str, float]:
+        """Leave the gradient of the whole team's loss on the parameters."""
+        team = self.network.team
+        self._optimizer.zero_grad()
+        mine = []
+        for batch in self.network.share_of(episodes):
+            scores = self.network.score(batch, self._recipe.temperature)
+            loss, metrics = loss_of(scores, batch) if batch.indices else (0 * scores.sum(), {})
+            # FSDP averages over ranks, while each rank's loss is already its share of the whole.
+            (loss * team.size).backward()
+            mine.append({**metrics, "loss": loss.item(), "tokens_run": batch.tokens})
+        for parameter in self.parameters.values():
+            # Adam moves on a zero gradient but skips a missing one, and skipping work must change nothing.
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        totals = defaultdict(float, loss=0.0, tokens_run=0.0)
+        for metrics in (each for share in team.gather(mine) for each in share):
+            for name, value in metrics.items():
+                totals[name] += value
+        return dict(totals)
+
+    def update(self, episodes: Sequence[Episode], loss_of: Loss, lr: float) -> dict[str, float]:
+        metrics = self.backward(episodes, loss_of)
+        parameters = list(self.parameters.values())
+        norm = unsharded(torch.nn.utils.clip_grad_norm_(parameters, self._recipe.max_grad_norm)).item()
+        if not (math.isfinite(metrics["loss"]) and math.isfinite(norm)):
+            raise ArmStopped("the loss or its gradient is not finite")
+        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return {**metrics, "grad_norm": norm}
+
+    def state(self, *, with_weights: bool) -> State:
+        """The live tensors: saving reads them, and loading writes into them."""
+        state = {}
+        for name, parameter in self.parameters.items():
+            moments = self._optimizer.state[parameter]
+            if not moments:
+                moments["step"] = torch.zeros((), device=parameter.device)
+                moments |= {kind: torch.zeros_like(parameter) for kind in ("exp_avg", "exp_avg_sq")}
+            state |= {f"{name}/{kind}": each.view(1) if kind == "step" else each for kind, each in moments.items()}
+            if with_weights:
+                state[f"{name}/weight"] = parameter.detach()
+        return state

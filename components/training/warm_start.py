@@ -1,0 +1,70 @@
+"""Supervised training on worked traces."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rlscale.components.config.recipe import Recipe
+from rlscale.components.data.sets import ProblemTable
+from rlscale.components.errors import ArmStopped, UserError
+from rlscale.components.storage.store import Store
+from rlscale.components.study.arm import Arm
+from rlscale.components.training.episodes import Episode
+from rlscale.components.training.learner import Learner
+from rlscale.components.training.ledger import FORWARD_AND_BACKWARD, Ledger
+from rlscale.components.training.network import Network
+from rlscale.components.training.schedule import draw_problems
+
+_WARM_UP_SHARE = 0.05
+_DECAY_SHARE = 0.3
+
+
+def train_on_traces(
+    store: Store, arm: Arm, network: Network, tokenizer: Any, on_step: Callable[[int, float], None]
+) -> Ledger:
+    settings, started = arm.warm_start, time.perf_counter()
+    assert settings
+    learner = Learner(network, Recipe(lr=settings.lr))
+    tables = [ProblemTable(store, environment.problems) for environment in arm.environments]
+    sources = [
+        (table, rows, environment.weight)
+        for table, environment in zip(tables, arm.environments, strict=True)
+        if (rows := table.rows_with_traces())
+    ]
+    sizes, weights = [len(rows) for _, rows, _ in sources], [weight for *_, weight in sources]
+    end = [tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else arm.model.end_tokens[:1]
+    drawn, ledger = [0] * len(sources), Ledger()
+    for step in range(1, settings.steps + 1):
+        picks, drawn = draw_problems(-1, sizes, weights, drawn, settings.batch)
+        rows = [(sources[index][0], sources[index][1][place]) for index, place in picks]
+        traces = tokenizer([table.problem(row).trace for table, row in rows], add_special_tokens=False)["input_ids"]
+        episodes = [
+            Episode(prompt := table.prompt(row), (trace + end)[: (arm.model.context or 10**9) - len(prompt)])
+            for (table, row), trace in zip(rows, traces, strict=True)
+        ]
+        share = step / settings.steps
+        lr = settings.lr * min(1.0, share / _WARM_UP_SHARE, (1 - share) / _DECAY_SHARE + 0.02)
+        on_step(step, _learn(learner, episodes, lr))
+        forward = sum(arm.model.shape.forward(len(each.prompt) + len(each.completion)) for each in episodes)
+        ledger += Ledger(
+            steps=1,
+            samples=len(episodes),
+            prompt_tokens=sum(len(episode.prompt) for episode in episodes),
+            completion_tokens=sum(len(episode.completion) for episode in episodes),
+            flops_by_pass={"warm_start": FORWARD_AND_BACKWARD * forward},
+        )
+    return ledger + Ledger(device_seconds=(time.perf_counter() - started) * network.team.size)
+
+
+def _learn(learner: Learner, episodes: list[Episode], lr: float) -> float:
+    tokens = sum(len(episode.completion) for episode in episodes)
+
+    def loss_of(logprobs: torch.Tensor, _: object) -> tuple[torch.Tensor, dict[str, float]]:
+        return -logprobs.sum() / tokens, {}
+
+    try:
+        return learner.update(episodes, loss_of, lr)["loss"]
+    except ArmStopped as error:
+        raise UserError(f"In the warm start, {error}. Lower warm_start.lr.") from error

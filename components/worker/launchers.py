@@ -1,0 +1,45 @@
+"""Where an arm's processes run. A launcher starts the nodes, and leaves their clean-up on the stack."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from rlscale.components.config.hardware import Hardware
+from rlscale.components.processes.child import LOOPBACK
+from rlscale.components.processes.devices import claim_gpus
+from rlscale.components.worker.node import LocalNode, Node, NodeSpec
+
+Waiting = Callable[[str], None]
+
+
+def launch(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+    if hardware.launcher == "ray":
+        from rlscale.components.worker.on_ray import launch_on_ray
+
+        return launch_on_ray(hardware, resources, waiting)
+    return _launch_locally(hardware, resources, waiting)
+
+
+def _launch_locally(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+    ranks = hardware.ranks[0] // hardware.nodes
+    while (gpus := claim_gpus(hardware.ranks[0] + hardware.vllm.gpus, resources)) is None:
+        waiting("Waiting for GPUs that another arm holds.")
+        time.sleep(1)
+    scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="rlscale-rendezvous-"))
+    # torchrun's usual TCP rendezvous listens on every interface; one through a file listens on none.
+    arguments = [f"--nnodes={hardware.nodes}", f"--local-addr={LOOPBACK}", "--rdzv-id=rlscale", "--rdzv-backend=c10d"]
+    arguments += [f"--rdzv-endpoint={scratch}/agents", "--rdzv-conf=store_type=file"]
+    nodes: list[Node] = []
+    for index in range(hardware.nodes):
+        environment = {
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(
+            gpus[index * ranks : (index + 1) * ranks] + gpus[hardware.ranks[0] :]
+        )
+        nodes.append(LocalNode(NodeSpec(ranks, arguments, f"file://{scratch}/ranks", environment)))
+        resources.callback(nodes[-1].stop)
+    return nodes
