@@ -51,6 +51,7 @@ ARCHITECTURES = {
     "gpt2": {"num_attention_heads": 4},
     "bloom": {"num_attention_heads": 4},
     "mixtral": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "cohere": _GROUPED,
     "mamba": {"state_size": 4},
 }
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import rlscale
@@ -12,7 +14,7 @@ def outcome(store, study, **options):
     checkpoint = last_checkpoint(store, climb(store, study, **options).arms[0].id)
     return (
         checkpoint.weights_id,
-        checkpoint.optimizer.sha256,
+        checkpoint.optimizer.sha256["state.safetensors"],
         checkpoint.ledger.model_dump(exclude={"device_seconds"}),
     )
 
@@ -26,7 +28,15 @@ def test_reward_rises(store):
     assert arm.gain.low > 0.15 and arm.answer.startswith("The score rose")
 
 
-@pytest.mark.parametrize("extra", [[], ["recipes.kl=0.1", "recipes.updates_per_batch=2", "precision=bfloat16"]])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        [],
+        ["recipes.kl=0.1", "recipes.updates_per_batch=2", "precision=bfloat16"],
+        ["recipes.algorithm=ppo", "recipes.lora={rank: 2}"],
+        ["recipes.algorithm=scalerl", "recipes.staleness=3", "recipes.retire_at=0.1"],
+    ],
+)
 def test_resuming_at_every_step_of_two_epochs_equals_one_long_run(tmp_path, extra):
     # Sixteen training problems, four a step.
     settings = ["environments.limit=40", "recipes.warmup_steps=3", "recipes.weight_decay=0.1", *extra]
@@ -44,7 +54,7 @@ def test_a_tier_ends_at_the_first_step_that_reaches_it(store, unit, budget):
 
 def test_pruning_keeps_two_states_and_the_weights_of_evaluated_checkpoints(store):
     arm = climb(store, small_study("tiers.budgets=[8]", "checkpoints.every_minutes=1e-9")).arms[0]
-    kept = [name.rpartition("-")[0] for name in store.backend.children(f"arms/{arm.id}/files")]
+    kept = [re.sub(r"-\w{8}-", "-", name) for name in store.backend.children(f"arms/{arm.id}/files")]
     expected = [(1, "weights"), (2, "weights"), (4, "weights")]
     expected += [(step, kind) for step in (7, 8) for kind in ("optimizer", "weights")]
     assert kept == [f"step{step:07d}-{kind}" for step, kind in expected]

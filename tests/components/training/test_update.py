@@ -1,117 +1,216 @@
-import random
+"""Each paper's loss, written out again one token at a time."""
+
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
 
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.errors import ArmStopped
+from learning import REWARDS, assert_same_gradient, backward, gradient, make_rollouts, make_updater, nudged
+from rlscale.components.config.recipe import Critic, Recipe
+from rlscale.components.errors import ArmStopped, UserError
 from rlscale.components.models.policy import MASK_DRIVEN_MODELS
-from rlscale.components.training.advantages import group_normalised
-from rlscale.components.training.logprobs import Episode, micro_batches
-from rlscale.components.training.update import Updater
+from rlscale.components.training import logprobs
+from rlscale.components.training.advantages import generalised_advantages, group_std
+from rlscale.components.training.episodes import Episode, micro_batches
+from rlscale.components.training.objectives import value_errors
 from support import ARCHITECTURES, naive_logprobs, tiny_policy
 
-# The first two groups have the same prompt; the second and last have equal rewards.
-REWARDS = [[1.0, 0.0, 0.0, 1.0], [1.0] * 4, [0.0, 0.0, 1.0, 0.0], [0.0] * 4]
-PROMPTS = [[5, 6, 7, 8], [5, 6, 7, 8], [5, 6], [9, 6, 7, 8, 3, 2, 4]]
+
+def recipe_for(algorithm="grpo", **changes):
+    return Recipe(**{"algorithm": algorithm, "samples_per_prompt": 4, "max_new_tokens": 9, **changes})
 
 
-def make_episodes():
-    """Unequal lengths, shared beginnings, and token 0 as both padding and the end."""
-    rng = random.Random(0)
-    completions = [[*rng.choices([7, 8], k=rng.randrange(6)), 0] for _ in range(16)]
-    return [Episode(PROMPTS[index // 4], completion) for index, completion in enumerate(completions)]
+def surrogate(ratio, advantage, low, high):
+    return min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage)
 
 
-def naive_grpo(policy, old, reference, recipe, groups):
-    """Equation 3 of DeepSeekMath, one token at a time."""
-    episodes, objectives = make_episodes(), []
-    for group in groups:
-        rewards = REWARDS[group]
-        for episode, reward in zip(episodes[4 * group : 4 * group + 4], rewards, strict=True):
-            advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-6)
-            now, before, base = (
-                naive_logprobs(each, episode.prompt, episode.completion, recipe.temperature).exp()
-                for each in (policy, old, reference)
-            )
-            terms = []
-            for p, p_old, p_base in zip(now, before.detach(), base.detach(), strict=True):
-                clipped = torch.clamp(p / p_old, 1 - recipe.clip_low, 1 + recipe.clip_high)
-                surrogate = min(p / p_old * advantage, clipped * advantage)
-                terms.append(surrogate - recipe.kl * (p_base / p - torch.log(p_base / p) - 1))
-            objectives.append(sum(terms) / len(terms))
-    return -sum(objectives) / len(objectives)
+def naive_loss(recipe, rollouts, policy, old, sampler=None):
+    def probabilities(model):
+        return [[naive_logprobs(model, r.prompt, s.tokens, recipe.temperature) for s in r.samples] for r in rollouts]
+
+    now = probabilities(policy)
+    with torch.no_grad():
+        before, base = probabilities(old), probabilities(tiny_policy(policy.model.config.model_type, seed=1))
+        sampled = probabilities(sampler or old)
+    centred = [[reward - statistics.mean(r.rewards) for reward in r.rewards] for r in rollouts]
+    episodes, tokens = 4 * len(rollouts), sum(len(each) for group in now for each in group)
+    total = 0
+    for g, rollout in enumerate(rollouts):
+        for i in range(4):
+            new, ratios, length = now[g][i], (now[g][i] - before[g][i]).exp(), len(now[g][i])
+            advantage = centred[g][i] / (statistics.stdev(rollout.rewards) + 1e-6)
+            if recipe.algorithm == "grpo":
+                caps = (before[g][i] - sampled[g][i]).exp().clamp(max=recipe.importance_cap or 1)
+                odds = (base[g][i] - new).exp()
+                terms = [cap * surrogate(ratio, advantage, 0.2, 0.2) for cap, ratio in zip(caps, ratios, strict=True)]
+                total += (sum(terms) - recipe.kl * (odds - odds.log() - 1).sum()) / length / episodes
+            elif recipe.algorithm == "dr_grpo":
+                total += sum(surrogate(ratio, centred[g][i], 0.2, 0.2) for ratio in ratios) / (episodes * 9)
+            elif recipe.algorithm == "dapo":
+                total += sum(surrogate(ratio, advantage, 0.2, 0.28) for ratio in ratios) / tokens
+            elif recipe.algorithm == "gspo":
+                total += surrogate(ratios.prod() ** (1 / length), advantage, 3e-4, 4e-4) / episodes
+            elif recipe.algorithm == "rloo":
+                shaped = [r - 0.03 * (before[g][j] - base[g][j]).sum() for j, r in enumerate(rollout.rewards)]
+                total += (shaped[i] - (sum(shaped) - shaped[i]) / 3) * new.sum() / episodes
+            elif recipe.algorithm == "scalerl":
+                advantage = centred[g][i] / (statistics.stdev(sum(centred, [])) + 1e-6)  # noqa: RUF017
+                weights = (new - sampled[g][i]).exp().detach().clamp(max=recipe.ratio_cap)
+                total += (weights * advantage * new).sum() / sum(map(len, now[g])) / len(rollouts)
+    return -total
 
 
-def gradient(policy):
-    return torch.cat([p.grad.flatten() for p in policy.model.parameters() if p.grad is not None])
-
-
-def assert_same(metrics, policy, loss, twin):
+def assert_same(metrics, updater, loss, twin):
     loss.backward()
-    assert metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
-    assert gradient(twin).norm() > 0.01
-    assert (gradient(policy) - gradient(twin)).norm() < 1e-4 * gradient(twin).norm()
-
-
-def minibatches(updater):
-    return updater.minibatches(make_episodes(), group_normalised(torch.tensor(REWARDS)).flatten().tolist())
+    assert metrics["loss"] == pytest.approx(loss.item(), abs=2e-5)
+    assert_same_gradient(updater.policy.network.policy.model, twin.model)
 
 
 @pytest.mark.parametrize("budget", [1, 20, 26, 4096])
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_loss_and_gradient_match_the_naive_version_for_any_split(architecture, budget):
-    recipe = Recipe(kl=0, temperature=0.7)
-    policy, twin = tiny_policy(architecture), tiny_policy(architecture)
-    updater = Updater(policy, None, recipe, budget)
-    [batch] = minibatches(updater)
-    assert len(batch.episodes) == 8
-    assert_same(updater.backward(batch), policy, naive_grpo(twin, twin, twin, recipe, range(4)), twin)
+    recipe, twin = recipe_for(kl=0, temperature=0.6), tiny_policy(architecture)
+    updater, rollouts = make_updater(recipe, architecture, budget), make_rollouts(twin, 0.6)
+    metrics = backward(updater, updater.experience(rollouts))
+    assert metrics["sampler_gap"] / metrics["tokens_compared"] < 1e-4
+    assert_same(metrics, updater, naive_loss(recipe, rollouts, twin, twin), twin)
 
 
-def test_clipping_and_kl_match_the_naive_version_off_policy():
-    recipe = Recipe(kl=0.3, updates_per_batch=2, clip_low=0.1, clip_high=0.25)
-    policy, twin, old, reference = tiny_policy(), tiny_policy(), tiny_policy(), tiny_policy(seed=1)
-    updater = Updater(policy, reference, recipe, 30)
-    first, second = minibatches(updater)
-    updater.update(first, lr=3e-3)
-    twin.model.load_state_dict(policy.model.state_dict())
-    metrics = updater.backward(second)
-    assert metrics["clipped_share"] > 0 and metrics["kl"] > 0
-    assert_same(metrics, policy, naive_grpo(twin, old, reference, recipe, [2, 3]), twin)
+@pytest.mark.parametrize(
+    ("algorithm", "changes"),
+    [
+        *((name, {}) for name in ("grpo", "dr_grpo", "dapo", "gspo", "rloo")),
+        ("grpo", {"importance_cap": 1.1}),
+        ("scalerl", {"ratio_cap": 1.2}),
+    ],
+)
+def test_each_recipe_matches_its_paper_off_policy(algorithm, changes):
+    recipe = recipe_for(algorithm, updates_per_batch=2, **changes)
+    sampler = nudged(tiny_policy(), seed=5) if changes else tiny_policy()
+    updater, rollouts = make_updater(recipe, budget=20), make_rollouts(sampler)
+    experience = updater.experience(rollouts)
+    nudged(updater.policy.network.policy)
+    twin, metrics = nudged(tiny_policy()), backward(updater, experience)
+    assert metrics["clipped_share"] > 0 or algorithm == "rloo"
+    assert_same(metrics, updater, naive_loss(recipe, rollouts, twin, tiny_policy(), sampler), twin)
+
+
+def test_ppo_matches_its_paper():
+    recipe, rollouts = recipe_for("ppo"), make_rollouts()
+    updater, twin, base = make_updater(recipe, budget=20), nudged(tiny_policy()), tiny_policy(seed=1)
+    head = updater.critic.network.root.value_head
+    torch.nn.init.normal_(head.weight, std=0.05)
+    experience = updater.experience(rollouts)
+    nudged(updater.policy.network.policy)
+    ratios, advantages = [], []
+    for rollout in rollouts:
+        for sample, reward in zip(rollout.samples, rollout.rewards, strict=True):
+            old = torch.tensor(sample.logprobs)
+            ratios += (naive_logprobs(twin, rollout.prompt, sample.tokens) - old).exp()
+            states = tiny_policy().model.model(torch.tensor([rollout.prompt + sample.tokens[:-1]]))[0][0]
+            values = [*head(states)[len(rollout.prompt) - 1 :, 0].tolist(), 0]
+            rewards = (-0.05 * (old - naive_logprobs(base, rollout.prompt, sample.tokens))).tolist()
+            rewards[-1] += reward
+            deltas = [each + values[t + 1] - values[t] for t, each in enumerate(rewards)]
+            advantages += [sum(0.95**n * delta for n, delta in enumerate(deltas[t:])) for t in range(len(deltas))]
+    mean, spread = statistics.mean(advantages), statistics.stdev(advantages)
+    terms = [surrogate(ratio, (each - mean) / spread, 0.2, 0.2) for ratio, each in zip(ratios, advantages, strict=True)]
+    assert_same(backward(updater, experience), updater, -sum(terms) / len(terms), twin)
+    value_loss = updater.critic.backward(*updater.value_loss(experience, list(range(16))))["loss"]
+    assert value_loss == pytest.approx(statistics.mean(each**2 for each in advantages) / 2, rel=1e-4)
+
+
+def test_gae_and_the_value_clip_worked_out_by_hand():
+    _, [returns] = generalised_advantages(
+        [torch.tensor([0.0, 1])], [torch.tensor([0.5, 0.25])], Critic(gamma=0.5, gae_lambda=0.5)
+    )
+    assert returns.tolist() == [0.5 + (0.125 - 0.5) + 0.25 * 0.75, 1]
+    assert value_errors(torch.tensor([1.0, -1]), torch.zeros(2), torch.ones(2), 0.5).tolist() == [0.125, 2]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_neox"])
+def test_chunked_logits_and_recomputed_activations_change_nothing(architecture, monkeypatch):
+    recipe, rollouts = recipe_for(kl=0), make_rollouts()
+    plain, lean = make_updater(recipe, architecture), make_updater(recipe, architecture, recompute=True)
+    backward(plain, plain.experience(rollouts))
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 3 * 50)
+    sizes = []
+    lean.policy.network.policy.head.register_forward_hook(lambda _, __, output: sizes.append(output.numel()))
+    backward(lean, lean.experience(rollouts))
+    assert max(sizes) == 3 * 50
+    assert_same_gradient(lean.policy.network.root, plain.policy.network.root, 1e-5)
+
+
+def test_a_head_whose_logits_are_rescaled_takes_the_plain_path():
+    policy = tiny_policy("cohere")
+    assert not policy.has_plain_head and tiny_policy("gemma2").has_plain_head
+
+
+def test_forced_tokens_are_read_but_not_scored():
+    network = make_updater(recipe_for(kl=0)).policy.network
+    [scores] = network.score_all([Episode([5, 6], [7, 8, 9, 3, 0], forced=(1, 3))], 1.0)
+    torch.testing.assert_close(scores, naive_logprobs(network.policy, [5, 6], [7, 8, 9, 3, 0])[[0, 3, 4]].detach())
+
+
+def test_small_sampler_noise_on_long_samples_caps_no_token():
+    updater, rollouts = make_updater(recipe_for(kl=0, importance_cap=2)), make_rollouts(rewards=REWARDS[:1])
+    tokens = [7, 8, 9] * 200
+    exact = naive_logprobs(tiny_policy(), rollouts[0].prompt, tokens)
+    rollouts[0].samples = [
+        replace(each, tokens=tokens, logprobs=(exact - 0.012).tolist()) for each in rollouts[0].samples
+    ]
+    metrics = updater.learn(rollouts, 1e-6)
+    assert (metrics["importance_capped_share"], metrics["sampler_gap"]) == (0, pytest.approx(0.012, abs=1e-4))
 
 
 def test_every_architecture_that_is_packed_is_tested_packed():
+    episodes = [Episode(rollout.prompt, sample.tokens) for rollout in make_rollouts() for sample in rollout.samples]
     for architecture in MASK_DRIVEN_MODELS:
-        [batch] = micro_batches(tiny_policy(architecture), make_episodes(), 4096)
-        assert batch.packed and batch.tokens < sum(len(each.inputs) for each in make_episodes()) / 2
+        [batch] = micro_batches(tiny_policy(architecture), episodes, 4096)
+        assert batch.packed and batch.tokens < sum(len(each.inputs) for each in episodes) / 2
 
 
 def test_a_batch_with_no_signal_still_takes_adams_step():
-    policy, twin = tiny_policy(), tiny_policy()
-    updater = Updater(policy, None, Recipe(kl=0, max_grad_norm=1e9), 4096)
-    plain = torch.optim.AdamW(twin.model.parameters(), lr=1e-2, weight_decay=0)
-    updater.backward(minibatches(updater)[0])
-    for ours, theirs in zip(policy.model.parameters(), twin.model.parameters(), strict=True):
+    updater, twin = make_updater(recipe_for(kl=0, max_grad_norm=1e9)), tiny_policy()
+    model, plain = updater.policy.network.policy.model, torch.optim.AdamW(twin.model.parameters(), 1e-2, weight_decay=0)
+    backward(updater, updater.experience(make_rollouts()))
+    for ours, theirs in zip(model.parameters(), twin.model.parameters(), strict=True):
         theirs.grad = ours.grad.clone()
     plain.step()
     plain.zero_grad(set_to_none=False)
     plain.step()
-    updater.update(minibatches(updater)[0], 1e-2)
-    updater.update(updater.minibatches(make_episodes(), [0.0] * 16)[0], 1e-2)
-    torch.testing.assert_close(policy.model.state_dict(), twin.model.state_dict())
+    updater.learn(make_rollouts(), 1e-2)
+    assert updater.learn(make_rollouts(rewards=[[0.0] * 4, [1.0] * 4]), 1e-2)["tokens_run"] == 0
+    torch.testing.assert_close(model.state_dict(), twin.model.state_dict())
 
 
 def test_a_loss_that_is_not_finite_leaves_the_weights_alone():
-    policy = tiny_policy()
-    updater = Updater(policy, None, Recipe(kl=0), 4096)
+    updater = make_updater(recipe_for(kl=0))
     with pytest.raises(ArmStopped, match="not finite"):
-        updater.update(updater.minibatches(make_episodes(), [float("nan")] * 16)[0], 1e-2)
-    torch.testing.assert_close(policy.model.state_dict(), tiny_policy().model.state_dict(), rtol=0, atol=0)
+        updater.learn(make_rollouts(rewards=[[float("nan")] * 4]), 1e-2)
+    torch.testing.assert_close(
+        updater.policy.network.policy.model.state_dict(), tiny_policy().model.state_dict(), rtol=0, atol=0
+    )
 
 
-def test_advantages_sum_to_zero_in_each_group_and_vanish_for_equal_rewards():
-    advantages = group_normalised(torch.tensor([[0.1] * 7, [1.0] * 7, [0.0] * 6 + [1.0]]))
+def test_advantages_sum_to_zero_in_each_group_and_a_wrong_group_size_raises():
+    advantages = group_std(torch.tensor([[0.1] * 7, [1.0] * 7, [0.0] * 6 + [1.0]]))
     assert advantages[:2].abs().max() == 0
     assert advantages[2].tolist() == pytest.approx([-(7**-0.5)] * 6 + [6 * 7**-0.5], abs=1e-4)
+    with pytest.raises(ValueError, match="1 samples, not 4"):
+        make_updater(recipe_for()).experience(make_rollouts(rewards=[[1.0], [0.0]]))
+
+
+def test_a_users_advantage_and_objective_plug_in(tmp_path):
+    (parts := tmp_path / "parts.py").write_text(
+        "def doubled(rewards):\n    return 2 * (rewards - rewards.mean(1, keepdim=True))\n"
+        "def plain(tokens, recipe):\n    return tokens.advantages * tokens.logprobs\n"
+    )
+    ours = make_updater(recipe_for("dr_grpo", advantage=f"{parts}:doubled", objective=f"{parts}:plain"))
+    usual = make_updater(recipe_for("dr_grpo"))
+    for updater in (ours, usual):
+        backward(updater, updater.experience(make_rollouts()))
+    torch.testing.assert_close(gradient(ours.policy.network.root), 2 * gradient(usual.policy.network.root))
+    with pytest.raises(UserError, match="must map rewards"):
+        make_updater(recipe_for(advantage=f"{parts}:plain")).experience(make_rollouts())

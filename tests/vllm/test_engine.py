@@ -1,0 +1,135 @@
+"""Against a real vLLM engine. `make test-vllm` sets it up."""
+
+import os
+from contextlib import closing
+
+import psutil
+import pytest
+import torch
+
+from learning import nudged
+from rlscale.components.errors import RlscaleError
+from rlscale.components.models.scratch import character_tokenizer
+from rlscale.components.sampling.interface import Request
+from rlscale.components.sampling.vllm.engine import Fleet, VllmEngine
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import open_store, store_at
+from rlscale.components.study.analysis import analyse_study
+from rlscale.components.training.network import Network
+from rlscale.components.worker.loading import load_policy
+from support import (
+    SMALL,
+    InChildProcesses,
+    as_flags,
+    cli_json,
+    climb,
+    naive_logprobs,
+    prepare,
+    small_study,
+    tiny_policy,
+)
+
+VLLM = f"hardware.vllm={{python: {os.environ['RLSCALE_TEST_VLLM']}, arguments: [--enforce-eager]}}"
+# Longer than a cache block, so that a stale prefix cache would be used.
+LONG_PROMPT = [5 + n % 40 for n in range(200)]
+SETTINGS = ["recipes.temperature=0.7", "recipes.lr=3e-3", "environments.options={digits: 100}"]
+
+
+def steps_of(store, arm_id):
+    return [step.metrics for checkpoint in ArmHistory(store, arm_id).checkpoints() for step in checkpoint.steps]
+
+
+def test_a_study_runs_through_it():
+    settings = [*SMALL, VLLM, "recipes.temperature=0.7", "recipes.reward=random", "recipes.lr=3e-3"]
+    [arm] = cli_json("run", "smoke", *as_flags(settings))["arms"]
+    store = open_store(None, "smoke")
+    weights = [checkpoint.weights_id for checkpoint in ArmHistory(store, arm["id"]).checkpoints()]
+    assert arm["status"] == "finished" and len(set(weights)) == len(weights) == 5
+    assert all(step["sync_gap"] < 1e-4 and step["sampler_gap"] < 1e-4 for step in steps_of(store, arm["id"]))
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    """A running server for a model with tied embeddings and two end tokens."""
+    folder, tokenizer = tmp_path_factory.mktemp("tied"), character_tokenizer()
+    sizes = {"hidden_size": 64, "head_dim": 32, "num_attention_heads": 2, "vocab_size": len(tokenizer)}
+    tiny_policy(**sizes, eos_token_id=[0, 20], initializer_range=0.1).model.save_pretrained(folder / "model")
+    tokenizer.save_pretrained(folder / "model")
+    store, study = store_at(str(folder / "store")), small_study(VLLM, *SETTINGS, f"models={folder / 'model'}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLSCALE_HOME", str(folder))
+        [arm] = prepare(store, study).arms
+        with closing(Fleet(arm, study.hardware, leads=True)) as fleet:
+            network = Network(load_policy(store, arm, None), 2048)
+            engine = VllmEngine(fleet, network, arm, study.hardware, store.open_files(arm.model.tokenizer), LONG_PROMPT)
+            engine.sync(0)
+            yield engine, network.policy, folder / "model"
+
+
+def gap(engine, policy):
+    [samples] = engine.sampler.sample([Request(LONG_PROMPT, [2, 4])], max_new_tokens=8, temperature=0.7)
+    with torch.no_grad():
+        gaps = [naive_logprobs(policy, LONG_PROMPT, each.tokens, 0.7) - torch.tensor(each.logprobs) for each in samples]
+    return torch.cat(gaps).abs().mean()
+
+
+def test_each_sync_replaces_the_weights_the_tied_head_and_the_cache(tied):
+    engine, policy, _ = tied
+    for version in (1, 2):
+        assert gap(engine, nudged(policy, seed=version)) > 0.01
+        assert engine.sync(version) < 1e-4 and gap(engine, policy) < 1e-4
+
+
+def test_samples_differ_repeat_and_end_on_any_end_token(tied):
+    def sample(temperature=2.0):
+        return tied[0].sampler.sample([Request([3, 4], list(range(64)))], max_new_tokens=40, temperature=temperature)[0]
+
+    samples = sample()
+    assert len({tuple(each.tokens) for each in samples}) > 55
+    assert [each.tokens for each in samples] == [each.tokens for each in sample()]
+    assert {each.tokens[-1] for each in samples if each.finish_reason == "stop"} == {0, 20}
+    assert len({tuple(each.tokens) for each in sample(0)}) == 1
+
+
+def test_a_reload_that_keeps_the_old_head_stops_the_run(tied, monkeypatch):
+    engine, policy, _ = tied
+    nudged(policy, seed=3)
+    with monkeypatch.context() as patch, pytest.raises(RlscaleError, match="has drifted"):
+        patch.setattr(engine, "_for_vllm", lambda state: state)
+        engine.sync(3)
+    assert engine.sync(3) < 1e-4
+
+
+def test_a_refused_cache_reset_stops_the_run(tied, monkeypatch):
+    [server] = tied[0].sampler.servers
+    call = server._call
+    monkeypatch.setattr(server, "_call", lambda route, *a: {"success": False} if "reset" in route else call(route, *a))
+    with pytest.raises(RlscaleError, match="prefix cache"):
+        tied[0].sync(4)
+    call("/resume", {})
+
+
+def test_a_dead_server_comes_back_with_the_current_weights_and_only_on_loopback(tied):
+    engine, policy, _ = tied
+    nudged(policy, seed=5)
+    engine.sync(5)
+    family = psutil.Process(engine.sampler.servers[0].child.process.pid).children(recursive=True)
+    assert {c.laddr.ip for each in family for c in each.net_connections() if c.status == "LISTEN"} <= {
+        "127.0.0.1",
+        "::ffff:127.0.0.1",
+    }
+    family[0].kill()
+    assert gap(engine, policy) < 1e-4
+    assert [each for each in psutil.wait_procs(family, 20)[1] if each.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_two_ranks_learn_ahead_of_a_server_at_a_url(tied, store):
+    engine, _, model = tied
+    hardware = f"hardware={{ranks: 2, vllm: {{urls: {engine.sampler.servers[0].url}}}}}"
+    recipe = "recipes={algorithm: scalerl, staleness: 2, lora: {}, lr: 3e-3, samples_per_prompt: 16, max_new_tokens: 1}"
+    manifest = climb(
+        store, small_study(hardware, recipe, f"models={model}", "tiers.budgets=[16]"), service=InChildProcesses()
+    )
+    steps = steps_of(store, manifest.arms[0].id)
+    assert max(step["staleness"] for step in steps) == 2 and max(step["sync_gap"] for step in steps) < 1e-4
+    assert analyse_study(store, manifest).arms[0].gain.score > 0
