@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: run test test-vllm lint install
+.PHONY: run test test-service test-faults test-vllm lint install
 
 run: install
 	$(BIN)/rlscale run quickstart
@@ -12,9 +12,16 @@ run: install
 test: install
 	$(BIN)/pytest -n 2 --dist loadgroup
 
+# These two need SeaweedFS or MinIO and docker-compose on PATH, and the second PostgreSQL too.
+test-service: install
+	$(BIN)/pytest tests/service -m 'not slow' -k 'not test_faults or quick'
+
+test-faults: install
+	$(BIN)/pytest tests/service -k 'test_faults or slow'
+
 test-vllm: install $(VLLM_VENV)/.installed
 	RLSCALE_TEST_VLLM=$(abspath $(VLLM_VENV))/bin/python VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind \
-	  $(BIN)/pytest tests/vllm
+	  $(BIN)/pytest tests/real_vllm
 
 # A third party's CPU build of the real engine, for these tests alone. Its torchvision does not import beside this torch.
 $(VLLM_VENV)/.installed:

@@ -6,7 +6,8 @@ from prefect import flow
 
 from rlscale.components.errors import ArmStopped
 from rlscale.components.storage.arms import ArmBusy, LeaseLost
-from rlscale.tasks.publishing import track_arm, track_interruption, tracking_is_due
+from rlscale.components.storage.store import DamagedStore
+from rlscale.tasks.publishing import track_arm, track_interruption
 from rlscale.tasks.session import session
 from rlscale.tasks.training import (
     ArmRun,
@@ -18,12 +19,19 @@ from rlscale.tasks.training import (
 )
 
 
-def advance_arm(arm_id: str, name: str) -> int:
-    """Returns the number of steps trained. A finished arm starts no subflow."""
-    if not ArmRun(arm_id).has_work():
-        return 0
+def advance_arm(arm_id: str, tiers: int) -> int:
+    """Up to the end of that many tiers. Returns the number of steps trained. A finished arm starts no subflow."""
+    run = ArmRun(arm_id)
     try:
-        return climb_tiers(arm_id, name)
+        try:
+            return climb_tiers(arm_id, run.arm.name, tiers) if run.has_work(tiers) else 0
+        except DamagedStore:
+            if not run.repair():
+                raise
+            return climb_tiers(arm_id, run.arm.name, tiers)
+    except (ArmBusy, LeaseLost) as other_run:
+        session().note(f"{run.arm.name} was left alone: {other_run}.")
+        return 0
     except BaseException:
         session().worker.close()
         track_interruption(arm_id)
@@ -31,7 +39,7 @@ def advance_arm(arm_id: str, name: str) -> int:
 
 
 @flow(name="rlscale-arm", flow_run_name="{name}")
-def climb_tiers(arm_id: str, name: str) -> int:
+def climb_tiers(arm_id: str, name: str, tiers: int) -> int:
     run = ArmRun(arm_id)
     steps = 0
     try:
@@ -40,26 +48,24 @@ def climb_tiers(arm_id: str, name: str) -> int:
                 warm_start(arm_id)
             for environment in run.unscreened():
                 screen_problems(arm_id, environment)
-            _evaluate_new(run)
-            for tier, budget in enumerate(run.study.tiers.ladder, 1):
+            evaluate_new(run)
+            for tier, budget in enumerate(run.study.tiers.ladder[:tiers], 1):
                 while run.can_train_to(budget):
                     steps += train_to_checkpoint(arm_id, lease, tier, run.history.ledger().steps)
-                    _evaluate_new(run)
+                    evaluate_new(run)
                 if run.stands_at_end_of(budget):
                     forecast_from(arm_id, tier)
-        if run.history.head().stopped:
-            # The model itself may be why it stopped.
-            with suppress(ArmStopped):
-                _evaluate_new(run)
     except (ArmBusy, LeaseLost) as other_run:
         session().note(f"{name} was left alone: {other_run}.")
         return steps
-    track_arm(arm_id)
+    if run.history.head().stopped:
+        # The model itself may be why it stopped.
+        with suppress(ArmStopped):
+            evaluate_new(run)
     return steps
 
 
-def _evaluate_new(run: ArmRun) -> None:
+def evaluate_new(run: ArmRun) -> None:
     for step, checkpoint_id, suite_name in run.unevaluated():
         evaluate_checkpoint(run.arm.id, step, checkpoint_id, suite_name)
-    if tracking_is_due():
-        track_arm(run.arm.id)
+    track_arm(run.arm.id)

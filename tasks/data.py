@@ -25,11 +25,11 @@ def pin_model(model: Model) -> None:
 
 
 @task(name="Build prompts and arms", task_run_name="Build prompts and arms", cache_policy=NO_CACHE)
-def build_arms(study: Study, pools: list[Pool]) -> None:
+def build_arms(study: Study, pools: list[Pool], stop_if_changed: bool) -> None:
     run = session()
     run.display.begin("Building prompts")
     run.prepared = prepare_arms(run.store, study, pools)
     for note in run.manifest.data:
         run.say(note.sentence())
-    for change in register(run.store, run.manifest) + memory_warnings(run.manifest):
+    for change in register(run.store, run.manifest, stop_if_changed=stop_if_changed) + memory_warnings(run.manifest):
         run.note(change)

@@ -1,10 +1,11 @@
 """Progress on standard error: a live bar on a terminal, and an occasional line in a log."""
 
 import time
+from threading import get_ident
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 _SECONDS_BETWEEN_LINES = 10.0
 
@@ -24,6 +25,7 @@ class Display:
             disable=not self._console.is_terminal,
         )
         self._next_line = 0.0
+        self._lines: dict[int, tuple[TaskID, str]] = {}
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -36,13 +38,17 @@ class Display:
         self._console.print(message)
 
     def begin(self, activity: str) -> None:
-        for old in self._bar.task_ids:
-            self._bar.remove_task(old)
-        self._bar.add_task(activity, total=None, detail="")
+        """Each thread has a line of its own."""
+        self.end()
+        self._lines[get_ident()] = self._bar.add_task(activity, total=None, detail=""), activity
+
+    def end(self) -> None:
+        if line := self._lines.pop(get_ident(), None):
+            self._bar.remove_task(line[0])
 
     def advance(self, done: float, total: float, detail: str) -> None:
-        task = self._bar.tasks[0]
-        self._bar.update(task.id, completed=done, total=total, detail=detail)
+        task, activity = self._lines[get_ident()]
+        self._bar.update(task, completed=done, total=total, detail=detail)
         if not self._console.is_terminal and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
-            self.say(f"  {task.description}: {detail}")
+            self.say(f"  {activity}: {detail}")

@@ -11,6 +11,8 @@ from prefect.cache_policies import NO_CACHE
 from rlscale.components.errors import ArmStopped
 from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.lease import hold_lease
+from rlscale.components.storage.repair import roll_back
+from rlscale.components.storage.store import DamagedStore
 from rlscale.components.study.curves import find_evaluation, missing_evaluations, problem_scores, tier_end
 from rlscale.components.study.forecasts import forecasts_due, store_forecasts
 from rlscale.components.study.screening import find_screening, rows_to_train_on
@@ -45,13 +47,37 @@ class ArmRun:
                 self.history.stop(token, reason)
                 session().say(f"{self.arm.name} stopped: {reason}")
 
-    def has_work(self) -> bool:
-        top = self.study.tiers.ladder[-1]
+    def repair(self) -> bool:
+        """Whether the head was damaged and has been moved back."""
+        with hold_lease(self.history) as token:
+            sound = roll_back(self.history, token, self.study.checkpoints.keep_states)
+        if sound:
+            session().note(
+                f"The newest checkpoint of {self.arm.name} is damaged, so it goes on from step {sound.step}."
+            )
+        return sound is not None
+
+    def tiers_done(self) -> int:
+        """A stopped arm holds no other back."""
+        try:
+            spent = self.history.ledger().spent(self.study.tiers.unit)
+        except DamagedStore:
+            if not self.repair():
+                raise
+            return self.tiers_done()
+        stopped = self.history.head().stopped
+        return sum(bool(stopped) or spent >= budget for budget in self.study.tiers.ladder)
+
+    def has_work(self, tiers: int) -> bool:
+        top = self.study.tiers.ladder[tiers - 1]
         if self.can_train_to(top) or self.unevaluated():
             return True
         return self.stands_at_end_of(top) and bool(forecasts_due(self.history, self.arm))
 
     def can_train_to(self, budget: float) -> bool:
+        # Every run takes at least one step, or a small budget could go wholly on loading, time after time.
+        if session().device_hours_left == 0 and session().has_trained:
+            return False
         return self.history.ledger().spent(self.study.tiers.unit) < budget and not self.history.head().stopped
 
     def unevaluated(self) -> list[tuple[int, str, str]]:
@@ -112,8 +138,10 @@ def train_to_checkpoint(arm_id: str, lease: str, tier: int, step: int) -> int:
         unit=tiers.unit,
         budget=tiers.ladder[tier - 1],
         checkpoints=run.study.checkpoints,
+        pause_after=None if (left := session().device_hours_left) is None else left / run.study.hardware.parallel_arms,
     )
     session().call_worker(command, show)
+    session().has_trained = True
     return run.history.ledger().steps - step
 
 

@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 
 import numpy as np
+import psutil
 import torch
 import transformers
 
@@ -142,12 +143,22 @@ def cli_json(*words, **options):
     return json.loads(done.stdout)
 
 
-def wait_for(condition, seconds=300):
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+def wait_for(condition, seconds=300, pause=0.05):
     """The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

@@ -1,5 +1,6 @@
 """The kinds of value that settings are made of."""
 
+import re
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -28,6 +29,12 @@ def _safe_name(name: str) -> str:
             "must be 1 to 60 letters, digits, dots, dashes or underscores, starting with a letter or digit"
         )
     return name
+
+
+def store_address(address: str) -> str:
+    if "://" in address and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", address):
+        raise ValueError("must be a folder or s3://BUCKET/PREFIX, with no credentials in it")
+    return address
 
 
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]

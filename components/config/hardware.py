@@ -46,6 +46,7 @@ class Hardware(Settings):
     """For each tier; the last goes for the rest."""
     nodes: Count = 1
     launcher: Literal["local", "ray"] = "local"
+    device: Literal["auto", "gpu", "cpu"] = "auto"
     parallel_arms: Count = 1
     sampler: Literal["auto", "builtin", "vllm"] = "auto"
     vllm: Vllm = Vllm()

@@ -14,7 +14,16 @@ from pydantic import (
 )
 
 from rlscale.components.config.data_presets import usual_grading, with_place
-from rlscale.components.config.fields import Count, Name, NonNegative, OneOrMore, Positive, Settings, Whole
+from rlscale.components.config.fields import (
+    Count,
+    Name,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Settings,
+    Whole,
+    store_address,
+)
 from rlscale.components.config.hardware import Hardware
 from rlscale.components.config.recipe import Recipe
 
@@ -212,7 +221,7 @@ class Study(Settings):
     checkpoints: Checkpoints = Checkpoints()
     hardware: Hardware = Hardware()
     grading: Grading = Grading()
-    store: str | None = None
+    store: Annotated[str, AfterValidator(store_address)] | None = None
 
     @field_validator("suites")
     @classmethod

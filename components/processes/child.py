@@ -1,6 +1,7 @@
 """Starting and stopping a tethered child process."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -9,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from http.client import HTTPConnection, HTTPException
 from uuid import uuid4
+
+import psutil
 
 from rlscale.components.errors import RlscaleError
 from rlscale.components.home import home_folder
@@ -56,9 +59,14 @@ class Child:
 
     def stop(self, grace_seconds: float = 0) -> None:
         if grace_seconds and self.alive:
-            self.process.terminate()
+            family = psutil.Process(self.process.pid).children(recursive=True)
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(grace_seconds)
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
         if self.alive:
             kill_descendants(self.process.pid)
             self.process.kill()

@@ -9,14 +9,31 @@ from contextlib import contextmanager
 
 from filelock import FileLock
 
+from rlscale.components.errors import UserError
 from rlscale.components.home import home_folder
 from rlscale.components.processes.child import LOOPBACK, Child, free_port
+
+
+def require_prefect(address: str) -> None:
+    """Within seconds; Prefect's own client would wait and retry for minutes."""
+    import httpx
+
+    try:
+        # Any answer shows that it is there. Prefect's client knows how to sign in.
+        httpx.get(f"{address.rstrip('/')}/health", timeout=5)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        if "CERTIFICATE" in str(error):
+            return
+        raise UserError(
+            "The Prefect server in PREFECT_API_URL does not answer. Start it, or unset that variable."
+        ) from None
 
 
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], str]]:
     """Gives a function that waits for the server in PREFECT_API_URL, or for ours, and returns its address."""
     if address := os.environ.get("PREFECT_API_URL"):
+        require_prefect(address)
         yield lambda: address
         return
     port = free_port()

@@ -33,6 +33,8 @@ if __name__ == "__main__":
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.argv = sys.argv[1:]
     if sys.argv[0] == "--command":
+        # The command gets the signal too, and is given time to act on it.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         try:
             subprocess.run(sys.argv[1:], check=False)
         finally:

@@ -12,6 +12,7 @@ from rlscale.components.storage.store import Files, Record, Store
 from rlscale.components.training.ledger import Ledger
 
 LEASE_SECONDS = 300.0
+_EARLIER_KEPT = 8
 
 
 class ArmBusy(RlscaleError):
@@ -62,6 +63,8 @@ class Lease(Record):
 
 class Head(Record):
     checkpoint: str | None = None
+    earlier: list[str] = []
+    """The checkpoints before it, newest first, in case its own record is damaged."""
     lease: Lease | None = None
     stopped: str | None = None
     unsaved: Ledger = Ledger()
@@ -103,7 +106,7 @@ class ArmHistory:
 
         def take(head: Head | None) -> Head:
             head = head or Head()
-            if head.lease and head.lease.is_live():
+            if head.lease and head.lease.is_live() and head.lease.token != token:
                 raise ArmBusy(f"another run on {head.lease.host} is training it")
             return _without_holder(head).model_copy(update={"lease": _new_lease(token)})
 
@@ -144,9 +147,12 @@ class ArmHistory:
 
     def commit(self, token: str, checkpoint: Checkpoint) -> None:
         def advance(head: Head) -> Head:
+            if head.checkpoint == checkpoint.id:
+                return head
             if head.checkpoint != checkpoint.parent:
                 raise LeaseLost("another run has moved it on")
-            return head.model_copy(update={"checkpoint": checkpoint.id, "unsaved": Ledger()})
+            earlier = [head.checkpoint, *head.earlier][:_EARLIER_KEPT] if head.checkpoint else []
+            return head.model_copy(update={"checkpoint": checkpoint.id, "earlier": earlier, "unsaved": Ledger()})
 
         self.store.create(f"{self.prefix}/checkpoints/{checkpoint.id}.json", checkpoint)
         self._change(token, advance)
@@ -154,14 +160,24 @@ class ArmHistory:
     def prune(self, token: str, keep_states: int) -> None:
         """Delete old optimizer states, weights that are not evaluated, and files that no checkpoint names."""
         # Listed before the lease is checked, so that a later holder's files can never be on the list.
-        present = [f"{self.prefix}/files/{name}" for name in self.store.backend.children(f"{self.prefix}/files")]
+        present = self.stored_files()
         self._set(token)
+        for prefix in self.unneeded(present, keep_states):
+            self.store.backend.delete(prefix)
+
+    def stored_files(self) -> list[str]:
+        return [f"{self.prefix}/files/{name}" for name in self.store.backend.children(f"{self.prefix}/files")]
+
+    def unneeded(self, present: list[str], keep_states: int) -> list[str]:
         line = self.checkpoints()
         kept = [checkpoint.weights for checkpoint in line if checkpoint.evaluated]
         for checkpoint in line[-keep_states:]:
             kept += [checkpoint.weights, checkpoint.optimizer]
-        for prefix in set(present) - {files.prefix for files in kept if files}:
-            self.store.backend.delete(prefix)
+        return sorted(set(present) - {files.prefix for files in kept if files})
+
+    def move_back(self, token: str, distance: int, lost: Ledger) -> None:
+        head = self.head()
+        self._set(token, checkpoint=head.earlier[distance - 1], earlier=head.earlier[distance:], lost=head.lost + lost)
 
     def _set(self, token: str, **fields: Any) -> None:
         self._change(token, lambda head: head.model_copy(update=fields))

@@ -3,6 +3,12 @@
 from pathlib import Path
 from typing import Protocol
 
+from rlscale.components.errors import RlscaleError
+
+
+class StoreUnavailable(RlscaleError):
+    pass
+
 
 class Backend(Protocol):
     """Keys are slash-separated. Every write is all or nothing, and durable when it returns."""
@@ -22,6 +28,11 @@ class Backend(Protocol):
 
     def fetch(self, prefix: str) -> Path:
         """A local folder that holds the files under the prefix."""
+
+    def forget(self, prefix: str) -> bool:
+        """Drop the local copy that `fetch` made. False if it makes none."""
+
+    def size(self, prefix: str) -> int: ...
 
     def children(self, prefix: str) -> list[str]: ...
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rlscale.components.storage.arms import LEASE_SECONDS, ArmHistory, LeaseLost
+from rlscale.components.storage.backend import StoreUnavailable
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def hold_lease(history: ArmHistory) -> Iterator[str]:
         with suppress(LeaseLost):
             while not done.wait(LEASE_SECONDS / 10):
                 # A failed renewal is tried again; it is the commit that enforces the lease.
-                with suppress(OSError):
+                with suppress(OSError, StoreUnavailable):
                     history.renew(token)
 
     renewer = threading.Thread(target=keep_renewing, daemon=True)
@@ -26,5 +27,5 @@ def hold_lease(history: ArmHistory) -> Iterator[str]:
     finally:
         done.set()
         renewer.join()
-        with suppress(LeaseLost, OSError):
+        with suppress(LeaseLost, OSError, StoreUnavailable):
             history.release(token)

@@ -3,10 +3,9 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from pathlib import Path
 
-from rlscale.components.processes.identity import ProcessId
+from rlscale.components.processes.scratch import new_scratch_folder
 
 
 class LocalBackend:
@@ -36,13 +35,7 @@ class LocalBackend:
         return True
 
     def staging_folder(self) -> Path:
-        staging = self.root / ".staging"
-        staging.mkdir(parents=True, exist_ok=True)
-        for folder in staging.iterdir():
-            owner = ProcessId.parse(folder.name)
-            if owner and owner.is_known_dead():
-                shutil.rmtree(folder, ignore_errors=True)
-        return Path(tempfile.mkdtemp(prefix=f"{ProcessId.current()}_", dir=staging))
+        return new_scratch_folder(self.root / ".staging")
 
     def move_in(self, key: str, file: Path) -> None:
         path = self.root / key
@@ -53,6 +46,12 @@ class LocalBackend:
 
     def fetch(self, prefix: str) -> Path:
         return self.root / prefix
+
+    def forget(self, prefix: str) -> bool:
+        return False
+
+    def size(self, prefix: str) -> int:
+        return sum(path.stat().st_size for path in (self.root / prefix).rglob("*") if path.is_file())
 
     def children(self, prefix: str) -> list[str]:
         folder = self.root / prefix

@@ -1,6 +1,7 @@
 """Checksummed, versioned records and folders of files. docs/store.md gives the layout."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,9 +11,10 @@ from uuid import uuid4
 
 from pydantic import BaseModel, ConfigDict
 
+from rlscale.components.config.fields import store_address
 from rlscale.components.errors import RlscaleError, UserError
-from rlscale.components.hashing import digest, file_digest
-from rlscale.components.home import home
+from rlscale.components.hashing import content_id, digest, file_digest
+from rlscale.components.home import home, home_folder
 from rlscale.components.storage.backend import Backend
 from rlscale.components.storage.local import LocalBackend
 
@@ -115,6 +117,15 @@ class Store:
         for name in (files.prefix, *files.sha256):
             if name.startswith("/") or ".." in name.split("/"):
                 raise DamagedStore(self.address, f"names a file outside itself ({name})")
+        try:
+            return self._checked(files)
+        except DamagedStore:
+            # Only the local copy may be at fault.
+            if self.backend.forget(files.prefix):
+                return self._checked(files)
+            raise
+
+    def _checked(self, files: Files) -> Path:
         folder = self.backend.fetch(files.prefix)
         for name, expected in files.sha256.items():
             path = folder / name
@@ -124,11 +135,16 @@ class Store:
         return folder
 
     def put_view(self, key: str, content: bytes) -> str:
-        """Replace a file that is derived from the records, such as the report. Returns its address."""
+        """Replace a file that is derived from the records, such as the report. Returns a local path to it."""
         with self.staging() as folder:
             (folder / "view").write_bytes(content)
             self.backend.move_in(key, folder / "view")
-        return self.backend.address(key)
+        if isinstance(self.backend, LocalBackend):
+            return self.backend.address(key)
+        copy = home_folder("views", content_id(self.address)) / key
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        copy.write_bytes(content)
+        return str(copy)
 
     def _decode(self, key: str, data: bytes | None, kind: type[R]) -> R | None:
         if data is None:
@@ -154,10 +170,22 @@ def _encode(record: Record) -> bytes:
 
 
 def store_at(address: str) -> Store:
-    if "://" in address:
-        raise UserError(f"The store {address} is not a local folder. Set `store` to a folder, or leave it out.")
-    return Store(LocalBackend(Path(address)))
+    if not address.startswith("s3://"):
+        return Store(LocalBackend(Path(address)))
+    from rlscale.components.storage.s3 import S3Backend
+
+    return Store(S3Backend(address))
 
 
-def open_store(root: str | None, study_name: str) -> Store:
-    return store_at(f"{root or home() / 'store'}/{study_name}".rstrip("/"))
+def open_store(root: str | None, study_name: str, *, writable: bool = False) -> Store:
+    """A remote store is tried first, and refused quickly if it cannot be used."""
+    root = root or os.environ.get("RLSCALE_STORE") or str(home() / "store")
+    try:
+        root = store_address(root)
+    except ValueError as error:
+        raise UserError(f"RLSCALE_STORE {error}.") from None
+    root = root if "://" in root else str(Path(root).expanduser().resolve())
+    store = store_at(f"{root.rstrip('/')}/{study_name}".rstrip("/"))
+    if check := getattr(store.backend, "check", None):
+        check(writable=writable)
+    return store

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from rlscale.components.errors import UserError
 from rlscale.components.storage.store import Store
 from rlscale.components.study.arm import Arm
 from rlscale.components.study.manifest import (
@@ -15,24 +16,31 @@ from rlscale.components.study.manifest import (
 )
 
 
-def register(store: Store, manifest: Manifest) -> list[str]:
+def register(store: Store, manifest: Manifest, *, stop_if_changed: bool = False) -> list[str]:
     """Store the study and its arms. Returns a sentence for each arm that replaces one of the same name."""
     stored = stored_arms(store)
     latest = {entry.name: entry for entry in stored.values()}
     if last_run := find_manifest(store):
         latest |= {arm.name: stored[arm.id] for arm in last_run.arms if arm.id in stored}
-    sentences = []
+    sentences, entries = [], {}
     for arm in manifest.arms:
         if arm.id in stored:
             continue
-        entry = store.create(arm_entry_key(arm.id), _entry(manifest, arm))
+        entry = entries[arm.id] = _entry(manifest, arm)
         if old := latest.get(arm.name):
             # The user's own keys where they explain it; otherwise something behind them has moved.
             changes = differences(old.settings, entry.settings) or differences(old.identity, entry.identity)
+            if stop_if_changed:
+                raise UserError(
+                    f"{arm.name} would start again as a new arm, because {'; '.join(changes)}. Nothing was trained. "
+                    "Undo the change, or accept it with one run that has stop_if_changed off, such as `rlscale run`."
+                )
             sentences.append(
                 f"{arm.name} starts as a new arm, because {'; '.join(changes)}. "
                 f"The old one stays in the store as {old.manifest.arms[0].id}."
             )
+    for arm_id, entry in entries.items():
+        store.create(arm_entry_key(arm_id), entry)
     save_manifest(store, manifest)
     return sentences
 

@@ -1,12 +1,11 @@
 """Serving MLflow's UI on this machine."""
 
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rlscale.components.errors import UserError, suggest
-from rlscale.components.home import home_folder
-from rlscale.components.processes.child import LOOPBACK, Child
+from rlscale.components.processes.child import Child
+from rlscale.components.stack.services import mlflow_server, require_free
 from rlscale.components.tracking.client import open_client
 from rlscale.components.tracking.location import is_remote, runs_url, tracking_uri
 
@@ -18,22 +17,14 @@ def serve_ui(study: str | None, port: int) -> Iterator[tuple[str, Child | None]]
     if is_remote():
         yield url, None
         return
+    require_free(port, "--port")
+    server = mlflow_server(port, tracking_uri())
     try:
-        socket.create_server((LOOPBACK, port)).close()
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Port {port} is taken or not allowed. Choose another with --port.") from error
-    arguments = ["server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
-    environment = {
-        "MLFLOW_BACKEND_STORE_URI": tracking_uri(),
-        "MLFLOW_ARTIFACTS_DESTINATION": str(home_folder("mlflow", "artifacts")),
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-    }
-    server = Child("mlflow", "mlflow", arguments, environment)
-    try:
-        server.wait_until_serving(port, "/health")
-        yield url, server
+        server.start()
+        server.wait()
+        yield url, server.child
     finally:
-        server.stop()
+        server.stop(grace_seconds=0)
 
 
 def _experiment_id(study: str | None) -> str:

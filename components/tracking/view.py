@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric, Param, RunTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
 
 from rlscale.components.hashing import content_id
 from rlscale.components.home import home_folder
@@ -15,9 +17,10 @@ from rlscale.components.report.plots import render, scaling_plot
 from rlscale.components.report.samples import SAMPLE_FIELDS, sample_rows
 from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.store import Store
+from rlscale.components.study.analysis import analyse_arm
 from rlscale.components.study.arm import Arm
 from rlscale.components.study.changes import flatten
-from rlscale.components.study.manifest import ArmEntry, Manifest, arm_entry_key
+from rlscale.components.study.manifest import ArmEntry, Manifest, arm_entry_key, stored_arms
 from rlscale.components.study.results import ArmResult, StudyResult
 from rlscale.components.tracking.client import open_client
 from rlscale.components.tracking.location import local_uri, runs_url, tracking_uri
@@ -32,7 +35,7 @@ _STATUS = {
     "finished": "FINISHED",
     "stopped": "FAILED",
     "running": "RUNNING",
-    "paused": "KILLED",
+    "paused": "SCHEDULED",
     "waiting": "SCHEDULED",
 }
 
@@ -63,6 +66,8 @@ class MlflowView:
         settings |= {"seed": arm.seed, "models.revision": arm.model.revision, "arm_id": arm.id}
         params = [Param(k, str(v)) for k, v in settings.items() if v is not None and k not in run.data.params]
         self._client.log_batch(run_id, params=params)
+        if not run.inputs or not run.inputs.dataset_inputs:
+            self._client.log_inputs(run_id, self._datasets(arm))
         self._log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
         self._log_new(run, list(result_metrics(result, line)))
         rows = sample_rows(self._store, arm, _SAMPLE_PROBLEMS)
@@ -77,12 +82,24 @@ class MlflowView:
         )
         tags = {
             "mlflow.runName": arm.name,
+            **{
+                f"checkpoint/step{each.step}": self._store.backend.address(each.weights.prefix)
+                for each in line
+                if each.weights and each.evaluated
+            },
             "mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES_FILE, "type": "table"}]),
             _NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
         }
         self._finish(run_id, _STATUS[result.status], tags, state)
 
-    def sync_study(self, result: StudyResult, report: Path) -> None:
+    def sync_earlier_arms(self) -> None:
+        current = {arm.id for arm in self._manifest.arms}
+        for arm_id, entry in stored_arms(self._store).items():
+            if arm_id not in current:
+                arm = entry.manifest.arms[0]
+                self.sync_arm(arm, analyse_arm(self._store, arm, entry.manifest.study.tiers))
+
+    def sync_study(self, result: StudyResult, report: Path, flow_run_url: str | None = None) -> None:
         for arm, arm_result in zip(self._manifest.arms, result.arms, strict=True):
             self.sync_arm(arm, arm_result)
         run = self._client.get_run(self._parent)
@@ -109,6 +126,9 @@ class MlflowView:
         statuses = {arm.status for arm in result.arms}
         status = next(each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses)
         note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
+        if flow_run_url:
+            self._client.set_tag(self._parent, "rlscale.prefect_url", flow_run_url)
+            note = f"{note}\n\n[The last flow run that changed this]({flow_run_url})"
         if result.comparison:
             note = f"{result.comparison.advice}\n\n{note}"
         self._finish(self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state)
@@ -118,23 +138,49 @@ class MlflowView:
         for run_id in [self._parent, *(r.info.run_id for r in self._client.search_runs([self._experiment], query))]:
             self._finish(run_id, "KILLED", {}, state="")
 
+    def _datasets(self, arm: Arm) -> list[DatasetInput]:
+        return [
+            DatasetInput(
+                Dataset(
+                    each.name,
+                    each.problems.fingerprint,
+                    "s3" if "://" in (uri := self._store.backend.address(each.problems.files.prefix)) else "local",
+                    json.dumps({"uri": uri}),
+                ),
+                [InputTag("mlflow.data.context", context)],
+            )
+            for context, sets in (("training", arm.environments), ("evaluation", arm.suites))
+            for each in sets
+        ]
+
     def _open_experiment(self, name: str) -> str:
         experiment = self._client.get_experiment_by_name(name)
         if experiment is None:
             # MLflow's own default is relative to the working folder.
             location = (home_folder("mlflow", "artifacts") / name).as_uri() if tracking_uri() == local_uri() else None
             tags = {"mlflow.experimentKind": "custom_model_development"}
-            return str(self._client.create_experiment(name, location, tags))
+            # Another run may be creating it too.
+            with suppress(MlflowException):
+                self._client.create_experiment(name, location, tags)
+            experiment = self._client.get_experiment_by_name(name)
         if experiment.lifecycle_stage == "deleted":
             # A deleted experiment keeps its name, so no new one can be made.
             self._client.restore_experiment(experiment.experiment_id)
         return str(experiment.experiment_id)
 
     def _open_run(self, key: str, name: str, tags: dict[str, str]) -> Any:
-        found = self._client.search_runs([self._experiment], f"tags.`{_KEY_TAG}` = '{key}'", max_results=1)
-        if found:
+        def oldest() -> list[Any]:
+            query = f"tags.`{_KEY_TAG}` = '{key}'"
+            return list(self._client.search_runs([self._experiment], query, max_results=1, order_by=["start_time ASC"]))
+
+        if found := oldest():
             return found[0]
-        return self._client.create_run(self._experiment, tags={_KEY_TAG: key, **tags}, run_name=name)
+        created = self._client.create_run(self._experiment, tags={_KEY_TAG: key, **tags}, run_name=name)
+        # If two runs both got here, the later one gives way.
+        [first] = oldest()
+        if first.info.run_id != created.info.run_id:
+            self._client.delete_run(created.info.run_id)
+        return first
 
     def _log(self, run_id: str, metrics: Iterable[Metric]) -> None:
         remaining = iter(metrics)

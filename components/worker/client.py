@@ -25,7 +25,7 @@ class Worker:
     def call(self, command: Command, on_progress: Callable[[Progress], None]) -> None:
         def waiting(reason: str) -> None:
             self._stop_if_cancelled()
-            on_progress(Progress(done=0, total=1, warning=reason))
+            on_progress(Progress(done=0, total=1, warning=reason, is_waiting=True))
 
         try:
             if command.hardware != self._hardware:

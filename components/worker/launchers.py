@@ -1,13 +1,16 @@
 """Where an arm's processes run. A launcher starts the nodes, and leaves their clean-up on the stack."""
 
-import tempfile
+import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from rlscale.components.config.hardware import Hardware
+from rlscale.components.environments.grading.pool import usable_cores
+from rlscale.components.errors import UserError
 from rlscale.components.processes.child import LOOPBACK
-from rlscale.components.processes.devices import claim_gpus
+from rlscale.components.processes.devices import claim_gpus, visible_gpus
+from rlscale.components.processes.scratch import scratch_folder
 from rlscale.components.worker.node import LocalNode, Node, NodeSpec
 
 Waiting = Callable[[str], None]
@@ -23,10 +26,14 @@ def launch(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[N
 
 def _launch_locally(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
     ranks = hardware.ranks[0] // hardware.nodes
-    while (gpus := claim_gpus(hardware.ranks[0] + hardware.vllm.gpus, resources)) is None:
+    if hardware.device == "gpu" and not visible_gpus():
+        raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")
+    while (
+        gpus := [] if hardware.device == "cpu" else claim_gpus(hardware.ranks[0] + hardware.vllm.gpus, resources)
+    ) is None:
         waiting("Waiting for GPUs that another arm holds.")
         time.sleep(1)
-    scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="rlscale-rendezvous-"))
+    scratch = resources.enter_context(scratch_folder())
     # torchrun's usual TCP rendezvous listens on every interface; one through a file listens on none.
     arguments = [f"--nnodes={hardware.nodes}", f"--local-addr={LOOPBACK}", "--rdzv-id=rlscale", "--rdzv-backend=c10d"]
     arguments += [f"--rdzv-endpoint={scratch}/agents", "--rdzv-conf=store_type=file"]
@@ -40,6 +47,8 @@ def _launch_locally(hardware: Hardware, resources: ExitStack, waiting: Waiting) 
         environment["CUDA_VISIBLE_DEVICES"] = ",".join(
             gpus[index * ranks : (index + 1) * ranks] + gpus[hardware.ranks[0] :]
         )
+        if (sharers := hardware.parallel_arms * hardware.ranks[0]) > 1 and "OMP_NUM_THREADS" not in os.environ:
+            environment["OMP_NUM_THREADS"] = str(max(1, usable_cores() // sharers))
         nodes.append(LocalNode(NodeSpec(ranks, arguments, f"file://{scratch}/ranks", environment)))
         resources.callback(nodes[-1].stop)
     return nodes

@@ -3,7 +3,6 @@
 import secrets
 import selectors
 import socket
-import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Protocol
 
 from rlscale.components.errors import RlscaleError
 from rlscale.components.processes.child import LOOPBACK, Child
+from rlscale.components.processes.scratch import scratch_folder
 
 
 class WorkerDied(RlscaleError):
@@ -46,14 +46,14 @@ class LocalNode:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self._unread: dict[socket.socket, bytes] = {}
         self._command = b""
-        scratch = self._resources.enter_context(tempfile.TemporaryDirectory(prefix="rlscale-worker-"))
+        scratch = self._resources.enter_context(scratch_folder())
         arguments = [f"--nproc-per-node={spec.ranks}", f"--log-dir={scratch}", *spec.torchrun_arguments]
         environment = {
             **spec.environment,
             "RLSCALE_WORKER_PORT": str(self._listener.getsockname()[1]),
             "RLSCALE_WORKER_SECRET": self._secret.decode().strip(),
             "RLSCALE_WORKER_RENDEZVOUS": spec.rendezvous,
-            "RLSCALE_WORKER_SCRATCH": scratch,
+            "RLSCALE_WORKER_SCRATCH": str(scratch),
         }
         self._child = Child(
             "trainer", "torch.distributed.run", [*arguments, "--module", "rlscale.components.worker.main"], environment

@@ -63,6 +63,8 @@ class Progress(BaseModel):
     reward: float | None = None
     seconds_left: float | None = None
     warning: str | None = None
+    is_waiting: bool = False
+    """For devices, so the time so far has cost nothing."""
     facts: dict[str, Any] = {}
 
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from rlscale.components.storage.arms import ArmHistory, Checkpoint, StepRecord
 from rlscale.components.training.batches import OutOfProblems
@@ -12,6 +13,7 @@ from rlscale.components.worker.protocol import Progress, Train
 from rlscale.components.worker.saving import PendingCheckpoint
 
 _SECONDS_BETWEEN_NOTES = 1.0
+_NOTES = ThreadPoolExecutor(1)
 
 
 class Stretch:
@@ -27,6 +29,7 @@ class Stretch:
         self._unsaved = Ledger()
         self._started = self._saved_at = time.monotonic()
         self._noted_at = float("-inf")
+        self._noting: Future[None] | None = None
 
     def train(self, on_progress: Callable[[Progress], None]) -> str:
         """Returns the id of the checkpoint that it ends on."""
@@ -63,15 +66,24 @@ class Stretch:
 
     def _commit(self) -> None:
         if self._pending:
+            self._finish_note()
             self._pending.commit(self._command.lease, self._command.checkpoints.keep_states)
             self._pending, self._unsaved = None, sum((step.cost for step in self._steps), Ledger())
 
     def _note(self, step: StepRecord) -> None:
         self._steps.append(step)
         self._unsaved += step.cost
-        if self._team.leads and time.monotonic() - self._noted_at >= _SECONDS_BETWEEN_NOTES:
-            self._history.note_unsaved(self._command.lease, self._unsaved)
+        # In the background, so that training goes on while the store is away.
+        is_free = self._noting is None or self._noting.done()
+        if self._team.leads and is_free and time.monotonic() - self._noted_at >= _SECONDS_BETWEEN_NOTES:
+            self._finish_note()
+            self._noting = _NOTES.submit(self._history.note_unsaved, self._command.lease, self._unsaved)
             self._noted_at = time.monotonic()
+
+    def _finish_note(self) -> None:
+        """Raises if the lease is lost."""
+        if self._noting:
+            self._noting.result()
 
     def _progress(self, done: Ledger, step: StepRecord) -> Progress:
         unit, budget, ledger = self._command.unit, self._command.budget, self._trainer.ledger

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rlscale.api.curves import backtest, compare, fit, passk
     from rlscale.api.grading import grade
+    from rlscale.api.service import deploy, gc, sync
     from rlscale.api.studies import export, init, load_study, plan, report, run, status
     from rlscale.components.errors import RlscaleError, UserError
 
@@ -17,8 +18,10 @@ __all__ = [
     "UserError",
     "backtest",
     "compare",
+    "deploy",
     "export",
     "fit",
+    "gc",
     "grade",
     "init",
     "load_study",
@@ -27,9 +30,16 @@ __all__ = [
     "report",
     "run",
     "status",
+    "sync",
 ]
 
-_HOMES = ("rlscale.components.errors", "rlscale.api.studies", "rlscale.api.curves", "rlscale.api.grading")
+_HOMES = (
+    "rlscale.components.errors",
+    "rlscale.api.studies",
+    "rlscale.api.curves",
+    "rlscale.api.grading",
+    "rlscale.api.service",
+)
 
 
 def __getattr__(name: str) -> Any:

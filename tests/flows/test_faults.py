@@ -8,18 +8,11 @@ import pytest
 from rlscale.components.processes.child import free_port
 from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.store import open_store
-from support import RLSCALE, SMALL, as_flags, climb, last_checkpoint, run_cli, small_study, wait_for
+from support import RLSCALE, SMALL, all_gone, as_flags, climb, last_checkpoint, run_cli, small_study, wait_for
 
 pytestmark = pytest.mark.xdist_group("faults")
 
 LONG = ["tiers.budgets=[300]", "checkpoints.first_step=20"]
-
-
-def is_gone(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_run_survives_ctrl_c_kill_9_and_a_killed_trainer(store):
@@ -40,7 +33,7 @@ def test_a_run_survives_ctrl_c_kill_9_and_a_killed_trainer(store):
         run.send_signal(stop)
         assert "Traceback" not in run.communicate()[1] and run.returncode == code
         assert len(children) == 3 and set(listening) == {"127.0.0.1"}
-        wait_for(lambda children=children: all(map(is_gone, children)), 60)
+        wait_for(lambda children=children: all_gone(children), 60)
 
     resumed_from = history.ledger().steps
     run, children = start_and_train_past(resumed_from)
@@ -74,7 +67,7 @@ def test_a_diverged_arm_a_busy_arm_and_a_dead_mlflow_do_not_stop_the_others():
 
 
 def test_bad_data_inside_the_flow_is_one_message(tmp_path):
-    (tmp_path / "p.csv").write_text("text,label\na,1\n")
+    (tmp_path / "p.csv").write_text("words,label\na,1\n")
     done = run_cli("run", "smoke", "--set", f"environments.source={tmp_path / 'p.csv'}")
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
-    assert "Set columns.question to one of its columns: text, label" in done.stderr
+    assert "Set columns.question to one of its columns: words, label" in done.stderr

@@ -12,7 +12,7 @@ import torch
 from rlscale.components.config.hardware import Hardware
 from rlscale.components.errors import RlscaleError
 from rlscale.components.models.weights import State, merged, save_model, whole_state
-from rlscale.components.processes.identity import ProcessId
+from rlscale.components.processes.scratch import new_scratch_folder
 from rlscale.components.sampling.interface import Request, Sample
 from rlscale.components.sampling.vllm.launch import server_arguments, servers_for
 from rlscale.components.sampling.vllm.sampler import VllmSampler
@@ -32,12 +32,9 @@ class Fleet:
     def __init__(self, arm: Arm, hardware: Hardware, *, leads: bool) -> None:
         self.key = self.key_for(arm, hardware)
         self.servers = servers_for(arm, hardware) if leads else []
-        # The launcher removes the worker's scratch folder, however the worker ends.
+        # The launcher removes the worker's scratch folder when it ends the worker.
         place = hardware.vllm.weights_folder or os.environ.get("RLSCALE_WORKER_SCRATCH") or tempfile.gettempdir()
-        self.folder = Path(place).resolve() / f"rlscale-weights-{ProcessId.current()}_"
-        for folder in self.folder.parent.glob("rlscale-weights-*"):
-            if (owner := ProcessId.parse(folder.name.removeprefix("rlscale-weights-"))) and owner.is_known_dead():
-                shutil.rmtree(folder, ignore_errors=True)
+        self.folder = new_scratch_folder(Path(place).resolve())
 
     @staticmethod
     def key_for(arm: Arm, hardware: Hardware) -> object:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rlscale.components.config.load import load_study_file
 from rlscale.components.config.schema import Study
@@ -51,9 +52,22 @@ def plan(study: StudyLike, overrides: Sequence[str] = ()) -> Plan:
     return plan_study(open_store(loaded.store, loaded.name), loaded)
 
 
-def run(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
-    """Run whatever of the study is not in the store yet."""
-    loaded = load_study(study, overrides)
+def budget_options(max_tiers: int | None, max_device_hours: float | None) -> dict[str, Any]:
+    options = {"max_tiers": max_tiers, "max_device_hours": max_device_hours}
+    if not all(0 < value < math.inf for value in options.values() if value is not None):
+        raise UserError("A budget must be above 0, as in --max-tiers 1 or --max-device-hours 8.")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def run(
+    study: StudyLike,
+    overrides: Sequence[str] = (),
+    *,
+    max_tiers: int | None = None,
+    max_device_hours: float | None = None,
+) -> StudyResult:
+    """Run whatever of the study is not in the store yet, or as much as the budget allows."""
+    loaded, budget = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
     open_store(loaded.store, loaded.name)
     quiet_libraries()
     os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
@@ -65,7 +79,7 @@ def run(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
         from rlscale.tasks.connection import connected
 
         with connected(wait_for_address()):
-            return run_study(loaded)
+            return run_study(loaded, **budget)
 
 
 def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
@@ -108,7 +122,12 @@ def stored_study_names() -> list[str]:
 
 
 def store_of(study: StudyLike, overrides: Sequence[str]) -> Store:
-    if isinstance(study, str) and study not in preset_names() and study in stored_study_names():
+    if (
+        isinstance(study, str)
+        and study not in preset_names()
+        and not Path(study).is_file()
+        and study in stored_study_names()
+    ):
         return open_store(None, study)
     loaded = load_study(study, overrides)
     return open_store(loaded.store, loaded.name)

@@ -1,6 +1,7 @@
 """The commands and their flags. Only the standard library is imported, so that --help is quick."""
 
 import argparse
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from rlscale.components.errors import UserError
@@ -42,7 +43,9 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("--preset", choices=preset_names(), help="start from a copy of a preset")
 
     _add_study(command("studies:plan", "Check a study and price it, without training."))
-    _add_study(command("studies:run", "Run a study, or the part of it that is not done yet."))
+    run = command("studies:run", "Run a study, or the part of it that is not done yet.")
+    _add_study(run)
+    _add_budget(run)
     _add_study(command("studies:status", "Show a study's results so far, or all stored studies."), optional=True)
     _add_study(command("studies:report", "Rebuild a study's HTML report from the store."))
 
@@ -60,6 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
     ui.add_argument("study", nargs="?", metavar="STUDY", help="default: the study with the newest run")
     ui.add_argument("--port", type=int, default=5000, help="default: 5000")
     ui.add_argument("--no-browser", action="store_true", help="only print the link")
+
+    _add_service_commands(command)
 
     fit = command("curves:fit", "Fit a score-against-compute curve from any log, and forecast it.")
     fit.add_argument("file", metavar="FILE", help=_SOURCE_HELP)
@@ -93,6 +98,36 @@ def build_parser() -> argparse.ArgumentParser:
     grade.add_argument("--correct-from", type=float, default=1.0, metavar="REWARD", help="default: 1")
     grade.add_argument("--no-sandbox", action="store_true", help="run model-written code with your own rights")
     return parser
+
+
+def _add_service_commands(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    up = command("service:up", "Start Prefect, a worker, MLflow and S3 on this machine, until Ctrl-C.")
+    for name, port in (("prefect", 4200), ("mlflow", 5000), ("s3", 9000)):
+        up.add_argument(f"--{name}-port", type=int, default=port, metavar="PORT", help=f"default: {port}")
+    up.add_argument("--no-s3", action="store_true", help="start no S3 server, and leave the worker your AWS settings")
+
+    deploy = command("service:deploy", "Register a study with a Prefect server, on a schedule or not.")
+    _add_study(deploy)
+    deploy.add_argument("--cron", help="as in '0 2 * * *'; with no budget, each run climbs one tier")
+    deploy.add_argument("--every", type=float, metavar="SECONDS", help="a fixed interval, in place of --cron")
+    deploy.add_argument("--timezone", default="UTC", help="of --cron; default: UTC")
+    _add_budget(deploy)
+    deploy.add_argument("--pool", default="rlscale", help="the work pool; default: rlscale")
+    deploy.add_argument(
+        "--flow", choices=("study", "data", "evaluate", "report"), default="study", help="default: study"
+    )
+
+    _add_study(command("service:sync", "Rebuild a study's MLflow experiment from the store."))
+
+    gc = command("service:gc", "Delete the checkpoint files that the retention rule does not keep.")
+    _add_study(gc)
+    gc.add_argument("--keep-states", type=int, metavar="N", help="default: the study's checkpoints.keep_states")
+    gc.add_argument("--dry-run", action="store_true", help="only list them")
+
+
+def _add_budget(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-tiers", type=int, metavar="N", help="advance the study by this many tiers, then stop")
+    parser.add_argument("--max-device-hours", type=float, metavar="HOURS", help="pause after about this much")
 
 
 def _add_selection(parser: argparse.ArgumentParser) -> None:

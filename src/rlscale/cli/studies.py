@@ -69,7 +69,9 @@ def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
 
 
 def run(arguments: Namespace, out: Output) -> int:
-    result = api.run(arguments.study, arguments.overrides)
+    result = api.run(
+        arguments.study, arguments.overrides, max_tiers=arguments.max_tiers, max_device_hours=arguments.max_device_hours
+    )
     out.data(result.model_dump(mode="json"))
     _show_result(result, out)
     out.line(f"\nTrained {count_of(result.steps_trained, 'step')} in this run.")

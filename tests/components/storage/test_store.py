@@ -85,7 +85,7 @@ def test_a_holder_whose_lease_ran_out_can_neither_commit_nor_prune(store, monkey
     history.acquire()
     files = store.put_files("arms/arm/files/upload", lambda folder: (folder / "a").write_text("new holder's"))
     with pytest.raises(LeaseLost):
-        history.begin(stale, "weights", 1)
+        history.begin(stale, "weights")
     with pytest.raises(LeaseLost):
         history.prune(stale, 2)
     assert history.checkpoints() == [] and store.open_files(files)

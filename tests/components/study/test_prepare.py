@@ -17,7 +17,7 @@ ROWS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(60)]
 
 
 def ids(store, graded):
-    return set(ProblemTable(store, graded.problems).ids())
+    return {problem.id for problem in ProblemTable(store, graded.problems).problems()}
 
 
 def from_file(tmp_path, rows, *overrides, name="p.jsonl"):

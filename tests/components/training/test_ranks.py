@@ -17,7 +17,7 @@ def test_two_ranks_give_the_gradient_of_one(tmp_path):
     environment = os.environ | {
         "WORLD_SIZE": "2",
         "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
     command = [sys.executable, Path(__file__).with_name("two_ranks.py"), f"file://{tmp_path}/meet", parts]
     with subprocess.Popen(command, env=environment | {"RANK": "1"}) as second:

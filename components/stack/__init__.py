@@ -1,0 +1,1 @@
+"""The local stack of `rlscale up`."""

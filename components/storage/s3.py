@@ -1,0 +1,230 @@
+"""A store's bytes in S3, or in a server like it."""
+
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+from uuid import uuid4
+
+import boto3
+from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+from filelock import FileLock
+
+from rlscale.components.errors import UserError
+from rlscale.components.hashing import content_id
+from rlscale.components.home import home_folder
+from rlscale.components.processes.scratch import new_scratch_folder
+from rlscale.components.storage.backend import StoreUnavailable
+
+_PATIENCE_SECONDS = 900.0
+_SECONDS_IN_CACHE = 3600.0
+_TRANSFER = TransferConfig(multipart_threshold=2**24, multipart_chunksize=2**24, max_concurrency=8)
+_CHANGING = ("head.json", "study.json")
+_RACE_LOST = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+_CREDENTIALS = (
+    "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, to a role that can read and write there."
+)
+
+T = TypeVar("T")
+
+
+def _client(*, quick: bool) -> Any:
+    return _client_for(quick, tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+
+
+@cache
+def _client_for(quick: bool, _variables: object) -> Any:
+    timeouts: dict[str, Any] = {"connect_timeout": 4, "read_timeout": 4 if quick else 60}
+    retries: Any = {"mode": "standard", "total_max_attempts": 1 if quick else 3}
+    return boto3.Session().client("s3", config=Config(**timeouts, retries=retries, max_pool_connections=32))
+
+
+def _code(error: BaseException | None) -> tuple[str, int]:
+    """The server's name for the error, and its HTTP status; 0 if no server answered."""
+    while error is not None and not isinstance(error, ClientError):
+        error = error.__cause__ or error.__context__
+    if error is None:
+        return "", 0
+    return error.response.get("Error", {}).get("Code", ""), error.response["ResponseMetadata"]["HTTPStatusCode"]
+
+
+class S3Backend:
+    def __init__(self, address: str) -> None:
+        self._bucket, _, prefix = address.removeprefix("s3://").partition("/")
+        self._prefix = "".join(f"{part}/" for part in prefix.split("/") if part)
+        self._seen: dict[str, tuple[bytes, str]] = {}
+
+    def address(self, key: str) -> str:
+        return f"s3://{self._bucket}/{self._prefix}{key}".rstrip("/")
+
+    def check(self, *, writable: bool) -> None:
+        """Within seconds, so that a mistake is not waited out like an outage."""
+        try:
+            client = _client(quick=True)
+            client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
+            # Some servers list a missing bucket as empty.
+            client.head_bucket(Bucket=self._bucket)
+            if writable:
+                self._require_conditional_writes(client)
+        except (BotoCoreError, ClientError, ValueError) as error:
+            raise UserError(f"Cannot use the store {self.address('')}: {_explain(error)}") from None
+
+    def read(self, key: str) -> bytes | None:
+        if key in self._seen and not key.endswith(_CHANGING):
+            return self._seen[key][0]
+        return self._get(key)
+
+    def swap(self, key: str, expected: bytes | None, new: bytes) -> bool:
+        condition = {"IfNoneMatch": "*"}
+        if expected is not None:
+            content, tag = self._seen.get(key, (None, ""))
+            if content != expected:
+                return self._get(key) == expected and self.swap(key, expected, new)
+            condition = {"IfMatch": tag}
+        if self._patiently(lambda s3: s3.put_object(**self._at(key), Body=new, **condition), _RACE_LOST):
+            return True
+        # A write whose reply was lost is sent again, and then loses to itself.
+        return self._get(key) == new
+
+    def staging_folder(self) -> Path:
+        return new_scratch_folder(home_folder("cache", "staging"))
+
+    def move_in(self, key: str, file: Path) -> None:
+        self._patiently(lambda s3: s3.upload_file(str(file), **self._at(key), Config=_TRANSFER))
+
+    def fetch(self, prefix: str) -> Path:
+        folder = self._cached(prefix)
+        with FileLock(folder.parent / "lock"):
+            if not folder.is_dir():
+                _evict(folder.parent)
+                partial = self.staging_folder()
+                for key, _ in self._objects(prefix):
+                    self._download(key, partial, key.removeprefix(f"{prefix}/"))
+                partial.rename(folder)
+            os.utime(folder)
+        return folder
+
+    def forget(self, prefix: str) -> bool:
+        shutil.rmtree(self._cached(prefix), ignore_errors=True)
+        return True
+
+    def children(self, prefix: str) -> list[str]:
+        start = self._folder(prefix)
+        names = [
+            entry.get("Prefix") or entry["Key"]
+            for page in self._pages("list_objects_v2", Prefix=start, Delimiter="/")
+            for entry in page.get("CommonPrefixes", []) + page.get("Contents", [])
+        ]
+        names += [upload["Key"] for upload in self._unfinished_uploads(prefix)]
+        return sorted({name.removeprefix(start).partition("/")[0] for name in names} - {""})
+
+    def size(self, prefix: str) -> int:
+        return sum(size for _, size in self._objects(prefix))
+
+    def delete(self, prefix: str) -> None:
+        for upload in self._unfinished_uploads(prefix):
+            self._call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+        for key, _ in list(self._objects(prefix)):
+            self._call("delete_object", Key=self._prefix + key)
+            self._seen.pop(key, None)
+        self.forget(prefix)
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def _folder(self, prefix: str) -> str:
+        return f"{self._prefix}{prefix}/" if prefix else self._prefix
+
+    def _cached(self, prefix: str) -> Path:
+        return home_folder("cache", "s3") / content_id(self.address(prefix))
+
+    def _get(self, key: str) -> bytes | None:
+        def get(s3: Any) -> tuple[bytes, str]:
+            reply = s3.get_object(**self._at(key))
+            return reply["Body"].read(), reply["ETag"]
+
+        found = self._patiently(get, ("NoSuchKey",))
+        if found:
+            self._seen[key] = found
+        return found[0] if found else None
+
+    def _download(self, key: str, folder: Path, name: str) -> None:
+        if (path := (folder / name).resolve()).is_relative_to(folder.resolve()) and not name.endswith("/") and name:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._patiently(lambda s3: s3.download_file(**self._at(key), Filename=str(path), Config=_TRANSFER))
+
+    def _objects(self, prefix: str) -> Iterator[tuple[str, int]]:
+        for page in self._pages("list_objects_v2", Prefix=self._folder(prefix)):
+            yield from ((each["Key"].removeprefix(self._prefix), each["Size"]) for each in page.get("Contents", []))
+
+    def _unfinished_uploads(self, prefix: str) -> list[dict[str, str]]:
+        """Their parts are billed, though no listing of objects shows them."""
+        pages = self._pages("list_multipart_uploads", ("AccessDenied",), Prefix=self._folder(prefix))
+        return [
+            each for page in pages for each in page.get("Uploads", []) if each["Key"].startswith(self._folder(prefix))
+        ]
+
+    def _pages(self, operation: str, ignored: tuple[str, ...] = (), **options: str) -> list[Any]:
+        pages = self._patiently(
+            lambda s3: list(s3.get_paginator(operation).paginate(Bucket=self._bucket, **options)), ignored
+        )
+        return pages or []
+
+    def _call(self, operation: str, **options: str) -> None:
+        self._patiently(
+            lambda s3: getattr(s3, operation)(Bucket=self._bucket, **options), ("NoSuchKey", "NoSuchUpload")
+        )
+
+    def _patiently(self, action: Callable[[Any], T], ignored: tuple[str, ...] = ()) -> T | None:
+        """Waits out an outage. None if the server answered with one of the ignored errors."""
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.2
+        while True:
+            try:
+                return action(_client(quick=False))
+            except (BotoCoreError, ClientError, Boto3Error) as error:
+                code, status = _code(error)
+                if code in ignored:
+                    return None
+                if (0 < status < 500 and status not in (408, 429)) or time.monotonic() > deadline:
+                    raise StoreUnavailable(
+                        f"The store {self.address('')} failed: {_explain(error)} Then run again."
+                    ) from None
+            time.sleep(pause := min(2 * pause, 5))
+
+    def _require_conditional_writes(self, client: Any) -> None:
+        probe = self._at(f".probe-{uuid4().hex}")
+        client.put_object(**probe, Body=b"1", IfNoneMatch="*")
+        try:
+            for condition in ({"IfNoneMatch": "*"}, {"IfMatch": '"0"'}):
+                try:
+                    client.put_object(**probe, Body=b"2", **condition)
+                except ClientError:
+                    continue
+                raise UserError(
+                    f"The server of {self.address('')} ignores conditional writes, so two runs could overwrite "
+                    "each other. Use AWS S3, or a recent SeaweedFS or MinIO."
+                )
+        finally:
+            client.delete_object(**probe)
+
+
+def _evict(cache_folder: Path) -> None:
+    for folder in cache_folder.iterdir():
+        if folder.is_dir() and time.time() - folder.stat().st_mtime > _SECONDS_IN_CACHE:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _explain(error: Exception) -> str:
+    """Only codes and kinds: a server's own message can quote the access key."""
+    (code, status), kind = _code(error), type(error).__name__
+    if code == "NoSuchBucket" or status == 404 or kind == "ParamValidationError":
+        return "there is no such bucket. Create it, or correct `store`."
+    if status in (400, 401, 403) or "Credential" in kind or kind == "ProfileNotFound":
+        return f"the credentials are missing or were refused ({code or kind}). {_CREDENTIALS}"
+    return f"the server cannot be reached or is failing ({code or kind}). Check AWS_ENDPOINT_URL and the server."

@@ -1,0 +1,95 @@
+"""The jobs of running a study as a service."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from rlscale.api.studies import StudyLike, budget_options, load_study, store_of
+from rlscale.components.errors import RlscaleError, UserError
+from rlscale.components.home import home_folder, quiet_libraries
+from rlscale.components.processes.prefect_server import require_prefect
+from rlscale.components.stack.services import POOL
+from rlscale.components.stack.stack import address_of_running_stack
+from rlscale.components.storage.retention import Collected, collect_garbage
+from rlscale.components.tracking.location import without_credentials
+
+if TYPE_CHECKING:
+    from rlscale.flows.deployment import Deployment
+
+
+def deploy(
+    study: StudyLike,
+    overrides: Sequence[str] = (),
+    *,
+    flow: Literal["study", "data", "evaluate", "report"] = "study",
+    cron: str | None = None,
+    every_seconds: float | None = None,
+    timezone: str = "UTC",
+    pool: str = POOL,
+    max_tiers: int | None = None,
+    max_device_hours: float | None = None,
+) -> Deployment:
+    """Register a flow with the server in PREFECT_API_URL, or that of `rlscale up`.
+
+    A scheduled study with no budget advances one tier a run.
+    """
+    loaded, options = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
+    if options and flow != "study":
+        raise UserError("Only the study flow trains, so only it takes a budget. Leave the budget out.")
+    if flow == "study" and not options and (cron or every_seconds):
+        options = {"max_tiers": 1}
+    address = os.environ.get("PREFECT_API_URL") or address_of_running_stack()
+    if not address:
+        raise UserError("There is no Prefect server to deploy to. Set PREFECT_API_URL, or start one with `rlscale up`.")
+    require_prefect(address)
+    quiet_libraries()
+    os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+    from rlscale.flows.deployment import make_schedule, register
+    from rlscale.tasks.connection import connected
+
+    schedule = make_schedule(cron, every_seconds, timezone)
+    options |= {"stop_if_changed": True} if flow in ("study", "data") else {}
+    ui = without_credentials(os.environ.get("PREFECT_UI_URL") or address).removesuffix("/api")
+    with connected(address):
+        return register(loaded, flow, options, schedule, pool, ui)
+
+
+def sync(study: StudyLike, overrides: Sequence[str] = ()) -> str:
+    """Rebuild the study's MLflow experiment from the store. Returns its link."""
+    quiet_libraries()
+    from rlscale.components.report.html import write_report
+    from rlscale.components.study.analysis import analyse_study
+    from rlscale.components.study.manifest import load_manifest
+    from rlscale.components.tracking.view import MlflowView
+
+    store = store_of(study, overrides)
+    manifest = load_manifest(store)
+    result = analyse_study(store, manifest)
+    report = Path(write_report(store, manifest, result))
+    try:
+        view = MlflowView(store, manifest)
+        view.sync_earlier_arms()
+        view.sync_study(result, report)
+    except RlscaleError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"MLflow could not be updated ({type(error).__name__}). Check MLFLOW_TRACKING_URI and the server."
+        ) from None
+    return view.url
+
+
+def gc(
+    study: StudyLike, overrides: Sequence[str] = (), *, keep_states: int | None = None, dry_run: bool = False
+) -> Collected:
+    """Delete old optimizer states, weights that were not evaluated, and what interrupted uploads left."""
+    from rlscale.components.study.manifest import load_manifest
+
+    if keep_states is not None and keep_states < 1:
+        raise UserError("--keep-states must be 1 or more, so that an arm can go on.")
+    store = store_of(study, overrides)
+    usual = load_manifest(store).study.checkpoints.keep_states
+    return collect_garbage(store, keep_states or usual, dry_run=dry_run)

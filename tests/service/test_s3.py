@@ -1,0 +1,97 @@
+import os
+import shutil
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pytest
+
+import rlscale
+from rlscale.components.processes.child import free_port
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import open_store
+from rlscale.components.training.ledger import Ledger
+from servers import mlflow_runs
+from support import SMALL, climb, last_checkpoint, run_cli, small_study
+
+pytestmark = pytest.mark.usefixtures("stack")
+
+
+@pytest.fixture
+def s3(request):
+    return lambda: open_store("s3://rlscale/tests", request.node.name, writable=True)
+
+
+def test_compare_and_swap_loses_no_update(s3):
+    def count(_):
+        store = s3()
+        for _ in range(15):
+            store.update("head.json", Ledger, lambda n: (n or Ledger()) + Ledger(steps=1, samples=id(store) % 9973))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(count, range(4)))
+    assert s3().get("head.json", Ledger).steps == 60
+
+
+def test_a_large_file_is_streamed_in_parts_and_a_damaged_cache_is_fetched_again(s3):
+    def write(folder):
+        with (folder / "big").open("wb") as file:
+            file.truncate(300 * 2**20)
+
+    tracemalloc.start()
+    files = s3().put_files("blob", write)
+    folder = s3().open_files(files)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    key = s3().backend.address(f"{files.prefix}/big").removeprefix("s3://rlscale/")
+    assert "-19" in boto3.client("s3").head_object(Bucket="rlscale", Key=key)["ETag"] and peak < 100 * 2**20
+    (folder / "big").write_text("damaged")
+    assert (s3().open_files(files) / "big").stat().st_size == 300 * 2**20
+
+
+def test_listings_go_past_one_page(s3):
+    backend = s3().backend
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda number: backend.swap(f"many/{number}", None, b"x"), range(1010)))
+    assert (len(backend.children("many")), backend.size("many")) == (1010, 1010)
+
+
+def test_an_empty_disk_resumes_then_gc_and_sync_work_from_s3_alone(store, home, stack):
+    settings = [*SMALL, "name=moved", "store=s3://rlscale/tests"]
+    [arm] = climb(
+        open_store("s3://rlscale/tests", "moved"), rlscale.load_study("smoke", [*settings, "tiers.budgets=[2]"])
+    ).arms
+    shutil.rmtree(home)
+    climb(remote := open_store("s3://rlscale/tests", "moved"), rlscale.load_study("smoke", settings))
+    climb(store, small_study())
+    assert last_checkpoint(remote, arm.id).weights_id == last_checkpoint(store, arm.id).weights_id
+
+    boto3.client("s3").create_multipart_upload(Bucket="rlscale", Key=f"tests/moved/arms/{arm.id}/files/torn/model")
+    before = ArmHistory(remote, arm.id).stored_files()
+    planned = rlscale.gc("smoke", settings, keep_states=1, dry_run=True)
+    assert len(planned.removed) == 2 and planned.bytes > 0 and ArmHistory(remote, arm.id).stored_files() == before
+    assert rlscale.gc("smoke", settings, keep_states=1).removed == planned.removed
+    assert len(ArmHistory(remote, arm.id).stored_files()) == len(before) - 2
+
+    for _ in range(2):
+        rlscale.sync("smoke", settings)
+        client, _, [child] = mlflow_runs(stack.environment["MLFLOW_TRACKING_URI"], "moved")
+        assert (child.info.status, len(client.get_metric_history(child.info.run_id, "train/reward"))) == ("FINISHED", 5)
+        client.delete_run(child.info.run_id)
+
+
+@pytest.mark.parametrize(
+    ("store", "variables", "message"),
+    [
+        ("s3://no-such-bucket/x", {}, "no such bucket"),
+        ("s3://rlscale/x", {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}, "credentials are missing or were refused"),
+        ("s3://rlscale/x", {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}, "cannot be reached"),
+        ("s3://rlscale/x", {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}, "does not answer"),
+        ("s3://key:wrong-secret@rlscale/x", {}, "no credentials in it"),
+    ],
+)
+def test_a_wrong_bucket_key_or_server_is_refused_before_any_work(store, variables, message, home):
+    done = run_cli("run", "smoke", "--set", f"store={store}", **variables)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and message in done.stderr
+    assert "wrong-secret" not in done.stderr and os.environ["AWS_ACCESS_KEY_ID"] not in done.stderr
+    assert not list(home.glob("logs/*"))
