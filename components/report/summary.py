@@ -15,8 +15,7 @@ def markdown_summary(result: StudyResult) -> str:
         lines += [f"| Tier ({result.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]
         for tier in arm.tiers:
             score = "" if tier.score is None else f"{tier.score:.3f}"
-            lines.append(
-                f"| {compact(tier.budget)} | {compact(tier.flops) if tier.flops else ''} | {tier.forecast or ''} | {score} |"
-            )
+            cells = [compact(tier.budget), compact(tier.flops) if tier.flops else "", str(tier.forecast or ""), score]
+            lines.append(f"| {' | '.join(cells)} |")
         lines.append("")
     return "\n".join(lines)

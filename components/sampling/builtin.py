@@ -1,14 +1,17 @@
 """The built-in sampler. Samples that are equal so far share one row, so a prompt is computed once."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from rlscale.components.errors import ArmStopped
 from rlscale.components.models.policy import Policy
-from rlscale.components.sampling.decoding import CachedDecoder, PlainDecoder, cache_is_faithful
+from rlscale.components.sampling.decoding import CachedDecoder, Decoder, PlainDecoder, is_faithful
 from rlscale.components.sampling.interface import OnSample, Request, Sample
+from rlscale.components.sampling.shared import SharedDecoder
+
+_BLOCK = 128
 
 
 class TorchSampler:
@@ -17,7 +20,11 @@ class TorchSampler:
         self._policy = policy
         self._end_tokens = set(end_tokens)
         self._batch_size = batch_size
-        self.uses_cache = cache_is_faithful(policy)
+        fast: list[Callable[[Policy], Decoder]] = (
+            [SharedDecoder, CachedDecoder] if policy.mask_driven else [CachedDecoder]
+        )
+        self.decoder = next((kind for kind in fast if is_faithful(kind, policy)), PlainDecoder)
+        self.uses_cache = self.decoder is not PlainDecoder
 
     def sample(
         self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float, on_sample: OnSample | None = None
@@ -45,7 +52,7 @@ class TorchSampler:
         logprobs: list[list[float]] = [[] for _ in seeds]
         prompt_rows = {prompt: row for row, prompt in enumerate(dict.fromkeys(prompts))}
         row_of = {sample: prompt_rows[prompt] for sample, prompt in enumerate(prompts)}
-        decoder = (CachedDecoder if self.uses_cache else PlainDecoder)(self._policy)
+        decoder = self.decoder(self._policy)
         logits = decoder.start([list(prompt) for prompt in prompt_rows])
         for length in range(1, max_new_tokens + 1):
             chosen, chances = draw(logits, list(row_of.values()), [streams[s].random() for s in row_of], temperature)
@@ -71,17 +78,25 @@ def draw(
     logits: torch.Tensor, rows: list[int], uniforms: list[float], temperature: float
 ) -> tuple[list[int], list[float]]:
     """For each (row, uniform), the token at that point of the row's distribution, and its log-probability."""
-    logprobs = torch.log_softmax(logits.float() / (temperature or 1.0), dim=-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    if not cumulative[:, -1].isfinite().all():
+    chances = torch.softmax(logits.float() if temperature in (0, 1) else logits.float() / temperature, dim=-1)
+    # First a block, then a token in it: a running sum over a whole vocabulary costs as much as a layer.
+    spare = -chances.shape[1] % _BLOCK
+    blocks = (torch.nn.functional.pad(chances, (0, spare)) if spare else chances).unflatten(1, (-1, _BLOCK))
+    totals = blocks.sum(-1)
+    if not totals.isfinite().all():
         raise ArmStopped("the model's output is not finite")
     index = torch.tensor(rows, device=logits.device)
     if temperature == 0:
-        return logprobs.argmax(-1)[index].tolist(), [0.0] * len(rows)
-    # With row r shifted onto (r, r + 1], one search serves all rows and no row is copied.
-    count, vocabulary = logprobs.shape
-    cumulative.div_(cumulative[:, -1:].clone()).add_(torch.arange(count, device=logits.device)[:, None])
-    # Capped so that rounding cannot carry a point into the next row.
-    points = index + torch.tensor(uniforms, dtype=torch.float64, device=logits.device).clamp(max=1 - 1e-10)
-    tokens = torch.searchsorted(cumulative.flatten(), points, right=True) - index * vocabulary
-    return tokens.tolist(), logprobs[index, tokens].tolist()
+        return logits.argmax(-1)[index].tolist(), [0.0] * len(rows)
+    block, within = _pick(totals[index], torch.tensor(uniforms, dtype=torch.float64, device=logits.device))
+    tokens = block * _BLOCK + _pick(blocks[index, block], within)[0]
+    return tokens.tolist(), chances[index, tokens].log().tolist()
+
+
+def _pick(weights: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The entry of each row that holds that share of its total, and how far into the entry the point lies."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    # Capped so that rounding cannot carry a point past the last entry with any weight.
+    target = points.clamp(0, 1 - 1e-12)[:, None] * ends[:, -1:]
+    entry = torch.searchsorted(ends, target, right=True)
+    return entry[:, 0], (1 - (ends.gather(1, entry) - target) / weights.gather(1, entry))[:, 0]

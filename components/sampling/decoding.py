@@ -1,6 +1,7 @@
 """Next-token logits for a batch of sequences that grow, split and end."""
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
@@ -20,8 +21,8 @@ class CachedDecoder:
         self._policy = policy
 
     def start(self, prompts: list[list[int]]) -> torch.Tensor:
-        self._cache = None
-        self._mask = self._policy.tensor([[]]).long()
+        self.cache: Any = None
+        self.mask = self._policy.tensor([[]]).long()
         common = 0
         if self._policy.mask_driven and len(prompts) > 1:
             common = min(shared_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
@@ -31,29 +32,29 @@ class CachedDecoder:
         return self._feed(*self._policy.padded([prompt[common:] for prompt in prompts], left=True))
 
     def extend(self, parents: list[int], tokens: list[int]) -> torch.Tensor:
-        if parents != list(range(len(self._mask))):
+        if parents != list(range(len(self.mask))):
             self._select(parents)
         column = self._policy.tensor(tokens)[:, None]
         return self._feed(column, torch.ones_like(column))
 
     def _select(self, rows: list[int]) -> None:
         index = self._policy.tensor(rows)
-        self._mask = self._mask[index]
-        if self._cache is not None:
-            self._cache.reorder_cache(index)
+        self.mask = self.mask[index]
+        if self.cache is not None:
+            self.cache.reorder_cache(index)
 
     def _feed(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        self._mask = torch.cat([self._mask, mask], dim=1)
-        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        self.mask = torch.cat([self.mask, mask], dim=1)
+        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
         output = self._policy.forward(
             tokens,
-            attention_mask=self._mask,
+            attention_mask=self.mask,
             position_ids=positions,
             use_cache=True,
             logits_to_keep=1,
-            **{self._policy.cache_name: self._cache},
+            **{self._policy.cache_name: self.cache},
         )
-        self._cache = output[self._policy.cache_name]
+        self.cache = output[self._policy.cache_name]
         logits: torch.Tensor = output.logits[:, -1]
         return logits
 
@@ -75,8 +76,8 @@ class PlainDecoder:
 
 
 @torch.no_grad()
-def cache_is_faithful(policy: Policy) -> bool:
-    """Whether the cached path gives the plain path's logits on this model, padding and splits included."""
+def is_faithful(kind: Callable[[Policy], Decoder], policy: Policy) -> bool:
+    """Whether a fast path gives the plain path's logits on this model, padding and splits included."""
 
     def logits(decoder: Decoder) -> torch.Tensor:
         first = decoder.start([[5, 6, 7, 8, 9, 10], [5, 11]])
@@ -84,7 +85,7 @@ def cache_is_faithful(policy: Policy) -> bool:
 
     plain = logits(PlainDecoder(policy))
     try:
-        cached = logits(CachedDecoder(policy))
+        cached = logits(kind(policy))
     except Exception:
         # Some architectures keep their state in other ways, and each fails here differently.
         return False

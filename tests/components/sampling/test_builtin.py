@@ -4,8 +4,9 @@ from scipy.stats import chisquare
 
 from rlscale.components.errors import ArmStopped
 from rlscale.components.sampling.builtin import TorchSampler, draw
-from rlscale.components.sampling.decoding import cache_is_faithful
+from rlscale.components.sampling.decoding import CachedDecoder
 from rlscale.components.sampling.interface import Request
+from rlscale.components.sampling.shared import SharedDecoder
 from support import ARCHITECTURES, naive_logprobs, tiny_policy
 
 REQUESTS = [
@@ -26,7 +27,8 @@ def tokens_of(groups):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_log_probabilities_are_the_models_own_after_temperature(architecture):
     policy = tiny_policy(architecture)
-    assert cache_is_faithful(policy) or architecture == "mamba"
+    fastest = SharedDecoder if policy.mask_driven else CachedDecoder
+    assert TorchSampler(policy, [], 1).decoder is fastest or architecture == "mamba"
     for request, group in zip(REQUESTS, sample(policy), strict=True):
         assert len(group) == len(request.seeds)
         for each in group:
@@ -34,11 +36,32 @@ def test_log_probabilities_are_the_models_own_after_temperature(architecture):
             assert each.logprobs == pytest.approx(expected.tolist(), abs=2e-4)
 
 
+def test_long_samples_that_split_and_end_at_all_times_keep_their_own_history():
+    policy, requests = tiny_policy(), [Request(list(range(5, 9 + n)), list(range(9 * n, 9 * n + 9))) for n in range(4)]
+    groups = sample(policy, requests, end_tokens=[7], temperature=0.4, length=90)
+    assert len({len(each.tokens) for group in groups for each in group}) > 10
+    for request, group in zip(requests, groups, strict=True):
+        for each in group:
+            assert each.logprobs == pytest.approx(
+                naive_logprobs(policy, request.prompt, each.tokens, 0.4).tolist(), abs=5e-4
+            )
+
+
+def test_a_large_vocabulary_is_drawn_from_as_by_one_running_sum():
+    logits, uniforms = (
+        3 * torch.randn(3, 1000, generator=torch.Generator().manual_seed(0)),
+        torch.linspace(0.001, 0.999, 600),
+    )
+    rows = [0, 1, 2] * 200
+    expected = torch.searchsorted((logits.double() / 0.8).softmax(-1).cumsum(-1)[rows], uniforms.double()[:, None])
+    assert draw(logits, rows, uniforms.tolist(), 0.8)[0] == expected[:, 0].tolist()
+
+
 def test_a_cache_that_gives_other_logits_is_not_used():
     policy = tiny_policy()
     expected = tokens_of(sample(policy))
     policy.model.register_forward_pre_hook(lambda _, a, k: (a, k | {policy.cache_name: None}), with_kwargs=True)
-    assert not cache_is_faithful(policy) and tokens_of(sample(policy)) == expected
+    assert not TorchSampler(policy, [], 1).uses_cache and tokens_of(sample(policy)) == expected
 
 
 def test_samples_depend_on_their_seed_and_not_on_their_batch():
