@@ -7,16 +7,11 @@ from prefect import flow
 from rlscale.components.errors import ArmStopped
 from rlscale.components.storage.arms import ArmBusy, LeaseLost
 from rlscale.components.storage.store import DamagedStore
+from rlscale.tasks.arm_run import ArmRun
+from rlscale.tasks.evaluation import evaluate_checkpoint, probe_checkpoint, regrade_checkpoints, screen_problems
 from rlscale.tasks.publishing import track_arm, track_interruption
 from rlscale.tasks.session import session
-from rlscale.tasks.training import (
-    ArmRun,
-    evaluate_checkpoint,
-    forecast_from,
-    screen_problems,
-    train_to_checkpoint,
-    warm_start,
-)
+from rlscale.tasks.training import forecast_from, train_to_checkpoint, warm_start
 
 
 def advance_arm(arm_id: str, tiers: int) -> int:
@@ -68,4 +63,8 @@ def climb_tiers(arm_id: str, name: str, tiers: int) -> int:
 def evaluate_new(run: ArmRun) -> None:
     for step, checkpoint_id, suite_name in run.unevaluated():
         evaluate_checkpoint(run.arm.id, step, checkpoint_id, suite_name)
+    for probe in run.unprobed():
+        probe_checkpoint(run.arm.id, *probe)
+    if checkpoint_ids := run.unregraded():
+        regrade_checkpoints(run.arm.id, checkpoint_ids)
     track_arm(run.arm.id)

@@ -8,10 +8,10 @@ from rlscale.components.study.manifest import load_manifest
 from rlscale.components.study.results import StudyResult
 from rlscale.flows.arm import advance_arm, evaluate_new
 from rlscale.flows.fan_out import for_each_arm
+from rlscale.tasks.arm_run import ArmRun
 from rlscale.tasks.data import build_arms, pin_model, split_problems
 from rlscale.tasks.publishing import fit_curves, publish_artifacts, publish_report, track_study
 from rlscale.tasks.session import open_session, session
-from rlscale.tasks.training import ArmRun
 
 
 @flow(name="rlscale-prepare-data", flow_run_name="Prepare data")

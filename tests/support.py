@@ -13,17 +13,22 @@ import torch
 import transformers
 
 import rlscale
+from rlscale.components.environments.grading.failures import FailureWatch
+from rlscale.components.environments.grading.pool import GradingPool
+from rlscale.components.environments.verifier import Limits
+from rlscale.components.evaluation.regrade import regrade
 from rlscale.components.models.policy import Policy
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.lease import hold_lease
 from rlscale.components.study.changes import register
-from rlscale.components.study.curves import missing_evaluations
+from rlscale.components.study.curves import find_evaluation, missing_evaluations
 from rlscale.components.study.forecasts import store_forecasts
 from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.study.probing import missing_probes, missing_regrades
 from rlscale.components.worker.client import Worker
-from rlscale.components.worker.protocol import Evaluate, Train, WarmUp
+from rlscale.components.worker.protocol import Evaluate, Probe, Train, WarmUp
 from rlscale.components.worker.service import Service
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
@@ -116,6 +121,12 @@ def _climb(store, study, manifest, service, fresh_worker_each_time):
                 for checkpoint, suite in missing_evaluations(store, arm, history.checkpoints()):
                     service.serve(Evaluate(**fields, checkpoint=checkpoint.id, suite=suite))
                 store_forecasts(history, arm)
+            if arm.probes.text:
+                for checkpoint, _ in missing_probes(store, arm, history.checkpoints(), study.tiers):
+                    service.serve(Probe(**fields, checkpoint=checkpoint.id, what="text"))
+            with GradingPool(Limits()) as pool:
+                for checkpoint in missing_regrades(store, arm, history.checkpoints()):
+                    regrade(store, arm, find_evaluation(store, arm, arm.suites[0], checkpoint), pool, FailureWatch(0))
 
 
 def last_checkpoint(store, arm_id):

@@ -61,6 +61,8 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         for name in _PLUGIN_KEYS:
             if isinstance(item := holder[key], dict) and is_plugin(str(item.get(name))):
                 item[name] = anchor_plugin(item[name], folder)
+    if isinstance(probes := raw.get("probes"), dict) and probes.get("text", "traces") != "traces":
+        anchor(probes, "text", lambda _: True)
     if "store" in raw:
         anchor(raw, "store", lambda _: True)
 

@@ -8,7 +8,7 @@ from rlscale.components.config.schema import Environment, Model, Suite, name_fro
 from rlscale.components.config.yaml_text import parse_yaml
 from rlscale.components.errors import UserError
 
-_TEXT_KEYS = ("prompt", "system", "revision")
+_TEXT_KEYS = ("prompt", "system", "revision", "force")
 _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
 _SERIES = ("first", "factor", "count")
 

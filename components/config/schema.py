@@ -77,6 +77,8 @@ class Scratch(Settings):
     layers: Count = 2
     width: Annotated[Count, Field(multiple_of=32)] = 64
     context: Count = 256
+    thinks: bool = False
+    """Gives it <think> and </think> as tokens."""
 
 
 class WarmStart(Settings):
@@ -94,6 +96,8 @@ class Model(NamedBySource):
     template: Literal["auto", "chat", "plain"] = "auto"
     scratch: Scratch = Scratch()
     warm_start: WarmStart | None = None
+    pretraining_flops: Positive | None = None
+    pretraining_tokens: Positive | None = None
 
 
 class Columns(Settings):
@@ -132,6 +136,7 @@ class Environment(NamedBySource, Source):
     prompt: Prompt = "{question}"
     system: str | None = None
     verifier: str = "math"
+    strict_verifier: str | None = None
     held_out: Whole = 256
     max_prompt_tokens: Count | None = None
     weight: Positive = 1.0
@@ -153,6 +158,7 @@ class Suite(Settings):
     prompt: Prompt | None = None
     verifier: str | None = None
     problems: Count | None = None
+    chance: Annotated[NonNegative, Field(lt=1)] | None = None
     samples: Count = 4
     temperature: NonNegative = 1.0
     max_new_tokens: Count | None = None
@@ -208,6 +214,24 @@ class Grading(Settings):
     sandbox: bool = True
 
 
+class Probes(Settings):
+    """Extra sampling of the main suite, for the base model and at each tier's end."""
+
+    samples: Annotated[Count, Field(ge=2)] | None = None
+    budgets: OneOrMore[Whole] | None = None
+    budget_samples: Count = 4
+    force: str = "\n\nFinal answer: \\boxed{"
+    answer_tokens: Count = 32
+    problems: Count | None = None
+    text: str | None = None
+
+
+class Prices(Settings):
+    gpu_hour: Positive | None = None
+    training_flops_per_second: Positive | None = None
+    serving_flops_per_second: Positive | None = None
+
+
 class Study(Settings):
     format: Literal[1] = 1
     name: Name
@@ -221,6 +245,8 @@ class Study(Settings):
     checkpoints: Checkpoints = Checkpoints()
     hardware: Hardware = Hardware()
     grading: Grading = Grading()
+    probes: Probes = Probes()
+    prices: Prices = Prices()
     store: Annotated[str, AfterValidator(store_address)] | None = None
 
     @field_validator("suites")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from rlscale.components.config.explain import explain
-from rlscale.components.config.fields import Count, OneOrMore, Settings, Whole
+from rlscale.components.config.fields import Count, NonNegative, OneOrMore, Settings, Whole
 from rlscale.components.environments.problem import Problem
 from rlscale.components.errors import UserError, suggest
 from rlscale.components.hashing import seed_for
@@ -58,7 +58,34 @@ class LargestDigit(Generator):
         return Problem(f"max {' '.join(digits)}", max(digits))
 
 
-_GENERATORS: dict[str, type[Generator]] = {"arithmetic": Arithmetic, "largest_digit": LargestDigit}
+class DigitSum(Generator):
+    """The sum of some digits, modulo 10. Its traces add one digit a step, and often stop early: 3519 gives 819 99."""
+
+    fewest: Annotated[Count, Field(ge=2)] = 2
+    most: Annotated[Count, Field(le=100)] = 7
+    stop: Annotated[NonNegative, Field(le=1)] = 0.3
+    """The chance, before each step, that a trace skips to the answer."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.fewest > self.most:
+            raise ValueError("fewest must not be above most")
+        return self
+
+    def draw(self, rng: random.Random) -> Problem:
+        digits = [rng.randrange(10) for _ in range(rng.randint(self.fewest, self.most))]
+        question, answer, steps = "".join(map(str, digits)), str(sum(digits) % 10), []
+        while len(digits) > 2 and rng.random() >= self.stop:
+            digits = [(digits[0] + digits[1]) % 10, *digits[2:]]
+            steps.append("".join(map(str, digits)))
+        return Problem(question, answer, trace=f"{' '.join(steps)}</think>{answer}")
+
+
+_GENERATORS: dict[str, type[Generator]] = {
+    "arithmetic": Arithmetic,
+    "digit_sum": DigitSum,
+    "largest_digit": LargestDigit,
+}
 
 
 def find_generator(source: str, options: dict[str, Any]) -> Generator:

@@ -27,6 +27,8 @@ class Assignment:
     problem: Problem
     source: GradedProblems
     request: Request
+    begun: tuple[int, ...] = ()
+    """The end of the request's prompt, if it is already part of the response."""
 
 
 @dataclass(frozen=True)
@@ -87,11 +89,14 @@ class Roller:
     ) -> list[Group]:
         started = time.perf_counter()
         self.pool.forget()
-        openings = [self.opening(assignment.request.prompt) for assignment in assignments]
+        openings = [
+            self.opening(each.request.prompt[: len(each.request.prompt) - len(each.begun)]) for each in assignments
+        ]
         pending: dict[tuple[int, int], tuple[Sample, str, Future[Grade]]] = {}
 
         def grade(group: int, number: int, sample: Sample) -> None:
-            assignment, text = assignments[group], openings[group] + self.decode(sample.text_tokens)
+            assignment = assignments[group]
+            text = openings[group] + self.decode([*assignment.begun, *sample.text_tokens])
             response = Response(text, sample.finish_reason == "length", tuple(sample.tokens))
             future = self.pool.submit(assignment.source.verifier, problem=assignment.problem, response=response)
             pending[group, number] = sample, text, future

@@ -34,6 +34,7 @@ def evaluate(
     identity = suite_id(suite, arm)
     table = ProblemTable(store, suite.problems)
     correct: list[int] = []
+    answered: list[int] = []
     lengths: list[GroupLengths] = []
     outcomes: Counter[str] = Counter()
 
@@ -49,6 +50,7 @@ def evaluate(
                 rows = [row for group in groups for row in _rows(group)]
                 writer.write_table(pyarrow.Table.from_pylist(rows, SAMPLE_COLUMNS))
                 correct.extend(group.verdicts.count("correct") for group in groups)
+                answered.extend(sum(grade.answer is not None for grade in group.grades) for group in groups)
                 lengths.extend(group.lengths for group in groups)
                 outcomes.update(row[column] for row in rows for column in ("finish_reason", "verdict"))
                 on_progress(len(correct), len(table))
@@ -60,6 +62,8 @@ def evaluate(
         time=time.time(),
         samples_per_problem=suite.samples,
         correct=correct,
+        answered=answered,
+        tokens=[sum(completions) for _, completions in lengths],
         truncated=outcomes["length"],
         timeouts=outcomes["timeout"],
         errors=outcomes["error"],

@@ -32,6 +32,9 @@ class Evaluation(Record):
     samples_per_problem: int
     correct: list[int]
     """For each of the suite's problems, in its order."""
+    answered: list[int]
+    """Samples with an answer that the verifier could read."""
+    tokens: list[int]
     truncated: int
     timeouts: int
     errors: int
@@ -41,6 +44,11 @@ class Evaluation(Record):
 
 def evaluation_key(suite_id: str, weights_id: str) -> str:
     return f"evaluations/{suite_id}/{weights_id}.json"
+
+
+def read_samples(store: Store, evaluation: Evaluation, columns: list[str]) -> Any:
+    """An Arrow table, problem by problem."""
+    return pyarrow.parquet.ParquetFile(store.open_files(evaluation.files) / SAMPLES_FILE).read(columns)
 
 
 def first_samples(store: Store, evaluation: Evaluation, problems: int) -> list[dict[str, Any]]:

@@ -9,6 +9,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from rlscale.components.config.schema import Scratch
+from rlscale.components.environments.thinking import THINKING_TAGS
 
 _END, _UNKNOWN = "<|end|>", "<|unknown|>"
 _HEAD_SIZE = 32
@@ -26,6 +27,8 @@ def character_tokenizer() -> Any:
 
 def write_scratch_model(settings: Scratch, folder: Path) -> None:
     tokenizer = character_tokenizer()
+    if settings.thinks:
+        tokenizer.add_tokens(list(THINKING_TAGS[0]))
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=settings.width,

@@ -7,8 +7,11 @@ import yaml
 from matplotlib.figure import Figure
 
 from rlscale.components import units
+from rlscale.components.analyses.section import TITLES, Cell
 from rlscale.components.report.plots import AXIS_LABELS, render, scaling_plot
 from rlscale.components.report.samples import sample_rows
+from rlscale.components.report.section_plot import MOST_GROUPS_PLOTTED, section_plot
+from rlscale.components.report.tables import as_csv, file_name
 from rlscale.components.storage.store import Store
 from rlscale.components.study.manifest import Manifest
 from rlscale.components.study.results import StudyResult
@@ -35,6 +38,8 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
             axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},
             samples={arm.id: sample_rows(store, arm, _SAMPLE_PROBLEMS) for arm in manifest.arms},
             settings=study_as_yaml(manifest),
+            titles=TITLES,
+            most_plotted=MOST_GROUPS_PLOTTED,
         )
     )
 
@@ -47,6 +52,12 @@ def _image(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(render(figure, 'svg')).decode()}"
 
 
+def _cell(value: Cell) -> str:
+    if isinstance(value, float):
+        return units.compact(value) if abs(value) >= 10 or value.is_integer() else f"{value:.3f}"
+    return "" if value is None else str(value)
+
+
 def _templates() -> jinja2.Environment:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("rlscale.components.report", "."),
@@ -55,5 +66,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(compact=units.compact, duration=units.duration)
+    templates.filters.update(compact=units.compact, duration=units.duration, cell=_cell, file_name=file_name)
+    templates.filters["drawn"] = lambda plot: _image(section_plot(plot))
+    templates.filters["download"] = lambda table: f"data:text/csv;base64,{base64.b64encode(as_csv(table)).decode()}"
     return templates

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rlscale.components.analyses.study import run_analyses
 from rlscale.components.config.schema import Tiers
 from rlscale.components.evaluation.scores import mean_score, paired_gain, pass_at_k
 from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
@@ -22,6 +23,7 @@ from rlscale.components.study.curves import (
 )
 from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
 from rlscale.components.study.manifest import DataNote, Manifest, stored_arms
+from rlscale.components.study.probing import spent_on_probes
 from rlscale.components.study.results import (
     ArmResult,
     CurvePoint,
@@ -48,6 +50,7 @@ def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
         tier_unit=manifest.study.tiers.unit,
         arms=[analyse_arm(store, arm, manifest.study.tiers) for arm in manifest.arms],
         comparison=compare_arms(store, manifest) if len(manifest.arms) > 1 else None,
+        analyses=run_analyses(store, manifest),
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
             for arm_id, entry in stored_arms(store).items()
@@ -80,7 +83,9 @@ def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
     finished = main.tiers[-1].reached and not missing_evaluations(store, arm, line)
     evaluation = sum((each.ledger for points in measured for _, each in points), Ledger())
     screenings = (find_screening(store, arm, environment) for environment in arm.environments)
-    evaluation = sum((screening.ledger for screening in screenings if screening), evaluation)
+    evaluation = sum((screening.ledger for screening in screenings if screening), evaluation) + spent_on_probes(
+        store, arm, line, tiers
+    )
     return ArmResult.model_validate(
         {
             **dict(main),

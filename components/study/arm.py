@@ -30,6 +30,8 @@ class SuiteProblems(GradedProblems):
     temperature: float
     max_new_tokens: int
     chance: float = 0.0
+    strict: tuple[str, str] | None = None
+    """A stricter verifier, and its identity."""
 
 
 class TrainingProblems(GradedProblems):
@@ -41,6 +43,16 @@ class TrainingProblems(GradedProblems):
     def identity(self) -> dict[str, Any]:
         screening = {"filter": [self.screen.samples, sorted(self.drop)]} if self.screen else {}
         return super().identity() | screening
+
+
+class ArmProbes(Record):
+    suite: SuiteProblems | None
+    """Many samples of the main suite's first problems. The first few of each are cut at the budgets."""
+    budgets: list[int]
+    budget_samples: int
+    force: str
+    answer_tokens: int
+    text: ProblemSet | None
 
 
 class Arm(Record):
@@ -57,6 +69,7 @@ class Arm(Record):
     environments: list[TrainingProblems]
     suites: list[SuiteProblems]
     """The first is the main one."""
+    probes: ArmProbes
 
     @property
     def start_id(self) -> str:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from rlscale.components.config.schema import Unit
+from rlscale.components.config.schema import Tiers, Unit
 from rlscale.components.evaluation.records import Evaluation, evaluation_key
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import Floats
@@ -71,3 +71,9 @@ def tier_end(line: Sequence[Checkpoint], unit: Unit, budget: float) -> Ledger | 
                 if (ledger := ledger + step.cost).spent(unit) >= budget:
                     return ledger
     return None
+
+
+def stage_checkpoints(line: Sequence[Checkpoint], tiers: Tiers) -> list[Checkpoint]:
+    """The base model, and the end of each tier that has been reached."""
+    ends = {end.steps for budget in tiers.ladder if (end := tier_end(line, tiers.unit, budget))}
+    return [each for each in line if each.evaluated and (each.step == 0 or each.step in ends)]

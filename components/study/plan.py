@@ -6,6 +6,7 @@ from statistics import fmean
 
 from pydantic import BaseModel
 
+from rlscale.components.analyses.target import TargetPlan
 from rlscale.components.config.schema import Study
 from rlscale.components.data.sets import ProblemTable
 from rlscale.components.models.locking import load_tokenizer
@@ -17,6 +18,7 @@ from rlscale.components.study.changes import register
 from rlscale.components.study.curves import find_evaluation, missing_evaluations, tier_end
 from rlscale.components.study.manifest import DataNote, Manifest
 from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.study.probing import missing_probes, probe_flops
 from rlscale.components.study.screening import find_screening
 from rlscale.components.study.start import find_warm_start
 from rlscale.components.training.ledger import FORWARD_AND_BACKWARD, Ledger, sampling_cost, step_cost
@@ -52,6 +54,7 @@ class PlannedArm(BaseModel):
     device_hours_left: float | None = None
     evaluation_flops_left: float | None = None
     warm_start_flops_left: float = 0.0
+    probe_flops_left: float = 0.0
     checkpoints: int | None = None
     checkpoint_bytes: int | None = None
 
@@ -64,6 +67,7 @@ class Plan(BaseModel):
     notes: list[str]
     flops_left: float | None
     checkpoint_bytes: int | None
+    target: TargetPlan | None = None
 
 
 def plan_study(store: Store, study: Study) -> Plan:
@@ -71,9 +75,11 @@ def plan_study(store: Store, study: Study) -> Plan:
         manifest = prepare_arms(scratch, study, prepare_pools(scratch, study))
         notes = register(scratch, manifest)
         warm_flops = {arm.start_id: _warm_start_flops(scratch, arm) for arm in manifest.arms if arm.warm_start}
+        probing = [_probe_flops_left(scratch, study, arm) for arm in manifest.arms]
     notes += memory_warnings(manifest)
     arms = [_plan_arm(store, study, arm) for arm in manifest.arms]
-    for planned, arm in zip(arms, manifest.arms, strict=True):
+    for planned, arm, probes in zip(arms, manifest.arms, probing, strict=True):
+        planned.probe_flops_left = probes
         planned.warm_start_flops_left = warm_flops.pop(arm.start_id, 0.0)
     known = all(arm.flops_left is not None for arm in arms)
     return Plan(
@@ -103,6 +109,14 @@ def memory_warnings(manifest: Manifest) -> list[str]:
                 "hardware.activation_checkpointing, lower hardware.micro_batch_tokens or sampling_batch, or use lora.",
             )
     return list(warnings.values())
+
+
+def _probe_flops_left(store: Store, study: Study, arm: Arm) -> float:
+    line, each = ArmHistory(store, arm.id).checkpoints(), probe_flops(store, arm)
+    stages_left = (not line) + sum(tier_end(line, study.tiers.unit, budget) is None for budget in study.tiers.ladder)
+    return stages_left * sum(each.values()) + sum(
+        each[kind] for _, kind in missing_probes(store, arm, line, study.tiers)
+    )
 
 
 def _warm_start_flops(store: Store, arm: Arm) -> float:

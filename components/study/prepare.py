@@ -21,6 +21,9 @@ from rlscale.components.sampling.choice import uses_vllm, vllm_python
 from rlscale.components.storage.store import Store
 from rlscale.components.study.arm import Arm, SuiteProblems, TrainingProblems
 from rlscale.components.study.manifest import DataNote, Manifest
+from rlscale.components.study.probing import prepare_probes
+
+_ROOM_FOR_A_TAG = 11
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,8 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
     """The environments' pools, then the suites'."""
     if uses_vllm(study.hardware) and not study.hardware.vllm.urls and study.hardware.launcher == "local":
         vllm_python(study.hardware)
-    for name in {each.verifier for each in study.environments} | {
-        each.verifier for each in study.suites if each.verifier
-    }:
+    named = [name for each in study.environments for name in (each.verifier, each.strict_verifier)]
+    for name in set(filter(None, named + [each.verifier for each in study.suites])):
         if (verifier := find_verifier(name)).runs_programs:
             verifier.get_ready(limits_of(study.grading))
     splits = {each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments}
@@ -58,7 +60,8 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
             candidates.append((suite.data.source, own.rows_read, own.rest))
         else:
             held_out = splits[environment.name].held_out
-            _require_gradable(store, held_out, suite, environment.verifier)
+            for other in filter(None, (suite.verifier, environment.strict_verifier)):
+                _require_gradable(store, held_out, suite, other)
             candidates.append((environment.source, held_out.count, held_out))
 
     pools = []
@@ -108,7 +111,8 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
         ]
         notes += [_note(pool, model, problems) for pool, problems in prompted]
         arms += [
-            _arm(study, model, locked, recipe, seed, prompted) for recipe, seed in product(study.recipes, study.seeds)
+            _arm(store, study, model, locked, recipe, seed, prompted)
+            for recipe, seed in product(study.recipes, study.seeds)
         ]
     names_by_id: dict[str, str] = {}
     for arm in arms:
@@ -124,9 +128,7 @@ def _uses_grams(environment: Environment) -> bool:
 
 
 def _require_gradable(store: Store, problems: ProblemSet, suite: Suite, name: str) -> None:
-    if suite.verifier and (
-        fault := next(filter(None, map(find_verifier(name).fault, ProblemTable(store, problems).problems())), None)
-    ):
+    if fault := next(filter(None, map(find_verifier(name).fault, ProblemTable(store, problems).problems())), None):
         raise UserError(f"Suite '{suite.name}' cannot use the verifier {name}: a problem has {fault}. Choose another.")
 
 
@@ -159,7 +161,13 @@ def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
 
 
 def _arm(
-    study: Study, model: Model, locked: LockedModel, recipe: Recipe, seed: int, prompted: list[tuple[Pool, ProblemSet]]
+    store: Store,
+    study: Study,
+    model: Model,
+    locked: LockedModel,
+    recipe: Recipe,
+    seed: int,
+    prompted: list[tuple[Pool, ProblemSet]],
 ) -> Arm:
     environments: list[TrainingProblems] = []
     suites: list[SuiteProblems] = []
@@ -183,7 +191,9 @@ def _arm(
             suite = study.suites[len(suites)]
             new_tokens = suite.max_new_tokens or new_tokens
             sampling = {"samples": suite.samples, "temperature": suite.temperature, "max_new_tokens": new_tokens}
-            suites.append(SuiteProblems.model_validate(graded | sampling | {"chance": pool.chance}))
+            strict = pool.environment.strict_verifier
+            extras = {"chance": suite.chance or pool.chance, "strict": strict and (strict, verifier_identity(strict))}
+            suites.append(SuiteProblems.model_validate(graded | sampling | extras))
         _require_fit(pool.name, problems.longest_prompt, new_tokens, locked)
     arm = Arm(
         id="",
@@ -195,9 +205,13 @@ def _arm(
         precision=study.precision,
         environments=environments,
         suites=suites,
+        probes=prepare_probes(store, study.probes, suites[0]),
         warm_start=model.warm_start,
         plugins={part: load_plugin(name).identity for part in PARTS if is_plugin(name := getattr(recipe, part))},
     )
+    if arm.probes.budgets:
+        forced = arm.probes.budgets[-1] + len(arm.probes.force) + _ROOM_FOR_A_TAG + arm.probes.answer_tokens
+        _require_fit("probes.budgets", suites[0].problems.longest_prompt, forced, locked)
     return arm.model_copy(update={"id": content_id(arm.identity())})
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from rlscale.components.analyses.section import Analyses
 from rlscale.components.scaling.compare import Comparison
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import Estimate
@@ -105,6 +106,7 @@ class StudyResult(BaseModel):
     arms: list[ArmResult]
     comparison: Comparison | None
     """Of the recipes and models on the main suite, with seeds as repeats. None for a study of one arm."""
+    analyses: list[Analyses]
     earlier_arms: list[EarlierArm]
     data: list[DataNote]
     report: str | None = None

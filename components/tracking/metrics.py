@@ -1,11 +1,12 @@
 """An arm's results as MLflow metrics. MLflow refuses '@' in a name, and FLOPs overflow its step."""
 
 from collections.abc import Iterator, Sequence
+from time import time as now
 
 from mlflow.entities import Metric
 
 from rlscale.components.storage.arms import Checkpoint
-from rlscale.components.study.results import ArmResult, SuiteResult
+from rlscale.components.study.results import ArmResult, StudyResult, SuiteResult
 from rlscale.components.training.ledger import Ledger
 
 LAST_STEP_METRIC = "ledger/steps"
@@ -28,6 +29,9 @@ def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Me
                 LAST_STEP_METRIC: ledger.steps,
             }
             yield from _metrics(values, ledger.steps, record.time)
+    for checkpoint in line:
+        if checkpoint.step > after_step:
+            yield from _metrics({"train/seconds_checkpoint": checkpoint.seconds}, checkpoint.step, checkpoint.time)
 
 
 def result_metrics(result: ArmResult, line: Sequence[Checkpoint]) -> Iterator[Metric]:
@@ -37,6 +41,20 @@ def result_metrics(result: ArmResult, line: Sequence[Checkpoint]) -> Iterator[Me
     for suite in result.suites:
         for step, values in _suite_values(suite):
             yield from _metrics(values, step, times[step])
+
+
+def analysis_metrics(result: StudyResult) -> Iterator[Metric]:
+    """At the last step that all of a recipe's seeds have reached."""
+    for group in result.analyses:
+        step = min(arm.ledger.steps for arm in result.arms if arm.name.startswith(f"{group.name}/"))
+        values = {
+            f"analysis/{group.name}/{key}/{name}{suffix}": getattr(figure, field)
+            for key, section in group.sections.items()
+            for name, figure in section.figures.items()
+            for field, suffix in (("score", ""), ("low", "_low"), ("high", "_high"))
+            if field == "score" or figure.low < figure.high
+        }
+        yield from _metrics(values, step, now())
 
 
 def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:

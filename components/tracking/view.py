@@ -15,6 +15,7 @@ from rlscale.components.home import home_folder
 from rlscale.components.report.html import study_as_yaml
 from rlscale.components.report.plots import render, scaling_plot
 from rlscale.components.report.samples import SAMPLE_FIELDS, sample_rows
+from rlscale.components.report.section_plot import MOST_GROUPS_PLOTTED, section_plot
 from rlscale.components.storage.arms import ArmHistory
 from rlscale.components.storage.store import Store
 from rlscale.components.study.analysis import analyse_arm
@@ -24,7 +25,7 @@ from rlscale.components.study.manifest import ArmEntry, Manifest, arm_entry_key,
 from rlscale.components.study.results import ArmResult, StudyResult
 from rlscale.components.tracking.client import open_client
 from rlscale.components.tracking.location import local_uri, runs_url, tracking_uri
-from rlscale.components.tracking.metrics import LAST_STEP_METRIC, result_metrics, training_metrics
+from rlscale.components.tracking.metrics import LAST_STEP_METRIC, analysis_metrics, result_metrics, training_metrics
 
 _KEY_TAG = "rlscale.key"
 _SYNCED_TAG = "rlscale.synced"
@@ -104,7 +105,7 @@ class MlflowView:
             self.sync_arm(arm, arm_result)
         run = self._client.get_run(self._parent)
         settings = study_as_yaml(self._manifest)
-        state = content_id([settings, [arm.model_dump(mode="json") for arm in result.arms]])
+        state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses"})])
         if run.data.tags.get(_SYNCED_TAG) == state:
             return
         self._upload(
@@ -113,6 +114,7 @@ class MlflowView:
                 "report.html": report.read_bytes(),
                 "scaling.png": render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png"),
                 "study.yaml": settings.encode(),
+                **_analysis_files(result),
             },
         )
         # MLflow shows children folded away, so the parent carries each arm's curve too.
@@ -122,7 +124,7 @@ class MlflowView:
             for metric in result_metrics(arm, ArmHistory(self._store, arm.id).checkpoints())
             if metric.key == "score"
         ]
-        self._log_new(run, curves)
+        self._log_new(run, curves + list(analysis_metrics(result)))
         statuses = {arm.status for arm in result.arms}
         status = next(each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses)
         note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
@@ -199,6 +201,7 @@ class MlflowView:
     def _upload(self, run_id: str, files: dict[str, bytes]) -> None:
         with self._store.staging() as folder:
             for name, content in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
             self._client.log_artifacts(run_id, str(folder))
 
@@ -209,3 +212,13 @@ class MlflowView:
             self._client.set_terminated(run_id, status)
         # Written last, so that a sync cut short is done again.
         self._client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])
+
+
+def _analysis_files(result: StudyResult) -> dict[str, bytes]:
+    files = {}
+    for number, group in enumerate(result.analyses):
+        files[f"analyses/{group.name}/answers.json"] = group.model_dump_json(indent=1).encode()
+        for key, section in group.sections.items():
+            if section.plot and number < MOST_GROUPS_PLOTTED:
+                files[f"analyses/{group.name}/{key}.png"] = render(section_plot(section.plot), "png")
+    return files

@@ -41,6 +41,12 @@ class Evaluate(_Command):
     suite: SuiteProblems
 
 
+class Probe(_Command):
+    kind: Literal["probe"] = "probe"
+    checkpoint: str
+    what: Literal["budgets", "text"]
+
+
 class WarmUp(_Command):
     kind: Literal["warm_up"] = "warm_up"
 
@@ -51,7 +57,7 @@ class Inspect(_Command):
     kind: Literal["inspect"] = "inspect"
 
 
-Command = Train | Evaluate | WarmUp | Inspect
+Command = Train | Evaluate | Probe | WarmUp | Inspect
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
 
 

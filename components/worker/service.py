@@ -9,7 +9,9 @@ from rlscale.components.data.sets import ProblemTable
 from rlscale.components.environments.grading.failures import FailureWatch
 from rlscale.components.environments.grading.pool import GradingPool, limits_of, usable_cores
 from rlscale.components.environments.rollouts import Roller
+from rlscale.components.evaluation.budgets import probe_budgets
 from rlscale.components.evaluation.evaluate import evaluate
+from rlscale.components.evaluation.text import probe_text
 from rlscale.components.models.locking import base_folder, load_tokenizer
 from rlscale.components.models.policy import Policy
 from rlscale.components.sampling.choice import uses_vllm
@@ -17,12 +19,13 @@ from rlscale.components.sampling.engine import BuiltinEngine, Engine
 from rlscale.components.sampling.vllm.engine import Fleet, VllmEngine
 from rlscale.components.storage.arms import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store, store_at
+from rlscale.components.study.curves import find_evaluation
 from rlscale.components.study.start import WarmStarted, warm_start_key
 from rlscale.components.training.network import Network
 from rlscale.components.training.team import ALONE, Team
 from rlscale.components.training.warm_start import train_on_traces
 from rlscale.components.worker.loading import Loaded, load_policy, network_for, resume_trainer
-from rlscale.components.worker.protocol import Command, Evaluate, Inspect, Progress, Train, WarmUp
+from rlscale.components.worker.protocol import Command, Evaluate, Inspect, Probe, Progress, Train, WarmUp
 from rlscale.components.worker.saving import write_weights
 from rlscale.components.worker.stretch import Stretch
 
@@ -43,6 +46,8 @@ class Service:
                     self._train(command, history)
                 case Evaluate():
                     self._evaluate(command, history)
+                case Probe():
+                    self._probe(command, history)
                 case WarmUp():
                     self._warm_up(command, history.store)
                 case Inspect():
@@ -73,6 +78,16 @@ class Service:
                 devices,
                 self._count,
             )
+
+    def _probe(self, command: Probe, history: ArmHistory) -> None:
+        arm, store, checkpoint = command.arm, history.store, history.checkpoint(command.checkpoint)
+        loaded = self._load(command, store, checkpoint)
+        if command.what == "text":
+            probe_text(store, arm, checkpoint.weights_id, loaded.network, loaded.roller.tokenizer)
+        elif self._team.leads or not loaded.engine.is_remote:
+            long = arm.probes.suite and find_evaluation(store, arm, arm.probes.suite, checkpoint)
+            assert long, "the long samples come first"
+            probe_budgets(store, arm, long, loaded.roller, self._team.size + loaded.engine.own_devices, self._count)
 
     def _train(self, command: Train, history: ArmHistory) -> None:
         start = self._team.from_leader(lambda: history.checkpoint(history.head().checkpoint or ""))

@@ -99,9 +99,13 @@ def test_mlflow_has_one_run_an_arm_and_one_value_a_step(results, study_home):
     assert history("eval/held-out/pass_at_4")[-1] == (12, curve[-1]["pass_at_k"][-1]["score"])
     assert [step for step, _ in history("train/reward")] == list(range(1, 13))
     assert history("ledger/flops")[-1] == (12, curve[-1]["flops"])
+    assert parent.data.metrics["analysis/scratch/grpo/cost/deployment_multiple"] > 0
     assert len(history("forecast/held-out/score")) == 1 and len(history("eval/longer/score")) == 12
     files = [{each.path for each in client.list_artifacts(run.info.run_id)} for run in (parent, child)]
-    assert files == [{"report.html", "scaling.png", "study.yaml"}, {"result.json", "samples.json", "scaling.png"}]
+    assert files == [
+        {"analyses", "report.html", "scaling.png", "study.yaml"},
+        {"result.json", "samples.json", "scaling.png"},
+    ]
 
 
 def test_status_report_and_export_read_the_store(results, study_home, tmp_path):

@@ -15,11 +15,14 @@ _TORCHRUNS = ("TORCHELASTIC_", "MASTER_", "RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZ
 
 
 def server_arguments(arm: Arm, hardware: Hardware) -> list[str]:
-    vllm = hardware.vllm
+    vllm, probes = hardware.vllm, arm.probes
     longest = max(
         *(each.problems.longest_prompt + arm.recipe.max_new_tokens for each in arm.environments),
         *(suite.problems.longest_prompt + suite.max_new_tokens for suite in arm.suites),
     )
+    if probes.budgets:
+        forced = probes.budgets[-1] + len(probes.force) + probes.answer_tokens
+        longest = max(longest, arm.suites[0].problems.longest_prompt + forced)
     return [
         f"--dtype={arm.precision}",
         f"--max-model-len={min(longest + 16, arm.model.context or 10**9)}",

@@ -43,13 +43,28 @@ def init(path: str | Path = "study.yaml", preset: str | None = None) -> Path:
     return target
 
 
-def plan(study: StudyLike, overrides: Sequence[str] = ()) -> Plan:
-    """Check a study and price what is left of it. Nothing is trained or stored."""
+def plan(
+    study: StudyLike, overrides: Sequence[str] = (), *, target: float | None = None, queries: float | None = None
+) -> Plan:
+    """Check a study and price what is left of it. Nothing is trained or stored.
+
+    With a target score, also find the cheapest mix of RL and thinking that serves that many queries at it.
+    """
+    if (target is None) != (queries is None) or not (0 <= (target or 0) <= 1 and 0 <= (queries or 0) < 1e30):
+        raise UserError(
+            "Give a score between 0 and 1 and a number of queries together, as in --target 0.6 --queries 1e6."
+        )
     loaded = load_study(study, overrides)
     quiet_libraries()
+    from rlscale.components.analyses.study import plan_for_target
+    from rlscale.components.study.manifest import load_manifest
     from rlscale.components.study.plan import plan_study
 
-    return plan_study(open_store(loaded.store, loaded.name), loaded)
+    store = open_store(loaded.store, loaded.name)
+    result = plan_study(store, loaded)
+    if target is not None and queries is not None:
+        result.target = plan_for_target(store, load_manifest(store), loaded.prices, target, queries)
+    return result
 
 
 def budget_options(max_tiers: int | None, max_device_hours: float | None) -> dict[str, Any]:
@@ -91,15 +106,19 @@ def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
     return analyse_study(store, load_manifest(store))
 
 
-def report(study: StudyLike, overrides: Sequence[str] = ()) -> Path:
-    """Rebuild the report from the store, without loading a model."""
+def report(study: StudyLike, overrides: Sequence[str] = (), *, csv: str | Path | None = None) -> Path:
+    """Rebuild the report from the store, without loading a model. `csv` is a folder for its tables."""
     from rlscale.components.report.html import write_report
+    from rlscale.components.report.tables import write_tables
     from rlscale.components.study.analysis import analyse_study
     from rlscale.components.study.manifest import load_manifest
 
     store = store_of(study, overrides)
     manifest = load_manifest(store)
-    return Path(write_report(store, manifest, analyse_study(store, manifest)))
+    result = analyse_study(store, manifest)
+    if csv is not None:
+        write_tables(store, manifest, result, Path(csv).expanduser())
+    return Path(write_report(store, manifest, result))
 
 
 def export(

@@ -42,12 +42,17 @@ def build_parser() -> argparse.ArgumentParser:
     init.add_argument("path", nargs="?", default="study.yaml", metavar="PATH", help="default: study.yaml")
     init.add_argument("--preset", choices=preset_names(), help="start from a copy of a preset")
 
-    _add_study(command("studies:plan", "Check a study and price it, without training."))
+    plan = command("studies:plan", "Check a study and price it, without training.")
+    _add_study(plan)
+    plan.add_argument("--target", type=float, metavar="SCORE", help="from its results, the cheapest way to this score")
+    plan.add_argument("--queries", type=float, metavar="N", help="how many queries the model will serve")
     run = command("studies:run", "Run a study, or the part of it that is not done yet.")
     _add_study(run)
     _add_budget(run)
     _add_study(command("studies:status", "Show a study's results so far, or all stored studies."), optional=True)
-    _add_study(command("studies:report", "Rebuild a study's HTML report from the store."))
+    report = command("studies:report", "Rebuild a study's HTML report from the store.")
+    _add_study(report)
+    report.add_argument("--csv", metavar="FOLDER", help="also write its tables there")
 
     _add_study(
         command("studies:doctor", "Try this machine, or a study's hardware settings, on a tiny model."), optional=True

@@ -14,6 +14,7 @@ from rlscale.components.home import quiet_libraries
 from rlscale.components.units import byte_size, compact, count_of, duration
 
 if TYPE_CHECKING:
+    from rlscale.components.analyses.target import TargetPlan
     from rlscale.components.study.plan import PlannedArm
     from rlscale.components.study.results import StudyResult, TierResult
 
@@ -25,8 +26,11 @@ def init(arguments: Namespace, out: Output) -> None:
 
 
 def plan(arguments: Namespace, out: Output) -> None:
-    result = api.plan(arguments.study, arguments.overrides)
+    result = api.plan(arguments.study, arguments.overrides, target=arguments.target, queries=arguments.queries)
     out.data(result.model_dump(mode="json"))
+    if result.target:
+        _show_target(result.target, out)
+        return
     for note in result.data:
         out.line(note.sentence())
     for arm in result.arms:
@@ -40,6 +44,23 @@ def plan(arguments: Namespace, out: Output) -> None:
     if not all(arm.measured for arm in result.arms):
         out.line("Until an arm has trained, every sample is priced at max_new_tokens.")
     out.warnings(result.notes)
+
+
+def _show_target(target: TargetPlan, out: Output) -> None:
+    out.line(target.answer, "bold")
+    rows = [
+        [
+            mix.name,
+            compact(mix.rl_flops) + " (forecast)" * mix.extrapolated,
+            _figure(mix.thinking_budget),
+            str(mix.score),
+            *map(_figure, (mix.flops, mix.gpu_hours, mix.money)),
+        ]
+        for mix in target.options[:10]
+    ]
+    if rows:
+        out.table(["", "RL FLOPs", "Thinking budget", "Score (90%)", "Total FLOPs", "GPU-hours", "Money"], rows)
+    out.warnings(target.warnings)
 
 
 def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
@@ -60,6 +81,8 @@ def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
     )
     if arm.warm_start_flops_left:
         out.line(f"First, {compact(arm.warm_start_flops_left)} FLOPs for the warm start, which the model's arms share.")
+    if arm.probe_flops_left:
+        out.line(f"Probes: {compact(arm.probe_flops_left)} FLOPs.")
     if arm.checkpoints and arm.checkpoint_bytes is not None:
         time = f" (about {duration(arm.device_hours_left * 3600)})" if arm.device_hours_left else ""
         out.line(
@@ -121,6 +144,8 @@ def _show_result(result: StudyResult, out: Output) -> None:
     if result.comparison:
         out.line()
         show_comparison(result.comparison, out)
+    for group in result.analyses:
+        out.warnings(f"{group.name}: {warning}" for warning in group.sections["hacking"].warnings)
 
 
 def _tier_row(tier: TierResult) -> list[str]:
@@ -134,7 +159,7 @@ def _figure(value: float | None) -> str:
 
 
 def report(arguments: Namespace, out: Output) -> None:
-    path = api.report(arguments.study, arguments.overrides)
+    path = api.report(arguments.study, arguments.overrides, csv=arguments.csv)
     out.data({"report": str(path)})
     out.line(f"Report: {path}")
 

@@ -1,0 +1,1 @@
+"""The field's open questions, as pure functions of stored samples and ledgers."""

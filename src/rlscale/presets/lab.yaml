@@ -1,0 +1,44 @@
+# The whole phenomenon on a laptop: pretrain a tiny transformer on worked traces, then let RL outgrow that.
+name: lab
+
+models:
+  - name: tiny
+    source: scratch
+    scratch: {layers: 3, width: 64, context: 64, thinks: true}
+    warm_start: {steps: 2500, batch: 48, lr: 3e-3}
+
+environments:
+  - source: generator:digit_sum
+    limit: 30000
+    prompt: "{question}<think>"
+    verifier: last_number
+    strict_verifier: exact
+    held_out: 300
+
+recipes:
+  - lr: 3e-5
+    prompts_per_step: 16
+    samples_per_prompt: 8
+    # Too few to work through seven digits, which keeps the ceiling below 1.
+    max_new_tokens: 22
+    kl: 0
+
+tiers: {unit: steps, budgets: [32, 128, 512, 1024]}
+
+suites:
+  - {name: held-out, chance: 0.1}
+  - name: eight-digits
+    data: {source: "generator:digit_sum", limit: 100, options: {fewest: 8, most: 8}}
+    chance: 0.1
+    samples: 2
+    max_new_tokens: 40
+  - name: largest-digit
+    data: {source: "generator:largest_digit", limit: 100}
+    samples: 2
+
+probes: {samples: 32, budgets: [0, 3, 6, 10, 14, 19], force: "", answer_tokens: 2, text: traces}
+
+# A made-up price, and about what one CPU core does on this model.
+prices: {gpu_hour: 0.05, training_flops_per_second: 1e10}
+
+hardware: {micro_batch_tokens: 512, sampling_batch: 1024}
