@@ -121,9 +121,9 @@ def _climb(store, study, manifest, service, fresh_worker_each_time):
                 for checkpoint, suite in missing_evaluations(store, arm, history.checkpoints()):
                     service.serve(Evaluate(**fields, checkpoint=checkpoint.id, suite=suite))
                 store_forecasts(history, arm)
-            if arm.probes.text:
-                for checkpoint, _ in missing_probes(store, arm, history.checkpoints(), study.tiers):
-                    service.serve(Probe(**fields, checkpoint=checkpoint.id, what="text"))
+            for checkpoint, kind in missing_probes(store, arm, history.checkpoints(), study.tiers):
+                at = {**fields, "checkpoint": checkpoint.id}
+                service.serve(Evaluate(**at, suite=arm.probes.suite) if kind == "samples" else Probe(**at, what=kind))
             with GradingPool(Limits()) as pool:
                 for checkpoint in missing_regrades(store, arm, history.checkpoints()):
                     regrade(store, arm, find_evaluation(store, arm, arm.suites[0], checkpoint), pool, FailureWatch(0))

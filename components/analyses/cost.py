@@ -11,7 +11,8 @@ def cost(flops: Floats, query_flops: Floats, pretraining: float | None) -> Secti
     serving = [estimate(each / query_flops[0]) for each in query_flops]
     figures = {"deployment_multiple": serving[-1]}
     lines = [Line(name="Cost of a query", x=flops[1:].tolist(), y=serving[1:])]
-    answer = f"Each query costs {serving[-1].score:.2f} times the base model's ({serving[-1].low:.2f} to {serving[-1].high:.2f})."
+    last = serving[-1]
+    answer = f"Each query costs {last.score:.2f} times the base model's ({last.low:.2f} to {last.high:.2f})."
     if pretraining:
         share = float(flops[-1] / pretraining)
         figures |= {"share_of_pretraining": exact(share), "training_multiple": exact(1 + share)}

@@ -80,7 +80,8 @@ def thinking(budgets: Budgets) -> Section:
     )
     gains = draws[:, -1] - draws[:, 0]
     span = f"From a budget of {budgets.limits[0]} tokens to no limit"
-    changes = f"the trained model changes by {signed(estimate(gains[-1]))}, and the base model by {signed(estimate(gains[0]))}"
+    base, trained = (signed(estimate(gain)) for gain in gains[[0, -1]])
+    changes = f"the trained model's score changes by {trained}, and the base model's by {base}"
     helps, hurts = surely_positive(gains[-1]), surely_positive(-gains[-1])
     opening = "Yes." if helps else "No, it does harm." if hurts else "Cannot tell."
     return Section(

@@ -166,7 +166,8 @@ class ArmHistory:
             self.store.backend.delete(prefix)
 
     def stored_files(self) -> list[str]:
-        return [f"{self.prefix}/files/{name}" for name in self.store.backend.children(f"{self.prefix}/files")]
+        folder = f"{self.prefix}/files"
+        return [f"{folder}/{name}" for name in self.store.backend.folders_with_files(folder)]
 
     def unneeded(self, present: list[str], keep_states: int) -> list[str]:
         line = self.checkpoints()

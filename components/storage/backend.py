@@ -32,6 +32,9 @@ class Backend(Protocol):
     def forget(self, prefix: str) -> bool:
         """Drop the local copy that `fetch` made. False if it makes none."""
 
+    def folders_with_files(self, prefix: str) -> list[str]:
+        """Those that an unfinished upload has begun, too."""
+
     def size(self, prefix: str) -> int: ...
 
     def children(self, prefix: str) -> list[str]: ...

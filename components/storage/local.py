@@ -50,6 +50,9 @@ class LocalBackend:
     def forget(self, prefix: str) -> bool:
         return False
 
+    def folders_with_files(self, prefix: str) -> list[str]:
+        return self.children(prefix)
+
     def size(self, prefix: str) -> int:
         return sum(path.stat().st_size for path in (self.root / prefix).rglob("*") if path.is_file())
 

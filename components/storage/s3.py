@@ -121,8 +121,13 @@ class S3Backend:
             for page in self._pages("list_objects_v2", Prefix=start, Delimiter="/")
             for entry in page.get("CommonPrefixes", []) + page.get("Contents", [])
         ]
-        names += [upload["Key"] for upload in self._unfinished_uploads(prefix)]
         return sorted({name.removeprefix(start).partition("/")[0] for name in names} - {""})
+
+    def folders_with_files(self, prefix: str) -> list[str]:
+        """Not from `children`: SeaweedFS goes on listing a folder for a while after its last object is gone."""
+        keys = [key for key, _ in self._objects(prefix) if not key.endswith("/")]
+        keys += [upload["Key"].removeprefix(self._prefix) for upload in self._unfinished_uploads(prefix)]
+        return sorted({key.removeprefix(f"{prefix}/").partition("/")[0] for key in keys})
 
     def size(self, prefix: str) -> int:
         return sum(size for _, size in self._objects(prefix))

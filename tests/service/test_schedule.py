@@ -81,7 +81,7 @@ def test_a_schedule_climbs_a_tier_a_run_and_it_all_shows(up, page, home, tmp_pat
     page.wait_for_function("[...document.images].some(image => image.naturalWidth > 900)")
     page.screenshot(path=pictures / "mlflow-plot.png")
     page.goto(f"{up['prefect_url']}/deployments/deployment/{deployment}/run")
-    page.get_by_text("Max Tiers").first.wait_for()
+    page.get_by_text("Stop once every arm").first.wait_for()
     page.screenshot(path=pictures / "prefect-form.png")
 
     secret = os.environ["AWS_SECRET_ACCESS_KEY"]

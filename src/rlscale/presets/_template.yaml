@@ -12,12 +12,12 @@ environments:
     options: {low: 10, high: 49}  # for generators only
     # columns: {question: problem, answer: answer}  # the usual names are found without this
     prompt: "{question}"
-    verifier: last_number  # or math, or exact
+    verifier: last_number  # or math, code, choice, exact, or your own as FILE.py:FUNCTION
     held_out: 96  # problems that are never trained on
 
 # Add a second recipe, with another name, to compare the two.
 recipes:
-  - name: grpo
+  - algorithm: grpo  # or ppo, dr_grpo, dapo, rloo, gspo, scalerl
     lr: 1e-5
     prompts_per_step: 8
     samples_per_prompt: 8
@@ -38,6 +38,9 @@ suites:
   # - name: harder
   #   data: {source: "generator:arithmetic", options: {low: 100, high: 999}}
   #   problems: 64
+
+# Extra sampling for the report's analyses.
+# probes: {samples: 64, problems: 32}
 
 precision: float32  # bfloat16 is the choice for GPUs
 

@@ -1,0 +1,63 @@
+"""rlscale's side: the worker's own trainer, loaded as a study loads it."""
+
+import json
+import time
+from pathlib import Path
+
+import workloads
+from rlscale.components.config.schema import Study
+from rlscale.components.data.sets import ProblemTable
+from rlscale.components.environments.problem import Problem, Response
+from rlscale.components.sampling.interface import Request
+from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.store import store_at
+from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.worker.loading import resume_trainer
+from rlscale.components.worker.protocol import Inspect
+from rlscale.components.worker.service import Service
+
+
+class Side:
+    def __init__(self, load, folder, seed):
+        self._load = load
+        (file := Path(folder, "problems.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in load.problems))
+        verifier = f"{workloads.__file__}:{load.reward}"
+        study = Study(
+            name="bench",
+            models=workloads.MODEL,
+            environments={"source": str(file), "verifier": verifier, "held_out": 0},
+            recipes={
+                "lr": workloads.LR,
+                "prompts_per_step": load.prompts_per_step,
+                "max_new_tokens": load.new_tokens,
+                "kl": 0,
+            },
+            seeds=seed,
+            tiers={"unit": "steps", "budgets": 1},
+            suites={"data": {"source": "generator:largest_digit", "limit": 1}},
+            hardware={"micro_batch_tokens": 512, "sampling_batch": 64},
+        )
+        store = store_at(f"{folder}/store")
+        [arm] = prepare_arms(store, study, prepare_pools(store, study)).arms
+        history = ArmHistory(store, arm.id)
+        history.begin(history.acquire(), arm.start_id)
+        [base] = history.checkpoints()
+        self._loaded = Service(lambda _: None)._load(
+            Inspect(store=store.address, arm=arm, hardware=study.hardware), store, base
+        )
+        pool = self._loaded.roller.pool
+        pool.submit(verifier, problem=Problem("", "0"), response=Response("start the grader")).result()
+        self._trainer = resume_trainer(store, arm, study.hardware, self._loaded, base)
+        self._prompt = ProblemTable(store, arm.environments[0].problems).prompt(0)
+        self.model = self._loaded.network.policy.model
+
+    def train(self, after_step):
+        while True:
+            started = time.perf_counter()
+            metrics = self._trainer.step().metrics
+            if after_step(time.perf_counter() - started, metrics):
+                return
+
+    def evaluate(self):
+        request = Request(self._prompt, list(range(workloads.EVALUATION_SAMPLES)))
+        self._loaded.engine.sampler.sample([request], max_new_tokens=self._load.new_tokens, temperature=1.0)

@@ -1,0 +1,66 @@
+"""TRL's side: GRPOTrainer, with what costs time on a CPU turned off."""
+
+import time
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+import workloads
+
+MICRO_BATCH = {16: 16, 128: 4}
+
+
+class Side:
+    def __init__(self, load, folder, seed):
+        self._load = load
+        batch, micro_batch = load.prompts_per_step * workloads.SAMPLES, MICRO_BATCH.get(load.new_tokens, 8)
+        config = GRPOConfig(
+            folder,
+            use_cpu=True,
+            bf16=False,
+            model_init_kwargs={"dtype": "float32"},
+            gradient_checkpointing=False,
+            disable_dropout=True,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=batch // micro_batch,
+            num_generations=workloads.SAMPLES,
+            max_completion_length=load.new_tokens,
+            learning_rate=workloads.LR,
+            lr_scheduler_type="constant",
+            optim="adamw_torch_fused",
+            loss_type="grpo",
+            beta=0.0,
+            max_steps=1000,
+            seed=seed,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        self._chats = [[{"role": "user", "content": row["question"]}] for row in load.problems]
+        rows = [{"prompt": chat, "answer": row["answer"]} for chat, row in zip(self._chats, load.problems, strict=True)]
+        self._trainer = GRPOTrainer(workloads.MODEL, getattr(workloads, load.reward), config, Dataset.from_list(rows))
+        self.model = self._trainer.model
+
+    def train(self, after_step):
+        class Timer(TrainerCallback):
+            def on_step_begin(self, *_, **__):
+                self.started = time.perf_counter()
+
+            def on_step_end(self, arguments, state, control, **_):
+                control.should_training_stop = after_step(time.perf_counter() - self.started, {})
+
+        self._trainer.add_callback(Timer())
+        self._trainer.train()
+
+    @torch.no_grad()
+    def evaluate(self):
+        chats = self._chats[:1] * workloads.EVALUATION_SAMPLES
+        inputs = self._trainer.processing_class.apply_chat_template(
+            chats, add_generation_prompt=True, return_tensors="pt"
+        )
+        self.model.eval().generate(
+            **inputs, do_sample=True, top_k=0, max_new_tokens=self._load.new_tokens, use_cache=True
+        )
