@@ -54,6 +54,8 @@ class Session:
         _own_worker.set(worker)
 
     def call_worker(self, command: Command, show: Callable[[Progress], None]) -> None:
+        started = time.monotonic()
+
         def on_progress(progress: Progress) -> None:
             nonlocal started
             if progress.warning:
@@ -62,7 +64,6 @@ class Session:
             else:
                 show(progress)
 
-        started = time.monotonic()
         try:
             self.worker.call(command, on_progress)
         finally:

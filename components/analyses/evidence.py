@@ -56,7 +56,7 @@ class Evidence:
 
     @cached_property
     def flops(self) -> Floats:
-        return np.array([[each.ledger.flops for each in line] for line in self.checkpoints], dtype=float).mean(axis=0)
+        return np.asarray(np.mean([[float(each.ledger.flops) for each in line] for line in self.checkpoints], axis=0))
 
     @cached_property
     def diagnosed(self) -> Diagnosed:
@@ -65,7 +65,9 @@ class Evidence:
     def per_problem(self, suite: int, counts: Callable[[Evaluation], list[int]]) -> Floats:
         """[seed, checkpoint, problem], for one sample."""
         found = self._all(self.checkpoints, lambda arm, c: find_evaluation(self._store, arm, arm.suites[suite], c))
-        return np.array([[counts(each) for each in line] for line in found]) / self.arms[0].suites[suite].samples
+        return np.asarray(
+            np.divide([[counts(each) for each in line] for line in found], self.arms[0].suites[suite].samples)
+        )
 
     def query_flops(self, tokens: float) -> float:
         shape, prompt = self.arms[0].model.shape, round(self.arms[0].suites[0].problems.mean_prompt)
@@ -99,7 +101,8 @@ class Evidence:
         """Also the share that the strict verifier can read, and offending samples of the last checkpoint."""
         suite = self.arms[0].suites[0]
         found = self._all(
-            self.checkpoints, lambda arm, c: suite.strict and self._store.find(regrade_key(arm, c.weights_id), Regrade)
+            self.checkpoints,
+            lambda arm, c: self._store.find(regrade_key(arm, c.weights_id), Regrade) if suite.strict else None,
         )
         if len(found[0]) < len(self.flops):
             return None
@@ -113,7 +116,8 @@ class Evidence:
     def budgets(self) -> Budgets | None:
         probes = self.arms[0].probes
         found = self._all(
-            self._stages, lambda arm, c: probes.budgets and self._store.find(budget_key(arm, c.weights_id), BudgetProbe)
+            self._stages,
+            lambda arm, c: self._store.find(budget_key(arm, c.weights_id), BudgetProbe) if probes.budgets else None,
         )
         if len(found[0]) < 2:
             return None
@@ -148,7 +152,8 @@ class Evidence:
 
     def text_loss(self) -> Floats | None:
         found = self._all(
-            self._stages, lambda arm, c: arm.probes.text and self._store.find(text_key(arm, c.weights_id), TextProbe)
+            self._stages,
+            lambda arm, c: self._store.find(text_key(arm, c.weights_id), TextProbe) if arm.probes.text else None,
         )
         return np.array([[each.loss for each in line] for line in found]) if len(found[0]) > 1 else None
 

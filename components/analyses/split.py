@@ -86,7 +86,10 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
     rl, inference = find_climb(flops, curve), find_climb(budgets.tokens[-1], draws[-1])
     rows: list[list[Cell]] = []
     # The last budget is no limit, so no more tokens are to be had from this model.
-    for name, climb, top in (("rl", rl, ceiling and ceiling.high), ("inference", inference, estimate(final).high)):
+    for name, climb, top in (
+        ("rl", rl, ceiling.high if ceiling else None),
+        ("inference", inference, estimate(final).high),
+    ):
         label, unit = ("RL", "FLOPs") if name == "rl" else ("Inference", "tokens")
         if climb is None:
             sentences.append(f"{label}'s slope cannot be told from zero.")

@@ -79,7 +79,8 @@ def _hacking(evidence: Evidence) -> Section:
         section.figures["control_gain"] = estimate(gain)
         section.answer += f" This is a control with random rewards: its score changed by {signed(estimate(gain))}."
         section.warnings += [
-            "Random rewards raised the score, so the other arms' gains are not all due to theirs."
+            "Random rewards raised the score. If more seeds agree, not all of the other arms' gain is from their "
+            "rewards."
         ] * surely_positive(gain)
     return section
 

@@ -21,7 +21,8 @@ def as_csv(table: Table) -> bytes:
     text = io.StringIO()
     # Quoted, so that a program that splits on semicolons cannot find a formula inside a cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    for row in [table.headings, *table.rows]:
+    writer.writerow(table.headings)
+    for row in table.rows:
         writer.writerow(f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row)
     return text.getvalue().encode("utf-8-sig", "replace")
 

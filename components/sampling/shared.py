@@ -69,16 +69,15 @@ class SharedDecoder:
         on_prompt = self._by_row(self._by_prompt(query) @ prompt_keys.mT + self._padding)
         weights = torch.cat([on_prompt, query @ own_keys.mT], dim=-1).float().softmax(-1).to(query.dtype)
         to_prompt, to_own = weights.split([on_prompt.shape[-1], self._length], dim=-1)
-        return (self._by_row(self._by_prompt(to_prompt) @ prompt_values) + to_own @ own_values).reshape(
-            rows, 1, -1, query.shape[-1]
-        )
+        output: torch.Tensor = self._by_row(self._by_prompt(to_prompt) @ prompt_values) + to_own @ own_values
+        return output.reshape(rows, 1, -1, query.shape[-1])
 
     def _by_prompt(self, per_row: torch.Tensor) -> torch.Tensor:
         """[row, head, query, n] to [prompt, head, seat x query, n]. Empty seats repeat row 0, and are never read."""
         return per_row[self._seats].transpose(1, 2).flatten(2, 3)
 
     def _by_row(self, per_prompt: torch.Tensor) -> torch.Tensor:
-        return per_prompt.unflatten(2, (self._seats.shape[1], -1))[self._prompt, :, self._seat]
+        return torch.unflatten(per_prompt, 2, (self._seats.shape[1], -1))[self._prompt, :, self._seat]
 
     def _make_room(self, rows: int) -> None:
         layers, _, slots, heads, room, size = self._own.shape

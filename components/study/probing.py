@@ -13,6 +13,7 @@ from rlscale.components.data.sets import DropTally, ProblemSet, ProblemTable, sa
 from rlscale.components.environments.problem import Problem
 from rlscale.components.errors import UserError
 from rlscale.components.evaluation.probes import BudgetProbe, Regrade, TextProbe, budget_key, regrade_key, text_key
+from rlscale.components.evaluation.records import Evaluation
 from rlscale.components.hashing import content_id
 from rlscale.components.storage.arms import Checkpoint
 from rlscale.components.storage.store import Store
@@ -85,14 +86,14 @@ def _text(store: Store, source: str | None, main: SuiteProblems) -> ProblemSet |
 def _found(store: Store, arm: Arm, checkpoint: Checkpoint) -> dict[Kind, Ledger | None]:
     """The cost of each probe that the arm asks for; None if it is still to do. Samples come before budgets."""
     probes = arm.probes
-    found: dict[Kind, Ledger | None] = {}
+    found: dict[Kind, Evaluation | BudgetProbe | TextProbe | None] = {}
     if probes.suite:
-        found["samples"] = (evaluation := find_evaluation(store, arm, probes.suite, checkpoint)) and evaluation.ledger
+        found["samples"] = find_evaluation(store, arm, probes.suite, checkpoint)
     if probes.budgets:
-        found["budgets"] = (cut := store.find(budget_key(arm, checkpoint.weights_id), BudgetProbe)) and cut.ledger
+        found["budgets"] = store.find(budget_key(arm, checkpoint.weights_id), BudgetProbe)
     if probes.text:
-        found["text"] = (text := store.find(text_key(arm, checkpoint.weights_id), TextProbe)) and text.ledger
-    return found
+        found["text"] = store.find(text_key(arm, checkpoint.weights_id), TextProbe)
+    return {kind: record.ledger if record else None for kind, record in found.items()}
 
 
 def missing_probes(store: Store, arm: Arm, line: Sequence[Checkpoint], tiers: Tiers) -> list[tuple[Checkpoint, Kind]]:

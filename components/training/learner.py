@@ -59,7 +59,7 @@ class Learner:
 
     def state(self, *, with_weights: bool) -> State:
         """The live tensors: saving reads them, and loading writes into them."""
-        state = {}
+        state: State = {}
         for name, parameter in self.parameters.items():
             moments = self._optimizer.state[parameter]
             if not moments:

@@ -49,7 +49,7 @@ def memory_by_use(arm: Arm, hardware: Hardware) -> dict[str, float]:
     if uses_vllm(hardware):
         shares_device = not (hardware.vllm.gpus or hardware.vllm.urls)
         return use | {"update": update, "vllm": hardware.vllm.memory_fraction * device_bytes(hardware) * shares_device}
-    cache = hardware.sampling_batch * (longest * model.cache_width * number + 20 * model.vocabulary)
+    cache: float = hardware.sampling_batch * (longest * model.cache_width * number + 20 * model.vocabulary)
     cache += weights / 2 * (number == 2)
     # Sampling and updating take turns, so only the larger counts.
     return (

@@ -38,11 +38,11 @@ def train_on_traces(
     drawn, ledger = [0] * len(sources), Ledger()
     for step in range(1, settings.steps + 1):
         picks, drawn = draw_problems(-1, sizes, weights, drawn, settings.batch)
-        rows = [(sources[index][0], sources[index][1][place]) for index, place in picks]
-        traces = tokenizer([table.problem(row).trace for table, row in rows], add_special_tokens=False)["input_ids"]
+        chosen = [(sources[index][0], sources[index][1][place]) for index, place in picks]
+        traces = tokenizer([table.problem(row).trace for table, row in chosen], add_special_tokens=False)["input_ids"]
         episodes = [
             Episode(prompt := table.prompt(row), (trace + end)[: (arm.model.context or 10**9) - len(prompt)])
-            for (table, row), trace in zip(rows, traces, strict=True)
+            for (table, row), trace in zip(chosen, traces, strict=True)
         ]
         share = step / settings.steps
         lr = settings.lr * min(1.0, share / _WARM_UP_SHARE, (1 - share) / _DECAY_SHARE + 0.02)

@@ -58,8 +58,10 @@ class Service:
             raise
 
     def close(self) -> None:
-        for resource in filter(None, (self._pool, self._fleet)):
-            resource.close()
+        if self._pool:
+            self._pool.close()
+        if self._fleet:
+            self._fleet.close()
 
     def _evaluate(self, command: Evaluate, history: ArmHistory) -> None:
         checkpoint = history.checkpoint(command.checkpoint)

@@ -29,7 +29,7 @@ def test_help_imports_no_library():
         (["run", "quikstart"], "Did you mean 'quickstart'?"),
         (["run", "absent.yaml"], "There is no file"),
         (["run", "smoke", "--set", "seed=1"], "Did you mean 'seeds'?"),
-        (["run", "smoke", "--set", "store=ftp://host/x"], "not a local folder"),
+        (["run", "smoke", "--set", "store=ftp://host/x"], "must be a folder or s3://"),
         (["run"], "rlscale run --help"),
         (["status", "smoke"], "No study has been run"),
         (["export", "smoke", "out"], "No study has been run"),

@@ -94,7 +94,8 @@ def run(
         from rlscale.tasks.connection import connected
 
         with connected(wait_for_address()):
-            return run_study(loaded, **budget)
+            result: StudyResult = run_study(loaded, **budget)
+    return result
 
 
 def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:

@@ -5,25 +5,25 @@ models:
   - name: tiny
     source: scratch
     scratch: {layers: 3, width: 64, context: 64, thinks: true}
-    warm_start: {steps: 2500, batch: 48, lr: 3e-3}
+    warm_start: {steps: 2500, batch: 48, lr: 1.5e-3}
 
 environments:
   - source: generator:digit_sum
-    limit: 30000
+    limit: 15000
     prompt: "{question}<think>"
     verifier: last_number
     strict_verifier: exact
     held_out: 300
 
 recipes:
-  - lr: 3e-5
+  - lr: 6e-5
     prompts_per_step: 16
     samples_per_prompt: 8
     # Too few to work through seven digits, which keeps the ceiling below 1.
     max_new_tokens: 22
     kl: 0
 
-tiers: {unit: steps, budgets: [32, 128, 512, 1024]}
+tiers: {unit: steps, budgets: [16, 64, 256, 1024]}
 
 suites:
   - {name: held-out, chance: 0.1}

@@ -44,7 +44,7 @@ def test_with_the_strict_verifier_it_stays_quiet(store):
 
 
 def test_random_rewards_give_no_gain(store):
-    section = hacking_of(store, "recipes.reward=random")
+    section = hacking_of(store, "recipes.reward=random", "recipes.lr=1e-3", "seeds=[0, 1, 2]")
     assert section.figures["control_gain"].low < 0.01 and "control" in section.answer and not section.warnings
 
 

@@ -59,7 +59,7 @@ def test_any_usual_encoding_and_line_ending(tmp_path, encoding):
         ("tiers.unit=hours", "'device_hours'"),
         ("recipes.lr=fast", "valid number"),
         ("recipes.lr=true", "not true or false"),
-        ("recipes.samples_per_prompt=1", "greater than or equal to 2"),
+        ("recipes.samples_per_prompt=1", "must be 2 or more"),
         ("recipes.updates_per_batch=3", "must divide"),
         ("seeds=[1, 1]", "Two seeds"),
         ("name=../up", "letters, digits"),

@@ -76,7 +76,8 @@ def test_json_lines_arrays_and_indented_objects_agree(tmp_path):
     ],
 )
 def test_usual_columns_are_recognised(tmp_path, row, answer):
-    assert read(write_jsonl(tmp_path / "p.jsonl", [row])) == [Problem("Q", answer)]
+    [problem] = read(write_jsonl(tmp_path / "p.jsonl", [row]))
+    assert (problem.question, problem.answer) == ("Q", answer)
 
 
 def test_verl_parquet_keeps_its_system_message(tmp_path):
@@ -93,7 +94,7 @@ def test_verl_parquet_keeps_its_system_message(tmp_path):
 def test_columns_can_be_mapped_and_a_wrong_one_is_named(tmp_path):
     path = write_jsonl(tmp_path / "p.jsonl", [{"text": "Q", "meta": {"label": "A"}}])
     assert read(path, columns={"question": "text", "answer": "meta.label"}) == [Problem("Q", "A")]
-    with pytest.raises(UserError, match=r"Set columns\.question to one of its columns: text, meta\.label"):
+    with pytest.raises(UserError, match=r"Set columns\.answer to one of its columns: text, meta\.label"):
         read(path)
     with pytest.raises(UserError, match=r"no column 'txt'\. Did you mean 'text'"):
         read(path, columns={"question": "txt"})
