@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from threading import Lock
 
 from prefect import get_run_logger
 from prefect.exceptions import MissingContextError
@@ -30,6 +31,7 @@ class Session:
     notes: list[str] = field(default_factory=list)
     tracking: BackgroundSync = field(default_factory=BackgroundSync)
     workers: list[Worker] = field(default_factory=lambda: [Worker()])
+    warm_start_locks: dict[str, Lock] = field(default_factory=dict)
     most_device_hours: float | None = None
     has_trained: bool = False
     spent: list[float] = field(default_factory=list)

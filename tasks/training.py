@@ -1,5 +1,7 @@
 """Training and forecasting one arm."""
 
+from threading import Lock
+
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
@@ -41,7 +43,10 @@ def train_to_checkpoint(arm_id: str, lease: str, tier: int, step: int) -> int:
 @task(name="Warm start", task_run_name="Warm start", **RETRY_A_CRASH)
 def warm_start(arm_id: str) -> None:
     run = ArmRun(arm_id)
-    call_with_progress(f"Warm start of {run.arm.model_name}", WarmUp(**run.command_fields()), "step")
+    # Arms that run side by side share it, so one waits for the other.
+    with session().warm_start_locks.setdefault(run.arm.start_id, Lock()):
+        if run.needs_warm_start():
+            call_with_progress(f"Warm start of {run.arm.model_name}", WarmUp(**run.command_fields()), "step")
 
 
 @task(name="Forecast", task_run_name="Fit and forecast from tier {tier}", cache_policy=NO_CACHE)

@@ -46,6 +46,11 @@ class Side:
 
     def train(self, after_step):
         class Timer(TrainerCallback):
+            def on_train_begin(self, *_, optimizer, model, **__):
+                for each in model.parameters():
+                    moments = {"exp_avg": torch.zeros_like(each), "exp_avg_sq": torch.zeros_like(each)}
+                    optimizer.state[each].update(moments, step=torch.zeros(()))
+
             def on_step_begin(self, *_, **__):
                 self.started = time.perf_counter()
 

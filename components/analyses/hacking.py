@@ -39,7 +39,7 @@ def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]
         f"The strict score changed by {signed(figures['strict_gain'])}."
     )
     lines = [
-        line(name, flops[1:], each[1:])
+        line(name, flops[1:], each[1:], dashed=each is strict)
         for name, each in (
             ("Training verifier", rewarded),
             ("Strict verifier", strict),

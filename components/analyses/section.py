@@ -84,4 +84,4 @@ def table_of(name: str, plot: Plot) -> Table:
 
 
 def signed(change: Estimate) -> str:
-    return f"{change.score:+.3f} ({change.low:+.3f} to {change.high:+.3f})"
+    return f"{change.score:+z.3f} ({change.low:+z.3f} to {change.high:+z.3f})"

@@ -101,7 +101,9 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
         if status != "unreachable":
             figures[f"{name}_20_to_80"] = factor
             needs = f"20% to 80% takes {times(factor)}" + ", an extrapolation" * (status != "measured")
-        sentences.append(f"{label} adds {rise} a tenfold, measured over {span}; {needs}.")
+        sentences.append(
+            f"Each tenfold of {label if name == 'rl' else name} adds {rise}, measured over {span}; {needs}."
+        )
         rows.append(
             [label, rise.score, rise.low, rise.high, span, None if status == "unreachable" else factor.score, status]
         )

@@ -188,3 +188,8 @@ def test_a_model_folder_is_known_by_its_content(store, tmp_path):
     (second / "generation_config.json").write_text('{"eos_token_id": [0, 7]}')
     changed = prepare(store, small_study(f"models={second}")).arms[0]
     assert changed.id != arm.id and changed.model.end_tokens == [0, 7]
+
+
+def test_the_recipes_defaults_are_fixed_for_good():
+    """An identity leaves defaults out, so a changed default would go on with an old arm. Exclude a new field here."""
+    assert content_id(Recipe(lora={}, interrupt={}).model_dump()) == "8ee745cbcbf227f59524"
