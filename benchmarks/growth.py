@@ -27,9 +27,9 @@ from support import climb, prepare, small_study, write_jsonl
 
 @contextmanager
 def timed(label):
-    started = time.perf_counter()
+    started = time.process_time()
     yield
-    print(f"{label}: {time.perf_counter() - started:.1f} s", flush=True)
+    print(f"{label}: {time.process_time() - started:.1f} s of CPU", flush=True)
 
 
 def data():

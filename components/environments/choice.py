@@ -12,6 +12,7 @@ from rlscale.components.environments.thinking import after_thinking
 from rlscale.components.environments.verifier import QuickVerifier, Row
 from rlscale.components.errors import UserError
 from rlscale.components.tables.cells import structured
+from rlscale.components.tables.rows import by_key
 
 _LETTER = re.compile(r"(?:(?i:option|choice) )?\(?([A-Za-z])\)?(?:[.:)]? (.*)|[.:)]?)", re.DOTALL)
 _LISTED = re.compile(r"(?:^|\s)\(?([A-Z])[.):]\s")
@@ -23,7 +24,7 @@ Options = tuple[list[str], list[str]]
 
 class Choice(QuickVerifier):
     def complete(self, read: Iterable[tuple[Problem, Row]]) -> Iterator[Problem]:
-        rows = [(problem, _options(problem, row)) for problem, row in read]
+        rows = [(problem, _options(problem, by_key(row))) for problem, row in read]
         index_of = _answer_style([(problem.answer, options) for problem, options in rows if problem.answer])
         for problem, options in rows:
             index, texts = index_of(problem.answer, options), options[1]
@@ -75,7 +76,7 @@ def _options(problem: Problem, row: Row) -> Options:
         labels, texts = (listed["label"], listed["text"]) if "label" in listed else (listed, listed.values())
         return list(map(str, labels)), list(map(str, texts))
     if not isinstance(listed, list):
-        listed = [row[letter] for letter in ascii_uppercase[:10] if row.get(letter) not in (None, "")]
+        listed = [row[letter] for letter in "abcdefghij" if row.get(letter) not in (None, "")]
     if not listed:
         # They are written out in the question.
         found = set(_LISTED.findall(problem.question))

@@ -19,6 +19,10 @@ def column_key(name: str) -> str:
     return "_".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("-", " ").split())
 
 
+def by_key(row: Row) -> Row:
+    return {column_key(name): cell for name, cell in row.items()}
+
+
 def is_parquet(path: Path) -> bool:
     try:
         with path.open("rb") as file:

@@ -13,6 +13,7 @@ from rlscale.components.environments.code.tasks import Task, read_task
 from rlscale.components.environments.problem import Grade, Problem, Response
 from rlscale.components.environments.thinking import after_thinking
 from rlscale.components.environments.verifier import Limits, Row, Verifier
+from rlscale.components.tables.rows import by_key
 
 _FENCE = re.compile(r"^[ \t]*```[ \t]*(\w*)[ \t]*$|```(python3?|py)[ \t]*$", re.MULTILINE)
 _PYTHON = ("", "python", "python3", "py")
@@ -28,7 +29,7 @@ class Code(Verifier):
 
     def complete(self, read: Iterable[tuple[Problem, Row]]) -> Iterator[Problem]:
         for problem, row in read:
-            task = read_task(row)
+            task = read_task(row := by_key(row))
             if task is None:
                 yield problem
                 continue

@@ -12,7 +12,7 @@ from rlscale.components.environments.grading.pool import GradingPool
 from rlscale.components.environments.problem import Problem, Response, Verdict
 from rlscale.components.environments.verifier import Limits, Row
 from rlscale.components.errors import UserError
-from rlscale.components.tables.rows import column_key, read_rows
+from rlscale.components.tables.rows import by_key, column_key, read_rows
 
 MAX_GRADED_BYTES = 500_000_000
 _RESPONSES = ("response", "completion")
@@ -44,9 +44,7 @@ def grade_file(path: Path, verifier_name: str, limits: Limits, workers: int | No
     with GradingPool(limits, workers) as pool:
         verifier = pool.verifier(verifier_name)
         found = read_rows(path, lambda cells, _: bool(set(map(column_key, cells)) & set(_RESPONSES)), MAX_GRADED_BYTES)
-        rows = [
-            (f"{path}, {where}", {column_key(name): cell for name, cell in row.items()} | row) for where, row in found
-        ]
+        rows = [(f"{path}, {where}", by_key(row) | row) for where, row in found]
         if not rows:
             raise UserError(f"{path} has no rows. Give each response a line.")
         responses = [_response(where, row) for where, row in rows]

@@ -71,6 +71,11 @@ def test_choices_may_be_answered_by_letter_text_or_position(answers):
     assert Choice().chance(problems[0]) == 0.25
 
 
+@pytest.mark.parametrize("row", [{"a": "x", "b": "y"}, {"A": "x", "B": "y"}, {"Choices": "['x', 'y']"}])
+def test_choices_are_found_however_their_columns_are_written(row):
+    assert [each.question for each in Choice().complete([(Problem("Which?", "B"), row)])] == ["Which?\n\nA. x\nB. y"]
+
+
 def test_positions_that_could_count_from_0_or_1_are_refused():
     with pytest.raises(UserError, match="from 0 or from 1"):
         list(Choice().complete([(Problem("Which?", "2"), {"choices": COLOURS})]))

@@ -1,8 +1,17 @@
 from rlscale.components.report.html import write_report
 from rlscale.components.study.analysis import analyse_study
-from support import climb, small_study, write_jsonl
+from support import SMALL, climb, small_study, write_jsonl
 
 MARKUP = "<script>document.title='run'</script><img src=x><b id=injected>"
+
+
+def test_a_report_of_several_arms_opens_on_the_advice(store, page):
+    recipes = ["recipes=[grpo, {algorithm: gspo, lr: 1e-3}]", *SMALL, "tiers.budgets=[6]", "checkpoints.per_doubling=8"]
+    manifest = climb(store, small_study(*recipes))
+    result = analyse_study(store, manifest)
+    page.goto(f"file://{write_report(store, manifest, result)}")
+    assert page.locator(".answer").first.inner_text() == result.comparison.advice
+    assert result.comparison.pairs[0].answer in page.inner_text("body")
 
 
 def test_the_report_opens_on_the_answer_offline_and_shows_text_as_text(store, tmp_path, page):
