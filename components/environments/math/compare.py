@@ -26,10 +26,10 @@ _CONDITION = re.compile(r"[<>]|\\(?:le|ge|ne)(?![a-z])")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-z](?: ?\\in ?\\mathbb ?\{?R\}?)? ?(?:\||:|\\mid) ?(.+)\\\}")
 _MATRIX = re.compile(r"\\begin\{([pb]?matrix)\}(.*)\\end\{\1\}")
 _TEXT = re.compile(r"\\text\{([^{}]*)\}")
-# A gold of three digits or more, such as 6.67, may be the rounded form of an exact answer.
+# A gold of three digits or more, such as 6.67, may be a rounded fraction.
 _MAY_BE_ROUNDED = re.compile(r"-?(?=(?:0*\.0*)?[1-9](?:\.?\d){2})\d*\.\d{2,}")
 # An answer with so many digits comes from a float, not from rounding by hand.
-_FULL_PRECISION = re.compile(r"-?(?=(?:0*\.0*)?[1-9](?:\.?\d){11})\d*\.\d{8,}")
+_FULL_PRECISION = re.compile(r"-?(?=(?:0*\.0*)?[1-9](?:\.?\d){14})\d*\.\d{8,}")
 _IS_DECIMAL = re.compile(r"[-+]?[\d,. ]+(?:[eE][-+]?\d+)?")
 
 T = TypeVar("T")
@@ -100,7 +100,7 @@ def _items(text: str, *, commas_separate: bool = False) -> list[Item]:
     if not commas_separate and plain_number(read_quantity(whole.value).value) is not None:
         return [whole]
     if (inner := bracketed(whole.value)) and inner[0] == "{}":
-        text = inner[1]
+        text = ", ".join(dict.fromkeys(split_outside_brackets(inner[1], _LIST)))
     return [_item(each) for part in split_outside_brackets(text, _LIST) if part for each in _both_signs(part)]
 
 
@@ -197,7 +197,7 @@ def _bare(value: str) -> str:
 
 def _words(value: str) -> str | None:
     """Words are not products of letters: east is not seat."""
-    is_text = _TEXT.search(value) or re.search(r"[^\W\d_]{3}", value)
+    is_text = _TEXT.search(value) or re.search(r"[^\W\d_]{3}|^[Nn]o$", value)
     return _bare(value) if is_text and re.fullmatch(r"(?:[^\W\d_]|[ '.-](?! ?-))+", _bare(value)) else None
 
 
@@ -233,7 +233,10 @@ def _same_scalar(gold: Quantity, answer: Quantity, gold_factor: str, answer_fact
 
 def _rounded_side(gold: Quantity, answer: Quantity) -> Quantity | None:
     """Two decimals are both exact, however long."""
-    if _MAY_BE_ROUNDED.fullmatch(gold.value) and not _IS_DECIMAL.fullmatch(answer.value):
+    is_fraction = plain_number(answer.value) is not None and not _IS_DECIMAL.fullmatch(answer.value)
+    if (is_fraction and _MAY_BE_ROUNDED.fullmatch(gold.value)) or (
+        _FULL_PRECISION.fullmatch(gold.value) and not _IS_DECIMAL.fullmatch(answer.value)
+    ):
         return gold
     return answer if _FULL_PRECISION.fullmatch(answer.value) and not _IS_DECIMAL.fullmatch(gold.value) else None
 

@@ -31,6 +31,7 @@ _OFFERS_ANOTHER = re.compile(
 )
 _DENIAL_BEFORE = re.compile(
     r"(?:(?:\bnot|n['\u2019]t|\bcannot|\bnever|\bneither|\bnor)(?: (?:be|equal|to|just|simply))*"
+    r"|\b(?:rule[sd]? out|reject(?:ed)?|exclude[sd]?|discard(?:ed)?)"
     r"|\b(?:other|more|less|greater|fewer) than|\banything but|\b(?:wrong|incorrect) answer(?: is| would be)?"
     r"|n['\u2019]t (?:think|believe)\b[^,;]*|\bnot (?:think|believe)\b[^,;]*|\\neq?|\u2260| !=)(?:[\s$*:]|\\[(\[])*$",
     re.IGNORECASE,
@@ -45,6 +46,7 @@ _RETRACTION = re.compile(
     r"^(?:[\s$*]|\\[)\]])*(?:\?|(?:is|was|would be) (?:wrong|incorrect|impossible|not (?:the|right|correct))|isn.t)"
     r"|\b(?:that|this|which|it)(?: answer)?(?: is|['\u2019]s| was| must be) (?:wrong|incorrect|a mistake"
     r"|not (?:right|correct|the answer))|\b(?:that|this) can(?:not|.t) be (?:right|correct)"
+    r"|^[^.]*\b(?:also|equally) (?:be )?(?:possible|plausible|likely)"
     r"|\bI (?:can(?:not|.t) (?:tell|decide)|(?:do not|don.t) know|am (?:not sure|unsure))|\bI.m (?:not sure|unsure)",
     re.IGNORECASE,
 )

@@ -62,6 +62,8 @@ _REWRITES = [
         (r"\^(-?\d{2,}|-\d)", r"^{\1}"),
         (r"\^\s*\{\s*\\circ\s*\}|\\degree", r"^\\circ "),
         (r"\\?%", "%"),
+        (r"\\langle(.*?)\\rangle", r"(\1)"),
+        (r"^\\text\{ ?\([A-E]\) ?\} ?(?=[-\d\\])", ""),
         (r"\+\s*\\infty", r"\\infty"),
         (r"\\(?:varnothing|emptyset)", r"\\{\\}"),
         (r"(?:, ?)?\\text\{ ?for (?:all|every) [a-z ]*\} ?(?:[a-z](?: ?\\in ?\\mathbb\{[A-Z]\}[^ ,]*)?)?", ""),

@@ -69,6 +69,9 @@ x < 1 \text{ or } x > 4 | (-\infty,1)\cup(4,\infty)
 (4, +\infty) \cup (-\infty, 1) | (-\infty,1)\cup(4,\infty)
 \begin{bmatrix} 1 & 0.5 \\ 0 & 1 \end{bmatrix} | \begin{pmatrix} 1 & \frac12 \\ 0 & 1 \end{pmatrix}
 \emptyset | \{\}
+\{5, 2, 2\} | \{2, 5\}
+\langle 1, 2 \rangle | (1, 2)
+\textbf{(C) } 17 | 17
 B | \text{(B)}
 tuesday | \text{Tuesday}
 4:30 \text{ PM} | 4:30 \text{ p.m.}
@@ -93,7 +96,8 @@ x > 17 | 17
 17^2 | 17
 0.35\% | 0.35
 0.5 | 0.5\overline{5}
-3.14159 | \pi
+3.14159265359 | \pi
+\pi | 3.14
 0.333333 | \frac13
 6.666 | 6.67
 1e-30 | 0
@@ -111,6 +115,7 @@ x = 2, y = 1 | x = 1, y = 2
 0 | 5x - 7y + 4 = 0
 0 = 0 | y = 2x
 |x| | x
+no | on
 3r^2 | 3R^2
 2 | 2, 3
 2, 2 | 2, 3
@@ -173,6 +178,8 @@ def test_one_committed_answer_is_read(response):
         r"The answer is not $\boxed{17}$.",
         r"I don't think the answer is \boxed{17}.",
         r"\boxed{17} is wrong.",
+        r"We rule out \boxed{17}.",
+        r"\boxed{17}, though 18 is also possible.",
         r"Is it \boxed{17}?",
         r"I get \boxed{17}, but that is incorrect.",
         r"\boxed{17}. No, the answer is 16.",
