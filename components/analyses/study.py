@@ -105,6 +105,11 @@ def plan_for_target(store: Store, manifest: Manifest, prices: Prices, target: fl
         )
         mixes += [beyond] if isinstance(beyond, Mix) else found
         reasons += [beyond] if isinstance(beyond, str) else []
+    # Every recipe of a model starts from the same base.
+    named = (
+        mix if mix.rl_flops else mix.model_copy(update={"name": f"{mix.name.partition('/')[0]}/base"}) for mix in mixes
+    )
+    mixes = list({(mix.name, mix.rl_flops, mix.thinking_budget): mix for mix in named}.values())
     plan = cheapest(mixes, target, queries, prices, reasons)
     if not manifest.study.probes.budgets:
         plan.warnings.append(f"Only unlimited thinking was considered. {_NO_BUDGETS}")
