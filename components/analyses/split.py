@@ -88,7 +88,7 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
     # The last budget is no limit, so no more tokens are to be had from this model.
     for name, climb, top in (
         ("rl", rl, ceiling.high if ceiling else None),
-        ("inference", inference, estimate(final).high),
+        ("inference", inference, max(estimate(each).high for each in draws[-1])),
     ):
         label, unit = ("RL", "FLOPs") if name == "rl" else ("Inference", "tokens")
         if climb is None:
