@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
 # One thread each: the tests run in two processes, on models too small to gain from more.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
 quiet_libraries()
+# A background job ignores Ctrl-C, and would pass that on to the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
