@@ -24,7 +24,7 @@ def run(side, name, seed):
 
 def matrix_peak():
     matrix, times = torch.randn(2048, 2048), []
-    for _ in range(6):
+    for _ in range(40):
         started = time.perf_counter()
         matrix @ matrix
         times.append(time.perf_counter() - started)

@@ -48,12 +48,12 @@ class Side:
         pool = self._loaded.roller.pool
         pool.submit(verifier, problem=Problem("", "0"), response=Response("start the grader")).result()
         self._trainer = resume_trainer(store, arm, study.hardware, self._loaded, base)
-        # Allocating the optimizer's state is start-up, here as for TRL.
-        self._trainer.updater.state()
         self._prompt = ProblemTable(store, arm.environments[0].problems).prompt(0)
         self.model = self._loaded.network.policy.model
 
     def train(self, after_step):
+        # Allocating the optimizer's state is start-up, here as for TRL.
+        self._trainer.updater.state()
         while True:
             started = time.perf_counter()
             metrics = self._trainer.step().metrics
