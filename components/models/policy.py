@@ -49,8 +49,9 @@ class Policy:
                 "Use a complete causal language model."
             )
         for parameter in model.parameters():
-            # A copy, since tensors mapped from a file are unaligned, and alignment changes rounding.
-            parameter.data = parameter.data.clone()
+            # Tensors mapped from a file, which cannot be resized, are unaligned, and alignment changes rounding.
+            if not parameter.untyped_storage().resizable():
+                parameter.data = parameter.data.clone()
         return cls(model, precision, fp32_head=fp32_head)
 
     def to(self, device: torch.device) -> Self:
