@@ -8,6 +8,7 @@ import torch
 from rlscale.components.errors import ArmStopped
 from rlscale.components.models.policy import Policy
 from rlscale.components.sampling.decoding import CachedDecoder, Decoder, PlainDecoder, is_faithful
+from rlscale.components.sampling.few_rows import tuned_for_few_rows
 from rlscale.components.sampling.interface import OnSample, Request, Sample
 from rlscale.components.sampling.shared import SharedDecoder
 
@@ -33,7 +34,7 @@ class TorchSampler:
         order = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         jobs = [(index, number) for index in order for number in range(len(requests[index].seeds))]
         samples: dict[tuple[int, int], Sample] = {}
-        with torch.no_grad(), self._policy.autocast():
+        with torch.no_grad(), self._policy.autocast(), tuned_for_few_rows(self._policy):
             for start in range(0, len(jobs), self._batch_size):
                 batch = jobs[start : start + self._batch_size]
                 prompts = [tuple(requests[index].prompt) for index, _ in batch]

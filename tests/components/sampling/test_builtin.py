@@ -3,8 +3,10 @@ import torch
 from scipy.stats import chisquare
 
 from rlscale.components.errors import ArmStopped
+from rlscale.components.models.policy import Policy
 from rlscale.components.sampling.builtin import TorchSampler, draw
 from rlscale.components.sampling.decoding import CachedDecoder
+from rlscale.components.sampling.few_rows import tuned_for_few_rows
 from rlscale.components.sampling.interface import Request
 from rlscale.components.sampling.shared import SharedDecoder
 from support import ARCHITECTURES, naive_logprobs, tiny_policy
@@ -45,6 +47,21 @@ def test_long_samples_that_split_and_end_at_all_times_keep_their_own_history():
             assert each.logprobs == pytest.approx(
                 naive_logprobs(policy, request.prompt, each.tokens, 0.4).tolist(), abs=5e-4
             )
+
+
+@pytest.mark.parametrize("rows", [1, 2, 13, 48, 49])
+def test_layers_tuned_for_few_rows_give_the_usual_logits_and_are_put_back(rows):
+    policy = Policy(tiny_policy("qwen2").model, fp32_head=True)
+    layers = [each for each in policy.model.modules() if isinstance(each, torch.nn.Linear)]
+    for bias in (each.bias for each in layers if each.bias is not None):
+        torch.nn.init.normal_(bias, generator=torch.Generator().manual_seed(0))
+    tokens, before = torch.arange(rows)[:, None] % 16, [each.forward for each in layers]
+    with torch.no_grad():
+        with tuned_for_few_rows(policy):
+            assert [each for each, was in zip(layers, before, strict=True) if each.forward == was] == [policy.head]
+            tuned = policy.forward(tokens).logits
+        torch.testing.assert_close(tuned, policy.forward(tokens).logits, atol=1e-4, rtol=1e-4)
+    assert [each.forward for each in layers] == before
 
 
 def test_a_large_vocabulary_is_drawn_from_as_by_one_running_sum():
