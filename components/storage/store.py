@@ -1,9 +1,11 @@
 """Checksummed, versioned records and folders of files. docs/store.md gives the layout."""
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -105,12 +107,18 @@ class Store:
         """The folder is used up."""
         try:
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            sha256 = {path.relative_to(folder).as_posix(): file_digest(path) for path in paths}
-            for name in sha256:
-                self.backend.move_in(f"{prefix}/{name}", folder / name)
+            names = [path.relative_to(folder).as_posix() for path in paths]
+            sha256 = {name: self._move_in(f"{prefix}/{name}", folder / name) for name in names}
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         return Files(prefix=prefix, sha256=sha256)
+
+    def _move_in(self, key: str, path: Path) -> str:
+        """Returns the file's SHA-256, worked out while the disk or the network is busy with it."""
+        with path.open("rb") as file, ThreadPoolExecutor(1) as thread:
+            checksum = thread.submit(hashlib.file_digest, file, "sha256")
+            self.backend.move_in(key, path)
+            return checksum.result().hexdigest()
 
     def open_files(self, files: Files) -> Path:
         """A local folder with the files, checked against their checksums."""

@@ -1,6 +1,7 @@
 """Writing a checkpoint. Its files go to the store in the background, and the head moves once all ranks' have."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,14 +48,15 @@ class PendingCheckpoint:
         require_usable(network)
         name = self._team.from_leader(lambda: checkpoint_id(trainer.ledger.steps))
         self._fields = {"id": name, "parent": parent, "ledger": trainer.ledger, "steps": steps, "evaluated": evaluated}
-        weights = store.stage(lambda folder: write_weights(arm, network, folder, as_adapter=bool(arm.recipe.lora)))
-        optimizer = store.stage(
-            lambda folder: save_state(trainer.updater.state(), trainer.maker.position, folder, self._team)
-        )
+        writers: dict[str, Callable[[Path], None]] = {
+            "optimizer": lambda folder: save_state(trainer.updater.state(), trainer.maker.position, folder, self._team),
+            "weights": lambda folder: write_weights(arm, network, folder, as_adapter=bool(arm.recipe.lora)),
+        }
         threads = ThreadPoolExecutor(2)
+        # The larger goes first, so that it is on its way while the other is written.
         self._uploads = [
-            threads.submit(store.put_staged, f"{history.prefix}/files/{name}-{kind}", folder)
-            for kind, folder in (("weights", weights), ("optimizer", optimizer))
+            threads.submit(store.put_staged, f"{history.prefix}/files/{name}-{kind}", store.stage(write))
+            for kind, write in writers.items()
         ]
         threads.shutdown(wait=False)
         self.id = name
@@ -65,7 +67,7 @@ class PendingCheckpoint:
 
     def commit(self, lease: str, keep_states: int) -> None:
         started = time.perf_counter()
-        weights, optimizer = (_joined(self._team.gather(upload.result())) for upload in self._uploads)
+        optimizer, weights = (_joined(self._team.gather(upload.result())) for upload in self._uploads)
         tensors = [sha for file, sha in weights.sha256.items() if file.endswith(".safetensors")]
 
         def advance() -> None:
