@@ -9,7 +9,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 import workloads
 
-MICRO_BATCH = {16: 16, 128: 4}
+# By new tokens. Twice and four times these were no faster, and took more memory.
+MICRO_BATCH = {16: 8, 128: 2}
 
 
 class Side:
