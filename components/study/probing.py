@@ -69,7 +69,9 @@ def _text(store: Store, source: str | None, main: SuiteProblems) -> ProblemSet |
         if not ProblemTable(store, main.problems).rows_with_traces():
             raise UserError("probes.text is traces, but the main suite has no worked traces. Name a text file instead.")
         return main.problems
-    paragraphs = (each.strip() for each in re.split(r"\n\s*\n", read_text(Path(source), _MOST_TEXT_BYTES)))
+    # Spaces that nobody can see would count as surprising tokens.
+    lines = read_text(Path(source), _MOST_TEXT_BYTES).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    paragraphs = (each.strip() for each in re.split(r"\n{2,}", "\n".join(line.rstrip() for line in lines)))
     passages = [
         each[start : start + _PASSAGE_CHARACTERS]
         for each in paragraphs
