@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -11,6 +12,8 @@ from rlscale.components.storage.store import store_at
 
 for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
+# Or each of the many child processes would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # One thread each: the tests run in two processes, on models too small to gain from more.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
 quiet_libraries()
@@ -19,6 +22,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    # Loading a model collects garbage, which would walk every imported library each time.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
