@@ -1,6 +1,5 @@
 """Checksummed, versioned records and folders of files. docs/store.md gives the layout."""
 
-import hashlib
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ from pydantic import BaseModel, ConfigDict
 
 from rlscale.components.config.fields import store_address
 from rlscale.components.errors import RlscaleError, UserError
-from rlscale.components.hashing import content_id, digest, file_digest
+from rlscale.components.hashing import content_id, digest, file_digest, open_file_digest
 from rlscale.components.home import home, home_folder
 from rlscale.components.storage.backend import Backend
 from rlscale.components.storage.local import LocalBackend
@@ -116,9 +115,9 @@ class Store:
     def _move_in(self, key: str, path: Path) -> str:
         """Returns the file's SHA-256, worked out while the disk or the network is busy with it."""
         with path.open("rb") as file, ThreadPoolExecutor(1) as thread:
-            checksum = thread.submit(hashlib.file_digest, file, "sha256")
+            checksum = thread.submit(open_file_digest, file)
             self.backend.move_in(key, path)
-            return checksum.result().hexdigest()
+            return checksum.result()
 
     def open_files(self, files: Files) -> Path:
         """A local folder with the files, checked against their checksums."""
