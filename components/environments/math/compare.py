@@ -233,12 +233,10 @@ def _same_scalar(gold: Quantity, answer: Quantity, gold_factor: str, answer_fact
 
 def _rounded_side(gold: Quantity, answer: Quantity) -> Quantity | None:
     """Two decimals are both exact, however long."""
-    is_fraction = plain_number(answer.value) is not None and not _IS_DECIMAL.fullmatch(answer.value)
-    if (is_fraction and _MAY_BE_ROUNDED.fullmatch(gold.value)) or (
-        _FULL_PRECISION.fullmatch(gold.value) and not _IS_DECIMAL.fullmatch(answer.value)
-    ):
-        return gold
-    return answer if _FULL_PRECISION.fullmatch(answer.value) and not _IS_DECIMAL.fullmatch(gold.value) else None
+    if _IS_DECIMAL.fullmatch(answer.value):
+        return answer if _FULL_PRECISION.fullmatch(answer.value) and not _IS_DECIMAL.fullmatch(gold.value) else None
+    rounds_a_fraction = _MAY_BE_ROUNDED.fullmatch(gold.value) and plain_number(answer.value) is not None
+    return gold if rounds_a_fraction or _FULL_PRECISION.fullmatch(gold.value) else None
 
 
 def _exact(quantity: Quantity, factor: str) -> Fraction | None:
