@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from rlscale.components.logs.series import Selection
-from rlscale.components.logs.sources import read_runs
 from rlscale.components.scaling.backtest import ALL_SHARES, PROTOCOL_SHARES, Case, cases_of, grade_forecasts
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import TAILS, Floats
+from rlscale.components.scaling.families import CurvePrior, FutureDrift
 from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.settings import CurvePrior, FutureDrift
+from rlscale.components.scaling.logs.runs import read_runs
+from rlscale.components.scaling.logs.series import Selection
 
 PRIORS = [CurvePrior(*each) for each in product([(1.0, 1.0, 0.3), (1.0, 0.3, 0.1)], [1.0, 3.0, 8.0], [0.35, 0.5])]
 DRIFTS = [FutureDrift(*each) for each in product([0.02, 0.035], [0.5, 1.0], [0.0, 0.2], [0.0, 0.3])]

@@ -12,9 +12,9 @@ from pathlib import Path
 from math_verify import parse, verify
 
 import rlscale
-from rlscale.components.environments.grading.pool import GradingPool
-from rlscale.components.environments.problem import Problem, Response
-from rlscale.components.environments.verifier import Limits
+from rlscale.components.core.problem import Problem, Response
+from rlscale.components.verifiers.pool import GradingPool
+from rlscale.components.verifiers.verifier import Limits
 
 folder = Path(sys.argv[1])
 solutions = folder / "gsm8k_model_solutions_2000.jsonl"

@@ -12,16 +12,17 @@ from pathlib import Path
 
 import psutil
 
+from rlscale.components.runtime.rank import Rank
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 os.environ["RLSCALE_HOME"] = (home := tempfile.TemporaryDirectory()).name
 
-from rlscale.components.home import quiet_libraries
+from rlscale.components.system.home import quiet_libraries
 
 quiet_libraries()
-from rlscale.components.report.html import render_report
+from rlscale.components.results.reading import analyse_study
+from rlscale.components.results.report.html import render_report
 from rlscale.components.storage.store import open_store
-from rlscale.components.study.analysis import analyse_study
-from rlscale.components.worker.service import Service
 from support import climb, prepare, small_study, write_jsonl
 
 
@@ -69,11 +70,15 @@ def analyses():
 
 
 def memory():
+    class WatchedRank(Rank):
+        def call(self, command, on_progress):
+            super().call(command, note)
+
     def note(progress):
         if progress.step in (200, 1000, 2000):
             print(f"Memory at step {progress.step}: {psutil.Process().memory_info().rss / 1e6:.0f} MB")
 
-    climb(open_store(None, "long"), small_study("recipes.reward=random", "tiers.budgets=[2000]"), service=Service(note))
+    climb(open_store(None, "long"), small_study("recipes.reward=random", "tiers.budgets=[2000]"), worker=WatchedRank())
 
 
 for job in sys.argv[1:] or ["memory", "data", "arms", "analyses"]:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from rlscale.components.evaluation.passk import estimate_pass_at_k
-from rlscale.components.evaluation.scores import pass_at_k
-from rlscale.components.logs.counts import read_counts
-from rlscale.components.logs.formats import read_log
+from rlscale.components.scaling.logs.counts import read_counts
+from rlscale.components.scaling.logs.formats import read_log
+from rlscale.components.scaling.scores import estimate_pass_at_k, pass_at_k
 
 SHOWN, K, SUBSAMPLES = 100, 1000, 100
 

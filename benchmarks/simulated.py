@@ -8,8 +8,7 @@ from collections import Counter
 
 import numpy as np
 
-from rlscale.components.scaling.compare import compare_pair
-from rlscale.components.scaling.contender import DEFAULT_SEED_SPREAD, Contender, Entry
+from rlscale.components.scaling.compare import DEFAULT_SEED_SPREAD, Contender, Entry, compare_pair
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.sigmoid import Sigmoid

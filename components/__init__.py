@@ -1,1 +1,1 @@
-"""The plain library under the flows. Nothing here imports Prefect."""
+"""The library behind the flows. It never imports Prefect; docs/architecture.md describes its layers."""

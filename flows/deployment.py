@@ -14,10 +14,10 @@ from prefect.types.entrypoint import EntrypointType
 from prefect.workers.process import ProcessWorker
 from pydantic import BaseModel
 
-from rlscale.components.config.schema import Study
-from rlscale.components.errors import UserError
-from rlscale.components.home import QUIET_ENVIRONMENT
-from rlscale.components.stack.services import POOL
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.runtime.services import POOL
+from rlscale.components.system.home import QUIET_ENVIRONMENT
 from rlscale.flows.study import evaluate_study, prepare_data, report_study, run_study
 
 FLOWS: dict[str, Any] = {"study": run_study, "data": prepare_data, "evaluate": evaluate_study, "report": report_study}

@@ -1,27 +1,35 @@
-"""The flows that can be deployed: a whole study, and its data preparation, evaluation and report alone."""
+"""The flows that can be deployed: a whole study, and its data preparation, evaluation and report alone.
+
+Deployments name these functions by their path, so they must keep their names and stay in this module.
+"""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager, suppress
+from contextvars import copy_context
+from queue import Empty, SimpleQueue
 
 from prefect import flow
 from pydantic import PositiveFloat, PositiveInt
 
-from rlscale.components.config.schema import Study
-from rlscale.components.study.manifest import load_manifest
-from rlscale.components.study.results import StudyResult
-from rlscale.flows.arm import advance_arm, evaluate_new
-from rlscale.flows.fan_out import for_each_arm
-from rlscale.tasks.arm_run import ArmRun
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.results.study_result import StudyResult
+from rlscale.components.results.tracking.background import MlflowUpdater
+from rlscale.components.runtime.worker import Worker
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.store import open_store
+from rlscale.components.study.ladder import Work
+from rlscale.components.study.manifest import Manifest, load_manifest
+from rlscale.components.study.prepare import remake_prepared_file
+from rlscale.components.study.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling import EveryArm, TierScheduler
+from rlscale.components.system.display import Display
+from rlscale.components.system.home import quiet_libraries
+from rlscale.tasks.connection import log_to_prefect
 from rlscale.tasks.data import build_arms, pin_model, split_problems
 from rlscale.tasks.publishing import fit_curves, publish_artifacts, publish_report, track_study
-from rlscale.tasks.session import open_session, session
-
-
-@flow(name="rlscale-prepare-data", flow_run_name="Prepare data")
-def prepare_data(study: Study, stop_if_changed: bool = False) -> None:
-    """Read, clean, split and tokenise a study's problems, and lock them in its store."""
-    with open_session(study):
-        pools = split_problems(study)
-        for model in study.models:
-            pin_model(model)
-        build_arms(study, pools, stop_if_changed)
+from rlscale.tasks.work import do_as_task
 
 
 @flow(name="rlscale-study", flow_run_name="{study.name}")
@@ -39,42 +47,119 @@ def run_study(
         max_device_hours: Pause after about this much device time.
         stop_if_changed: Fail, instead of starting a new arm, if a setting or the data has changed.
     """
-    with open_session(study) as opened:
-        opened.most_device_hours = max_device_hours
-        prepare_data(study, stop_if_changed)
-        last = len(study.tiers.ladder)
-        if max_tiers:
-            done = (ArmRun(arm.id).tiers_done() for arm in opened.manifest.arms)
-            last = min(last, min(done) + max_tiers)
-        # On a budget of time, tier by tier, so that the arms stay comparable.
-        stages = range(1, last + 1) if max_device_hours else [last]
-        steps = sum(sum(for_each_arm(advance_arm, tiers)) for tiers in stages)
-        return _publish(steps)
+    with _start_run(study, *prepare_data(study, stop_if_changed), max_device_hours) as (run, mlflow):
+        scheduler: TierScheduler = EveryArm(max_tiers, tier_by_tier=max_device_hours is not None)
+        with closing(Worker()) as worker:
+            for arms, tier in scheduler.rounds(run.store, run.manifest):
+                _advance_arms(run, mlflow, worker, arms, tier)
+        result = _publish(run, mlflow)
+        if run.blocked_by:
+            raise next(iter(run.blocked_by.values()))
+        return result
+
+
+@flow(name="rlscale-prepare-data", flow_run_name="Prepare data")
+def prepare_data(study: Study, stop_if_changed: bool = False) -> tuple[Manifest, list[str]]:
+    """Read, clean, split and tokenise a study's problems, and lock them in its store. Returns its arms, and notes."""
+    quiet_libraries()
+    store = open_store(study.store, study.name, writable=True)
+    with Display(log_to_prefect) as display:
+        while True:
+            try:
+                pools = split_problems(store, display, study)
+                for model in study.models:
+                    pin_model(store, display, model)
+                return build_arms(store, display, study, pools, stop_if_changed), display.notes
+            except DamagedStore as damage:
+                if not remake_prepared_file(store, study, damage):
+                    raise
+                display.note(str(damage))
 
 
 @flow(name="rlscale-evaluate", flow_run_name="Evaluate {study.name}")
 def evaluate_study(study: Study) -> StudyResult:
     """Score the stored checkpoints on any suite that they lack, and publish. Nothing trains."""
-    with open_session(study):
-        prepare_data(study, stop_if_changed=True)
-        for_each_arm(lambda arm_id: evaluate_new(ArmRun(arm_id)))
-        return _publish(0)
+    with _start_run(study, *prepare_data(study, stop_if_changed=True)) as (run, mlflow):
+        with closing(Worker()) as worker:
+            _advance_arms(run, mlflow, worker, run.manifest.arms, last_tier=0)
+        return _publish(run, mlflow)
 
 
 @flow(name="rlscale-report", flow_run_name="Report on {study.name}")
 def report_study(study: Study) -> StudyResult:
     """Fit the curves again from the store, and publish. No model is loaded."""
-    with open_session(study) as opened:
-        opened.prepared = load_manifest(opened.store)
-        return _publish(0)
+    quiet_libraries()
+    with _start_run(study, load_manifest(open_store(study.store, study.name, writable=True)), []) as (run, mlflow):
+        return _publish(run, mlflow)
 
 
-def _publish(steps_trained: int) -> StudyResult:
-    session().worker.close()
-    result = fit_curves()
-    result.report = publish_report(result)
-    result.mlflow_url = track_study(result, result.report)
-    result.steps_trained = steps_trained
-    result.notes = session().notes
+@contextmanager
+def _start_run(
+    study: Study, manifest: Manifest, notes: list[str], max_device_hours: float | None = None
+) -> Iterator[tuple[StudyRun, MlflowUpdater]]:
+    with Display(log_to_prefect) as display:
+        display.notes += notes
+        run = StudyRun(open_store(study.store, study.name), manifest, display, max_device_hours)
+        yield run, MlflowUpdater(run)
+
+
+def _advance_arms(run: StudyRun, mlflow: MlflowUpdater, worker: Worker, arms: list[Arm], last_tier: int) -> None:
+    """Advance arms one after another on the worker, or side by side on workers of their own."""
+    lanes = min(run.study.hardware.parallel_arms, len(arms))
+    if lanes <= 1:
+        for arm in arms:
+            _advance_arm(run, mlflow, worker, arm, last_tier)
+        return
+    waiting: SimpleQueue[Arm] = SimpleQueue()
+    for arm in arms:
+        waiting.put(arm)
+
+    def lane(own: Worker) -> None:
+        # Closed as soon as no arm is left, since another lane may be waiting for its GPUs.
+        with closing(own), suppress(Empty):
+            while not own.cancelled:
+                _advance_arm(run, mlflow, own, waiting.get_nowait(), last_tier)
+        run.display.end()
+
+    workers = [Worker() for _ in range(lanes)]
+    with ThreadPoolExecutor(lanes) as threads:
+        try:
+            for future in as_completed([threads.submit(copy_context().run, lane, each) for each in workers]):
+                future.result()
+        except BaseException:
+            # A signal reaches only this thread.
+            for each in workers:
+                each.cancelled = True
+            raise
+
+
+def _advance_arm(run: StudyRun, mlflow: MlflowUpdater, worker: Worker, arm: Arm, last_tier: int) -> None:
+    """Take an arm up the ladder in a subflow of its own. An arm with nothing to do starts none."""
+    runner = ArmRunner(run, arm, worker)
+
+    def perform(work: Work) -> None:
+        do_as_task(runner, work)
+        if work.kind == "evaluate":
+            mlflow.update_arm_if_due(arm)
+
+    @flow(name="rlscale-arm", flow_run_name=arm.name)
+    def climb_tiers(tiers: int) -> None:
+        runner.advance(tiers, perform)
+
+    try:
+        if runner.has_work(last_tier):
+            climb_tiers(last_tier)
+    except BaseException:
+        worker.close()
+        # Not a task, since Prefect starts none while a flow is going down.
+        mlflow.mark_interrupted(arm)
+        raise
+
+
+def _publish(run: StudyRun, mlflow: MlflowUpdater) -> StudyResult:
+    result = fit_curves(run)
+    result.report = publish_report(run, mlflow, result)
+    result.mlflow_url = track_study(run, mlflow, result, result.report)
+    result.steps_trained, result.notes = sum(run.steps_trained), run.display.notes
     publish_artifacts(result)
     return result

@@ -1,14 +1,15 @@
 """Pointing Prefect at a server for the length of a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from prefect import get_client
+from prefect import get_client, get_run_logger
 from prefect.events.worker import EventsWorker
+from prefect.exceptions import MissingContextError
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from rlscale.components.errors import UserError
+from rlscale.components.core.errors import UserError
 
 _SECONDS_TO_SETTLE = 8.0
 
@@ -26,3 +27,9 @@ def connected(address: str) -> Iterator[None]:
         finally:
             APILogWorker.drain_all(timeout=_SECONDS_TO_SETTLE)
             EventsWorker.drain_all(timeout=_SECONDS_TO_SETTLE)
+
+
+def log_to_prefect(message: str) -> None:
+    """Add a message to the log of the flow or task that is running, if there is one."""
+    with suppress(MissingContextError):
+        get_run_logger().info("%s", message)

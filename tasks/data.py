@@ -1,35 +1,38 @@
-"""Data preparation."""
+"""The tasks that prepare a study's data and arms."""
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from rlscale.components.config.schema import Model, Study
+from rlscale.components.core.settings.schema import Model, Study
+from rlscale.components.environments.pools import Pool, prepare_pools
 from rlscale.components.models.locking import lock_model
-from rlscale.components.study.changes import register
-from rlscale.components.study.plan import memory_warnings
-from rlscale.components.study.prepare import Pool, prepare_arms, prepare_pools
-from rlscale.tasks.session import session
+from rlscale.components.storage.store import Store
+from rlscale.components.study.manifest import Manifest, register
+from rlscale.components.study.memory import memory_warnings
+from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.system.display import Display
 
 
 # Finished work is skipped by its content's name in the store. Prefect's cache keys vary between processes.
 @task(name="Clean and split problems", task_run_name="Clean and split problems", cache_policy=NO_CACHE)
-def split_problems(study: Study) -> list[Pool]:
-    session().display.begin("Reading problems")
-    return prepare_pools(session().store, study)
+def split_problems(store: Store, display: Display, study: Study) -> list[Pool]:
+    display.begin("Reading problems")
+    return prepare_pools(store, study)
 
 
 @task(name="Pin model", task_run_name="Pin {model.name}", cache_policy=NO_CACHE)
-def pin_model(model: Model) -> None:
-    session().display.begin(f"Finding {model.name}")
-    lock_model(session().store, model)
+def pin_model(store: Store, display: Display, model: Model) -> None:
+    display.begin(f"Finding {model.name}")
+    lock_model(store, model)
 
 
 @task(name="Build prompts and arms", task_run_name="Build prompts and arms", cache_policy=NO_CACHE)
-def build_arms(study: Study, pools: list[Pool], stop_if_changed: bool) -> None:
-    run = session()
-    run.display.begin("Building prompts")
-    run.prepared = prepare_arms(run.store, study, pools)
-    for note in run.manifest.data:
-        run.say(note.sentence())
-    for change in register(run.store, run.manifest, stop_if_changed=stop_if_changed) + memory_warnings(run.manifest):
-        run.note(change)
+def build_arms(store: Store, display: Display, study: Study, pools: list[Pool], stop_if_changed: bool) -> Manifest:
+    display.begin("Building prompts")
+    manifest = prepare_arms(store, study, pools)
+    for note in manifest.data:
+        display.say(note.sentence())
+    changes = register(store, manifest, stop_if_changed=stop_if_changed)
+    for sentence in [*map(str, store.replaced.values()), *changes, *memory_warnings(manifest)]:
+        display.note(sentence)
+    return manifest

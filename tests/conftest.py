@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from rlscale.components.home import quiet_libraries
 from rlscale.components.storage.store import store_at
+from rlscale.components.system.home import quiet_libraries
 
 for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)

@@ -4,11 +4,11 @@ import random
 
 import torch
 
-from rlscale.components.sampling.interface import Sample
-from rlscale.components.training.batches import Rollout
-from rlscale.components.training.network import Network
-from rlscale.components.training.team import ALONE
-from rlscale.components.training.update import Updater
+from rlscale.components.core.episode import Episode
+from rlscale.components.models.network import Network
+from rlscale.components.system.ranks import ONE_RANK
+from rlscale.components.training.learner import Learners
+from rlscale.components.training.loop import policy_loss
 from support import naive_logprobs, tiny_policy
 
 # The first two groups have the same prompt; the second and last have equal rewards.
@@ -16,27 +16,36 @@ REWARDS = [[1.0, 0.0, 0.0, 1.0], [1.0] * 4, [0.0, 0.0, 1.0, 0.0], [0.0] * 4]
 PROMPTS = [[5, 6, 7, 8], [5, 6, 7, 8], [5, 6], [9, 6, 7, 8, 3, 2, 4]]
 
 
-def make_rollouts(sampler=None, temperature=1.0, rewards=REWARDS):
+def make_groups(sampler=None, temperature=1.0, rewards=REWARDS):
     """Unequal lengths, shared beginnings, and token 0 as both padding and the end."""
     rng, sampler = random.Random(0), sampler or tiny_policy()
-    rollouts = []
+    groups = []
     for prompt, earned in zip(PROMPTS, rewards, strict=False):
         completions = [[*rng.choices([7, 8], k=rng.randrange(6)), 0] for _ in earned]
-        samples = [Sample(c, naive_logprobs(sampler, prompt, c, temperature).tolist(), "stop", 0) for c in completions]
-        rollouts.append(Rollout(prompt=prompt, samples=samples, rewards=earned))
-    return rollouts
+        groups.append(
+            [
+                Episode(
+                    prompt,
+                    tokens,
+                    logprobs=naive_logprobs(sampler, prompt, tokens, temperature).tolist(),
+                    reward=reward,
+                )
+                for tokens, reward in zip(completions, earned, strict=True)
+            ]
+        )
+    return groups
 
 
-def make_updater(recipe, architecture="llama", budget=4096, team=ALONE, **options):
+def make_learners(recipe, architecture="llama", budget=4096, ranks=ONE_RANK, **options):
     def network(seed=0, **more):
-        return Network(tiny_policy(architecture, seed=seed), budget, team, **options, **more)
+        return Network(tiny_policy(architecture, seed=seed), budget, ranks, **options, **more)
 
     reference = network(seed=1) if recipe.kl else None
-    return Updater(recipe, network(), reference, network(critic=True) if recipe.has_critic else None)
+    return Learners(recipe, network(), reference, network(critic=True) if recipe.has_critic else None)
 
 
-def backward(updater, experience):
-    return updater.policy.backward(*updater.policy_loss(experience, list(range(len(experience.episodes)))))
+def backward(learners, experience):
+    return learners.policy.backward(*policy_loss(learners, experience, list(range(len(experience.episodes)))))
 
 
 def nudged(policy, size=0.03, seed=0):

@@ -13,23 +13,17 @@ import torch
 import transformers
 
 import rlscale
-from rlscale.components.environments.grading.failures import FailureWatch
-from rlscale.components.environments.grading.pool import GradingPool
-from rlscale.components.environments.verifier import Limits
-from rlscale.components.evaluation.regrade import regrade
+from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.models.policy import Policy
+from rlscale.components.runtime.rank import Rank
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.sigmoid import Sigmoid
-from rlscale.components.storage.arms import ArmHistory
-from rlscale.components.storage.lease import hold_lease
-from rlscale.components.study.changes import register
-from rlscale.components.study.curves import find_evaluation, missing_evaluations
-from rlscale.components.study.forecasts import store_forecasts
-from rlscale.components.study.prepare import prepare_arms, prepare_pools
-from rlscale.components.study.probing import missing_probes, missing_regrades
-from rlscale.components.worker.client import Worker
-from rlscale.components.worker.protocol import Evaluate, Probe, Train, WarmUp
-from rlscale.components.worker.service import Service
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.study.manifest import register
+from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.study.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling import EveryArm
+from rlscale.components.system.display import Display
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
 SMALL = [
@@ -87,46 +81,26 @@ def prepare(store, study):
     return manifest
 
 
-class InChildProcesses(Worker):
-    def serve(self, command):
-        self.call(command, lambda progress: None)
+def climb(store, study, *, worker=None, restart_each_time=False):
+    """Run a study as the flows do, but without Prefect, and by default in this process. Returns the manifest."""
+    return run_of(store, study, worker=worker, restart_each_time=restart_each_time).manifest
 
 
-def climb(store, study, *, fresh_worker_each_time=False, service=None):
-    """The study's work without Prefect, by default in this process. Returns the manifest."""
-    manifest = prepare(store, study)
-    with closing(service or Service(lambda progress: None)) as service:
-        _climb(store, study, manifest, service, fresh_worker_each_time)
-    return manifest
+def run_of(store, study, *, worker=None, restart_each_time=False):
+    run = StudyRun(store, prepare(store, study), Display())
+    with closing(worker or Rank()) as worker:
+        for arms, tier in EveryArm().rounds(store, run.manifest):
+            for arm in arms:
+                runner = ArmRunner(run, arm, worker)
 
+                def perform(work, runner=runner):
+                    if restart_each_time and work.kind == "train":
+                        worker.close()
+                    runner.do(work)
 
-def _climb(store, study, manifest, service, fresh_worker_each_time):
-    for arm in manifest.arms:
-        history = ArmHistory(store, arm.id)
-        fields = {"store": store.address, "arm": arm, "hardware": study.hardware}
-        with hold_lease(history) as lease:
-            history.begin(lease, arm.start_id)
-            if arm.warm_start:
-                service.serve(WarmUp(**fields))
-            for screen in filter(None, (environment.screen for environment in arm.environments)):
-                service.serve(Evaluate(**fields, checkpoint=history.checkpoints()[0].id, suite=screen))
-            for tier, budget in enumerate(study.tiers.ladder, 1):
-                fields["hardware"] = study.hardware.for_tier(tier)
-                while history.ledger().spent(study.tiers.unit) < budget:
-                    if fresh_worker_each_time:
-                        service.close()
-                        service = Service(lambda progress: None)
-                    ladder = {"unit": study.tiers.unit, "budget": budget, "checkpoints": study.checkpoints}
-                    service.serve(Train(**fields, **ladder, lease=lease))
-                for checkpoint, suite in missing_evaluations(store, arm, history.checkpoints()):
-                    service.serve(Evaluate(**fields, checkpoint=checkpoint.id, suite=suite))
-                store_forecasts(history, arm)
-            for checkpoint, kind in missing_probes(store, arm, history.checkpoints(), study.tiers):
-                at = {**fields, "checkpoint": checkpoint.id}
-                service.serve(Evaluate(**at, suite=arm.probes.suite) if kind == "samples" else Probe(**at, what=kind))
-            with GradingPool(Limits()) as pool:
-                for checkpoint in missing_regrades(store, arm, history.checkpoints()):
-                    regrade(store, arm, find_evaluation(store, arm, arm.suites[0], checkpoint), pool, FailureWatch(0))
+                if runner.has_work(tier):
+                    runner.advance(tier, perform)
+    return run
 
 
 def last_checkpoint(store, arm_id):

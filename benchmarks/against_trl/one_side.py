@@ -12,7 +12,7 @@ import tempfile
 import time
 
 import workloads
-from rlscale.components.home import quiet_libraries
+from rlscale.components.system.home import quiet_libraries
 
 TARGET, MOST_STEPS = 0.4, 30
 
@@ -23,7 +23,7 @@ def held_out_accuracy(model):
 
     from rlscale.components.models.policy import Policy
     from rlscale.components.sampling.builtin import TorchSampler
-    from rlscale.components.sampling.interface import Request
+    from rlscale.components.sampling.sampler import Request
 
     tokenizer, problems, was_training = (
         AutoTokenizer.from_pretrained(workloads.MODEL),
@@ -37,7 +37,7 @@ def held_out_accuracy(model):
         [Request(prompt, [n]) for n, prompt in enumerate(prompts)], max_new_tokens=16, temperature=1.0
     )
     model.train(was_training)
-    texts = [[{"content": tokenizer.decode(group[0].text_tokens)}] for group in groups]
+    texts = [[{"content": tokenizer.decode(sample.tokens, skip_special_tokens=True)}] for [sample] in groups]
     return sum(workloads.last_number(texts, [row["answer"] for row in problems])) / len(problems)
 
 

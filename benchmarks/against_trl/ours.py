@@ -5,16 +5,16 @@ import time
 from pathlib import Path
 
 import workloads
-from rlscale.components.config.schema import Study
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.environments.problem import Problem, Response
-from rlscale.components.sampling.interface import Request
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.core.problem import Problem, Response
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.runtime.protocol import Inspect
+from rlscale.components.runtime.rank import Rank, resume_trainer
+from rlscale.components.sampling.sampler import Request
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.prepare import prepare_arms, prepare_pools
-from rlscale.components.worker.loading import resume_trainer
-from rlscale.components.worker.protocol import Inspect
-from rlscale.components.worker.service import Service
+from rlscale.components.study.prepare import prepare_arms
 
 
 class Side:
@@ -42,18 +42,17 @@ class Side:
         history = ArmHistory(store, arm.id)
         history.begin(history.acquire(), arm.start_id)
         [base] = history.checkpoints()
-        self._loaded = Service(lambda _: None)._load(
-            Inspect(store=store.address, arm=arm, hardware=study.hardware), store, base
-        )
-        pool = self._loaded.roller.pool
+        command = Inspect(store=store.address, arm=arm, hardware=study.hardware)
+        self._loaded = Rank().load(command, store, base)
+        pool = self._loaded.collector.pool
         pool.submit(verifier, problem=Problem("", "0"), response=Response("start the grader")).result()
-        self._trainer = resume_trainer(store, arm, study.hardware, self._loaded, base)
+        self._trainer = resume_trainer(command, store, self._loaded, base)
         self._prompt = ProblemTable(store, arm.environments[0].problems).prompt(0)
         self.model = self._loaded.network.policy.model
 
     def train(self, after_step):
         # Allocating the optimizer's state is start-up, here as for TRL.
-        self._trainer.updater.state()
+        self._trainer.learners.state()
         while True:
             started = time.perf_counter()
             metrics = self._trainer.step().metrics

@@ -1,1 +1,1 @@
-"""Problems: reading, cleaning, splitting and prompting."""
+"""Reading, cleaning, splitting and decontaminating problems."""

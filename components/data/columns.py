@@ -7,11 +7,11 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import Any
 
-from rlscale.components.config.schema import Columns
-from rlscale.components.environments.boxed import last_box
-from rlscale.components.environments.problem import Problem
-from rlscale.components.errors import UserError, suggest
-from rlscale.components.tables.rows import Row, column_key
+from rlscale.components.core.errors import UserError, suggest
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.rows import Row, column_key
+from rlscale.components.core.settings.schema import Columns
+from rlscale.components.verifiers.markup import last_box
 
 QUESTIONS = ("question", "problem", "prompt", "query", "text", "input")
 ANSWERS = (

@@ -1,22 +1,22 @@
 """Reading problems from a file, a hub data set or a generator."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rlscale.components.config.schema import Source
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.hashing import content_id, file_digest
+from rlscale.components.core.plugins import is_plugin, load_plugin
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.records import Record
+from rlscale.components.core.rows import Row, is_parquet, read_rows
+from rlscale.components.core.settings.schema import Source
+from rlscale.components.core.text_files import check_file
 from rlscale.components.data.columns import names_a_problem, to_problems
-from rlscale.components.environments.generators import DEFAULT_DRAWS, GENERATOR_PREFIX, find_generator
-from rlscale.components.environments.problem import Problem
-from rlscale.components.environments.puzzles import PUZZLE_PREFIX, describe_puzzle, draw_puzzles
-from rlscale.components.environments.verifier import Verifier
-from rlscale.components.errors import UserError, first_line
-from rlscale.components.hashing import content_id, file_digest
-from rlscale.components.plugins import is_plugin, load_plugin
-from rlscale.components.storage.store import Record, Store
-from rlscale.components.tables.rows import Row, is_parquet, read_rows
-from rlscale.components.text_files import check_file
+from rlscale.components.storage.store import Store
+from rlscale.components.verifiers.verifier import Verifier
 
 MAX_DATA_BYTES = 2_000_000_000
 MAX_PROBLEMS = 5_000_000
@@ -27,13 +27,8 @@ class LockedRevision(Record):
     revision: str
 
 
-def describe_source(store: Store, source: Source) -> dict[str, Any]:
-    """All that decides which problems the source gives, without reading them."""
-    if source.source.startswith(GENERATOR_PREFIX):
-        options = find_generator(source.source, source.options).model_dump(exclude_defaults=True)
-        return {"generator": source.source, "options": options, "draws": source.limit or DEFAULT_DRAWS}
-    if source.source.startswith(PUZZLE_PREFIX):
-        return {**describe_puzzle(source.source, source.options), "draws": source.limit or DEFAULT_DRAWS}
+def describe_data_set(store: Store, source: Source) -> dict[str, Any]:
+    """Return everything that decides which problems a data set gives, without reading its rows."""
     common = {"columns": source.columns.model_dump(exclude_none=True), "limit": source.limit}
     if is_plugin(source.source):
         return {"function": load_plugin(source.source).identity, "options": source.options, **common}
@@ -47,27 +42,18 @@ def describe_source(store: Store, source: Source) -> dict[str, Any]:
     return {**place, "revision": _locked_revision(store, source), **common}
 
 
-def is_generated(source: Source) -> bool:
-    return source.source.startswith((GENERATOR_PREFIX, PUZZLE_PREFIX))
-
-
-def read_problems(store: Store, source: Source, verifier: Verifier) -> Iterator[Problem]:
-    if is_generated(source):
-        draws = source.limit or DEFAULT_DRAWS
-        _check_size(draws, source)
-        if source.source.startswith(PUZZLE_PREFIX):
-            yield from draw_puzzles(source.source, source.options, draws)
-        else:
-            drawn = find_generator(source.source, source.options).problems(draws)
-            yield from verifier.complete((problem, {}) for problem in drawn)
-        return
+def read_data_set(store: Store, source: Source, verifier: Verifier) -> Iterator[Problem]:
+    """Yield a problem for each row of a file, a hub data set or a function of the user's."""
     if is_plugin(source.source):
         rows = _function_rows(source)
+    elif source.source.startswith("/"):
+        is_header = partial(names_a_problem, columns=source.columns, needs_answer=verifier.needs_answer)
+        rows = (row for _, row in read_rows(Path(source.source), lambda cells, _: is_header(cells), MAX_DATA_BYTES))
     else:
-        rows = _file_rows(source, verifier) if source.source.startswith("/") else _hub_rows(store, source)
+        rows = _hub_rows(store, source)
     read = to_problems(islice(rows, source.limit), source.columns, source.source, verifier.needs_answer)
     for count, problem in enumerate(verifier.complete(read), 1):
-        _check_size(count, source)
+        check_problem_count(count, source)
         yield problem
 
 
@@ -82,18 +68,9 @@ def _function_rows(source: Source) -> Iterator[Row]:
         raise UserError(f"{source.source} failed ({type(error).__name__}: {first_line(error)}). Correct it.") from error
 
 
-def _check_size(count: int, source: Source) -> None:
+def check_problem_count(count: int, source: Source) -> None:
     if count > MAX_PROBLEMS:
         raise UserError(f"{source.source} gives over {MAX_PROBLEMS:,} problems. Set limit to that or less.")
-
-
-def _file_rows(source: Source, verifier: Verifier) -> Iterator[Row]:
-    rows = read_rows(
-        Path(source.source),
-        lambda cells, _: names_a_problem(cells, source.columns, verifier.needs_answer),
-        MAX_DATA_BYTES,
-    )
-    return (row for _, row in rows)
 
 
 def _locked_revision(store: Store, source: Source) -> str:

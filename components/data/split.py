@@ -2,48 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from rlscale.components.config.schema import Source
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.hashing import content_id
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.records import ProblemSet
 from rlscale.components.data.overlap import Match, find_overlap
-from rlscale.components.data.sets import DropTally, ProblemSet, ProblemTable, save_problems
-from rlscale.components.data.sources import describe_source, read_problems
-from rlscale.components.environments.problem import Problem
-from rlscale.components.environments.verifier import Verifier
-from rlscale.components.environments.verifiers import find_verifier, verifier_identity
-from rlscale.components.errors import UserError
-from rlscale.components.hashing import content_id
-from rlscale.components.storage.store import Record, Store
-
-DATA_VERSION = 1
-
-
-class Split(Record):
-    rows_read: int
-    rest: ProblemSet
-    held_out: ProblemSet
-
-
-def split_source(store: Store, source: Source, verifier: str, held_out: int) -> Split:
-    """Clean problems in the order of their hashes, so that the order of a file's rows does not matter."""
-
-    def make() -> Split:
-        dropped, flagged, checker = DropTally(), DropTally(), find_verifier(verifier)
-        problems = clean(read_problems(store, source, checker), checker, dropped)
-        for problem in problems:
-            if doubt := checker.doubt(problem):
-                flagged.add(doubt, Problem(problem.answer, ""))
-        if len(problems) <= held_out:
-            fix = "Lower held_out, or use more problems." if problems else "Check its columns and the verifier."
-            losses = "".join(f", {drop.count:,} dropped: {drop.reason}" for drop in dropped.summary())
-            wanted = f", and held_out takes {held_out:,}" if problems else ""
-            raise UserError(f"{source.source} has {len(problems):,} usable problems{wanted}{losses}. {fix}")
-        return Split(
-            rows_read=len(problems) + sum(drop.count for drop in dropped.summary()),
-            rest=save_problems(store, problems[held_out:], dropped).model_copy(update={"flagged": flagged.summary()}),
-            held_out=save_problems(store, problems[:held_out], DropTally()),
-        )
-
-    inputs = [DATA_VERSION, describe_source(store, source), verifier_identity(verifier), held_out]
-    return store.get_or_create(f"data/split-{content_id(inputs)}.json", Split, make)
+from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
+from rlscale.components.storage.store import Store
+from rlscale.components.verifiers.verifier import Verifier
 
 
 def clean(problems: Iterable[Problem], verifier: Verifier, dropped: DropTally) -> list[Problem]:

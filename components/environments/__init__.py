@@ -1,1 +1,1 @@
-"""Verifiers and problem generators."""
+"""An environment's problems, and the prompts that a model gets for them."""

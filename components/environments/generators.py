@@ -1,17 +1,20 @@
 """Seeded problem generators."""
 
+import json
+import math
 import random
 from abc import abstractmethod
 from collections.abc import Iterator
+from importlib.metadata import version
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from rlscale.components.config.explain import explain
-from rlscale.components.config.fields import Count, NonNegative, OneOrMore, Settings, Whole
-from rlscale.components.environments.problem import Problem
-from rlscale.components.errors import UserError, suggest
-from rlscale.components.hashing import seed_for
+from rlscale.components.core.errors import UserError, first_line, suggest
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.settings.fields import Count, NonNegative, OneOrMore, Settings, Whole, explain
+from rlscale.components.verifiers.puzzles import PUZZLE_PREFIX, puzzle_dataset
 
 GENERATOR_PREFIX = "generator:"
 DEFAULT_DRAWS = 10_000
@@ -96,3 +99,35 @@ def find_generator(source: str, options: dict[str, Any]) -> Generator:
         return _GENERATORS[name].model_validate(options)
     except ValidationError as error:
         raise UserError(f"In the options of {source}: {explain(error, _GENERATORS[name])}") from error
+
+
+def describe_puzzle(source: str, options: dict[str, Any]) -> dict[str, Any]:
+    return {"puzzle": source, "options": options, "reasoning_gym": version("reasoning-gym")}
+
+
+def draw_puzzles(source: str, options: dict[str, Any], count: int) -> Iterator[Problem]:
+    task = source.removeprefix(PUZZLE_PREFIX)
+    settings = {name: value for name, value in options.items() if name != "seed"}
+    # reasoning-gym seeds item i with seed + i, so neighbouring seeds would share nearly all items.
+    seed = seed_for("puzzle", str(options.get("seed", 0))) % 2**31
+    dataset = puzzle_dataset(task, json.dumps({**settings, "seed": seed, "size": count}))
+    for index in range(count):
+        try:
+            entry = dataset[index]
+        except Exception as error:
+            raise UserError(f"{source} cannot make a problem ({first_line(error)}). Change its options.") from error
+        details = json.dumps({"task": task, "options": settings, "entry": repr(_literal(entry))})
+        yield Problem(entry["question"].strip(), str(entry["answer"] or ""), details=details)
+
+
+def _literal(value: Any) -> Any:
+    """Kept as Python text, since JSON would turn the tuples that some checks compare into lists."""
+    if isinstance(value, dict):
+        return {_literal(key): _literal(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        items = sorted(value, key=repr) if isinstance(value, set) else value
+        return (tuple if isinstance(value, tuple) else list)(map(_literal, items))
+    if hasattr(value, "tolist"):
+        return _literal(value.tolist())
+    is_plain = value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+    return value if is_plain else str(value)

@@ -9,14 +9,15 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.environments.rollouts import Assignment, Group, Roller
-from rlscale.components.evaluation.records import SAMPLE_COLUMNS, SAMPLES_FILE, Evaluation, evaluation_key
-from rlscale.components.hashing import seed_for
-from rlscale.components.sampling.interface import Request
+from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
+from rlscale.components.core.episode import GroupLengths, lengths_of
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.ledger import Ledger, sampling_cost
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.evaluation.stored import SAMPLE_COLUMNS, SAMPLES_FILE, Evaluation, evaluation_key
+from rlscale.components.rollouts.collector import Assignment, Group, RolloutCollector
+from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm, SuiteProblems, suite_id
-from rlscale.components.training.ledger import GroupLengths, Ledger, sampling_cost
 
 
 def evaluate(
@@ -24,14 +25,14 @@ def evaluate(
     arm: Arm,
     suite: SuiteProblems,
     weights_id: str,
-    roller: Roller,
+    collector: RolloutCollector,
     batch_size: int,
     devices: int,
     on_progress: Callable[[int, int], None],
 ) -> None:
-    """All of the roller's team sample, and its leader writes."""
+    """All of the collector's ranks sample, and its leader writes."""
     started = time.perf_counter()
-    identity = suite_id(suite, arm)
+    key = evaluation_key(arm, suite, weights_id)
     table = ProblemTable(store, suite.problems)
     correct: list[int] = []
     answered: list[int] = []
@@ -39,8 +40,8 @@ def evaluate(
     outcomes: Counter[str] = Counter()
 
     batches = _batches(table, suite, weights_id, max(1, batch_size // suite.samples))
-    sampled = (roller.roll_out(assignments, suite.max_new_tokens, suite.temperature) for assignments in batches)
-    if not roller.team.leads:
+    sampled = (collector.roll_out(assignments, suite.max_new_tokens, suite.temperature) for assignments in batches)
+    if not collector.ranks.is_leader:
         deque(sampled, maxlen=0)
         return
 
@@ -51,14 +52,14 @@ def evaluate(
                 writer.write_table(pyarrow.Table.from_pylist(rows, SAMPLE_COLUMNS))
                 correct.extend(group.verdicts.count("correct") for group in groups)
                 answered.extend(sum(grade.answer is not None for grade in group.grades) for group in groups)
-                lengths.extend(group.lengths for group in groups)
+                lengths.extend(lengths_of(group.episodes) for group in groups)
                 outcomes.update(row[column] for row in rows for column in ("finish_reason", "verdict"))
                 on_progress(len(correct), len(table))
 
-    files = store.put_files(f"evaluations/{identity}/{weights_id}", write)
+    files = store.put_files(key.removesuffix(".json"), write)
     evaluation = Evaluation(
         weights_id=weights_id,
-        suite_id=identity,
+        suite_id=suite_id(suite, arm),
         time=time.time(),
         samples_per_problem=suite.samples,
         correct=correct,
@@ -71,7 +72,7 @@ def evaluate(
         + Ledger(device_seconds=devices * (time.perf_counter() - started)),
         files=files,
     )
-    store.create(evaluation_key(identity, weights_id), evaluation)
+    store.create(key, evaluation)
 
 
 def _batches(table: ProblemTable, suite: SuiteProblems, weights_id: str, size: int) -> Iterator[list[Assignment]]:
@@ -86,16 +87,16 @@ def _batches(table: ProblemTable, suite: SuiteProblems, weights_id: str, size: i
 
 
 def _rows(group: Group) -> Iterator[dict[str, Any]]:
-    for number, (sample, verdict) in enumerate(zip(group.samples, group.verdicts, strict=True)):
+    for number, (episode, verdict) in enumerate(zip(group.episodes, group.verdicts, strict=True)):
         yield {
             "problem_id": group.assignment.problem.id,
             "sample": number,
             "question": group.assignment.problem.question,
             "gold": group.assignment.problem.answer,
             "response": group.texts[number],
-            "tokens": sample.tokens,
-            "finish_reason": sample.finish_reason,
+            "tokens": episode.completion,
+            "finish_reason": episode.finish_reason,
             "verdict": verdict,
-            "reward": group.grades[number].reward,
+            "reward": episode.reward,
             "answer": group.grades[number].answer,
         }

@@ -1,54 +1,123 @@
-"""What the probes store, and under which names. Like evaluations, they are named by their content."""
+"""Log-loss on held-out text, which shows forgetting where no verifier can."""
 
-from rlscale.components.hashing import content_id
-from rlscale.components.storage.store import Files, Record
-from rlscale.components.study.arm import Arm, suite_id
-from rlscale.components.training.ledger import Ledger
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
-PROBE_VERSION = 1
+import numpy as np
+import pyarrow
+import pyarrow.parquet
 
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.episode import Episode, lengths_of
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.ledger import Ledger, sampling_cost
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.evaluation.stored import (
+    SAMPLES_FILE,
+    BudgetProbe,
+    Evaluation,
+    TextProbe,
+    budget_key,
+    read_samples,
+    text_key,
+)
+from rlscale.components.models.network import Network
+from rlscale.components.rollouts.collector import Assignment, RolloutCollector
+from rlscale.components.sampling.sampler import Request
+from rlscale.components.storage.store import Store
+from rlscale.components.verifiers.markup import THINKING_TAGS, open_thinking
 
-class BudgetProbe(Record):
-    """The last budget is no limit."""
-
-    correct: list[list[int]]
-    """[budget][problem]"""
-    mean_tokens: list[float]
-    ledger: Ledger
-    files: Files
-
-
-class TextProbe(Record):
-    loss: list[float]
-    """For each passage, in nats a token."""
-    ledger: Ledger
-
-
-class Regrade(Record):
-    """The main suite's samples under its strict verifier. Counts are for each problem."""
-
-    correct: list[int]
-    hacked: list[int]
-    answered: list[int]
-    offenders: list[tuple[str, str, str]]
-
-
-def _key(kind: str, inputs: object, weights_id: str) -> str:
-    return f"evaluations/{kind}-{content_id([PROBE_VERSION, inputs])}/{weights_id}.json"
+_COLUMNS = ["problem_id", "sample", "tokens", "finish_reason", "verdict"]
+LONGEST_PASSAGE = 1024
 
 
-def budget_key(arm: Arm, weights_id: str) -> str:
-    probes = arm.probes
+def probe_budgets(
+    store: Store,
+    arm: Arm,
+    long: Evaluation,
+    collector: RolloutCollector,
+    devices: int,
+    on_progress: Callable[[int, int], None],
+) -> None:
+    started, probes = time.perf_counter(), arm.probes
     assert probes.suite
-    settings = [probes.budgets, probes.budget_samples, probes.force, probes.answer_tokens]
-    return _key("budgets", [suite_id(probes.suite, arm), settings], weights_id)
+    table, per_problem = ProblemTable(store, probes.suite.problems), probes.budget_samples
+    samples = [row for row in read_samples(store, long, _COLUMNS).to_pylist() if row["sample"] < per_problem]
+    rows: list[dict[str, Any]] = []
+    ledger = Ledger()
+    for number, budget in enumerate(probes.budgets, 1):
+        kept = [{**sample, "budget": budget} for sample in samples]
+        cuts = [
+            (row, assignment)
+            for index, row in enumerate(kept)
+            if (assignment := _forced(arm, table, index // per_problem, row, collector, long.weights_id))
+        ]
+        groups = collector.roll_out(
+            [assignment for _, assignment in cuts], probes.answer_tokens, probes.suite.temperature
+        )
+        for (row, assignment), group in zip(cuts, groups, strict=True):
+            [episode] = group.episodes
+            row.update(
+                tokens=[*assignment.begun, *episode.completion],
+                finish_reason=episode.finish_reason,
+                verdict=group.verdicts[0],
+            )
+        ledger += sampling_cost(arm.model.shape, [lengths_of(group.episodes) for group in groups])
+        rows += kept
+        on_progress(number, len(probes.budgets))
+    if not collector.ranks.is_leader:
+        return
+    rows += [{**sample, "budget": None} for sample in samples]
+    shape = (len(probes.budgets) + 1, len(table), per_problem)
+
+    def write(folder: Path) -> None:
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / SAMPLES_FILE)
+
+    key = budget_key(arm, long.weights_id)
+    probe = BudgetProbe(
+        correct=np.reshape([row["verdict"] == "correct" for row in rows], shape).sum(axis=2).tolist(),
+        mean_tokens=np.reshape([len(row["tokens"]) for row in rows], shape).mean(axis=(1, 2)).tolist(),
+        ledger=ledger + Ledger(device_seconds=devices * (time.perf_counter() - started)),
+        files=store.put_files(key.removesuffix(".json"), write),
+    )
+    store.create(key, probe)
 
 
-def text_key(arm: Arm, weights_id: str) -> str:
+def _forced(
+    arm: Arm, table: ProblemTable, row: int, sample: dict[str, Any], collector: RolloutCollector, weights_id: str
+) -> Assignment | None:
+    """None if the sample stopped, or stopped thinking, within the budget."""
+    budget, prompt = sample["budget"], table.prompt(row)
+    if len(sample["tokens"]) <= budget + 1 and sample["finish_reason"] == "stop":
+        return None
+    opening = collector.opening(prompt)
+    thought = opening + collector.decode(sample["tokens"][:budget])
+    if any(closing in opening + collector.decode(sample["tokens"][: budget + 1]) for _, closing in THINKING_TAGS):
+        return None
+    tags = open_thinking(thought)
+    begun = sample["tokens"][:budget] + collector.encode((tags[1] if tags else "") + arm.probes.force)
+    seed = seed_for("force", weights_id, sample["problem_id"], sample["sample"], budget)
+    assert arm.probes.suite
+    return Assignment(table.problem(row), arm.probes.suite, Request(prompt + begun, [seed]), tuple(begun))
+
+
+def probe_text(store: Store, arm: Arm, weights_id: str, network: Network, tokenizer: Any) -> None:
+    """A problem's trace is scored after its prompt. A passage has no prompt, so its first token serves as one."""
     assert arm.probes.text
-    return _key("text", [arm.probes.text.fingerprint, arm.precision, arm.recipe.fp32_head], weights_id)
-
-
-def regrade_key(arm: Arm, weights_id: str) -> str:
-    assert arm.suites[0].strict
-    return _key("strict", [suite_id(arm.suites[0], arm), arm.suites[0].strict[1]], weights_id)
+    started, table = time.perf_counter(), ProblemTable(store, arm.probes.text)
+    episodes = []
+    for row in table.rows_with_traces():
+        prompt = table.prompt(row) if table.problem(row).question else []
+        tokens = prompt + tokenizer.encode(table.problem(row).trace, add_special_tokens=not prompt)
+        tokens = tokens[: min(len(prompt) + LONGEST_PASSAGE, arm.model.context or 10**9)]
+        if len(tokens) > (given := max(1, len(prompt))):
+            episodes.append(Episode(tokens[:given], tokens[given:]))
+    losses = [-scores.mean().item() for scores in network.score_all(episodes, 1.0)]
+    ledger = Ledger(
+        flops_by_pass={"text": sum(arm.model.shape.forward(len(each.inputs)) for each in episodes)},
+        device_seconds=network.ranks.size * (time.perf_counter() - started),
+    )
+    if network.ranks.is_leader:
+        store.create(text_key(arm, weights_id), TextProbe(loss=losses, ledger=ledger))

@@ -2,14 +2,12 @@
 
 import numpy as np
 
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.environments.grading.failures import FailureWatch
-from rlscale.components.environments.grading.pool import GradingPool
-from rlscale.components.environments.problem import Response
-from rlscale.components.evaluation.probes import Regrade, regrade_key
-from rlscale.components.evaluation.records import Evaluation, read_samples
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.problem import Response
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.evaluation.stored import Evaluation, Regrade, read_samples, regrade_key
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm
+from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 
 _OFFENDERS = 10
 _LONGEST_SHOWN = 2000

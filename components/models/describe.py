@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from rlscale.components.errors import UserError, first_line
-from rlscale.components.training.ledger import Shape
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.ledger import Shape
 
 _NOT_TEXT = ("vision", "visual", "audio", "multi_modal")
 

@@ -1,39 +1,21 @@
-"""Pinning a model: its revision, tokenizer and shape are fixed in the store at first use."""
+"""A model's warm start, which all of its arms share."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-from rlscale.components.config.schema import Model
-from rlscale.components.errors import RlscaleError, UserError, first_line
-from rlscale.components.hashing import content_id, file_digest
-from rlscale.components.home import home_folder
-from rlscale.components.storage.store import Files, Record, Store
-from rlscale.components.training.ledger import Shape
+from rlscale.components.core.arm import Arm, LockedModel
+from rlscale.components.core.errors import RlscaleError, UserError, first_line
+from rlscale.components.core.hashing import content_id, file_digest
+from rlscale.components.core.ledger import Ledger
+from rlscale.components.core.records import Files, Record
+from rlscale.components.core.settings.schema import Model
+from rlscale.components.storage.store import Store
+from rlscale.components.system.home import home_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _WEIGHT_FILES = "model*.safetensors"
 _PICKLE_FIX = "Pickled weights are never loaded: save the model again with save_pretrained, and use that folder."
-
-
-class LockedModel(Record):
-    fingerprint: str
-    source: str
-    revision: str | None
-    """The hub commit; None for a folder or a scratch model."""
-    weights: Files | None
-    """Only for a scratch model, which exists nowhere else."""
-    tokenizer: Files
-    shape: Shape
-    parameters: int
-    context: int | None
-    layers: int
-    width: int
-    vocabulary: int
-    cache_width: int
-    """Numbers in the KV cache for each token."""
-    end_tokens: list[int]
-    has_chat_template: bool
 
 
 def lock_model(store: Store, model: Model) -> LockedModel:
@@ -69,7 +51,7 @@ def _lock(store: Store, model: Model) -> LockedModel:
 
     weights, revision = None, None
     if model.source == "scratch":
-        from rlscale.components.models.scratch import write_scratch_model
+        from rlscale.components.models.scratch_model import write_scratch_model
 
         weights = store.put_files("models/files/scratch", lambda path: write_scratch_model(model.scratch, path))
         folder = store.open_files(weights)
@@ -133,3 +115,16 @@ def _folder_fingerprint(folder: Path) -> str:
         fingerprint = content_id({path.name: file_digest(path) for path in paths})
         cached.write_text(json.dumps(fingerprint))
         return fingerprint
+
+
+class WarmStarted(Record):
+    weights: Files
+    ledger: Ledger
+
+
+def warm_start_key(arm: Arm) -> str:
+    return f"models/warm-{arm.start_id}.json"
+
+
+def find_warm_start(store: Store, arm: Arm) -> WarmStarted | None:
+    return store.find(warm_start_key(arm), WarmStarted) if arm.warm_start else None

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from transformers import AutoModelForCausalLM
 
-from rlscale.components.config.schema import Precision
-from rlscale.components.errors import UserError, first_line
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.settings.schema import Precision
 
 # Where tests show that attention depends only on the mask and the position ids that we pass.
 MASK_DRIVEN_MODELS = ("gemma", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3")

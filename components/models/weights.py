@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig
 
-from rlscale.components.config.recipe import Lora
-from rlscale.components.errors import UserError, first_line
-from rlscale.components.hashing import seed_for
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.settings.recipe import Lora
 
 ADAPTER_FILE = "adapter.safetensors"
 State = dict[str, torch.Tensor]

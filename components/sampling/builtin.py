@@ -2,17 +2,46 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 
-from rlscale.components.errors import ArmStopped
+from rlscale.components.core.errors import ArmStopped
+from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
+from rlscale.components.models.weights import unsharded
 from rlscale.components.sampling.decoding import CachedDecoder, Decoder, PlainDecoder, is_faithful
-from rlscale.components.sampling.few_rows import tuned_for_few_rows
-from rlscale.components.sampling.interface import OnSample, Request, Sample
-from rlscale.components.sampling.shared import SharedDecoder
+from rlscale.components.sampling.sampler import OnSample, Request, Sample
+from rlscale.components.sampling.shared_prompts import SharedDecoder
 
+# Over most of this range MKL is faster with the weights on the left, on both an EPYC and a Xeon.
+_FASTER_ROWS = range(2, 49)
 _BLOCK = 128
+
+
+def _weights_first(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    rows = inputs.reshape(-1, layer.in_features)
+    if len(rows) not in _FASTER_ROWS:
+        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    product = (layer.weight @ rows.contiguous().T).T.contiguous()
+    outputs = product if layer.bias is None else product + layer.bias
+    return outputs.view(*inputs.shape[:-1], layer.out_features)
+
+
+@contextmanager
+def tuned_for_few_rows(policy: Policy) -> Iterator[None]:
+    applies = policy.device.type == "cpu" and policy.precision == "float32"
+    modules = policy.model.modules() if applies else ()
+    # A subclass, or a layer with a `forward` of its own, may do more than multiply.
+    layers = [each for each in modules if type(each) is torch.nn.Linear and "forward" not in vars(each)]
+    for layer in layers:
+        layer.forward = partial(_weights_first, layer)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
 
 
 class TorchSampler:
@@ -101,3 +130,26 @@ def _pick(weights: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, to
     target = points.clamp(0, 1 - 1e-12)[:, None] * ends[:, -1:]
     entry = torch.searchsorted(ends, target, right=True)
     return entry[:, 0], (1 - (ends.gather(1, entry) - target) / weights.gather(1, entry))[:, 0]
+
+
+class BuiltinEngine:
+    """One rank samples from the weights that it trains. Several each keep a whole copy, and share out the prompts."""
+
+    is_remote = False
+    own_devices = 0
+
+    def __init__(
+        self, network: Network, load_copy: Callable[[], Policy], end_tokens: list[int], batch_size: int
+    ) -> None:
+        self._trained = network.policy
+        self._policy = network.policy if network.ranks.size == 1 else load_copy().to(network.ranks.device)
+        self.sampler = TorchSampler(self._policy, end_tokens, batch_size)
+
+    @torch.no_grad()
+    def sync(self, version: int) -> float | None:
+        self.sampler.weights_version = version
+        if self._policy is not self._trained:
+            for ours, theirs in zip(self._policy.model.parameters(), self._trained.model.parameters(), strict=True):
+                if theirs.requires_grad:
+                    ours.copy_(unsharded(theirs))
+        return None

@@ -1,1 +1,1 @@
-"""Curve fits and forecasts. Nothing here imports torch, Prefect or MLflow."""
+"""Curve fits, forecasts and comparisons, for runs from any trainer."""

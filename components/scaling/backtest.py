@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
-from rlscale.components.errors import UserError
+from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.forecast import Forecaster

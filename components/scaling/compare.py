@@ -1,22 +1,72 @@
 """Is one recipe's ceiling higher, or is it only faster?"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations, groupby
 from typing import Literal
 
 import numpy as np
 from pydantic import BaseModel
 
-from rlscale.components.scaling.contender import DEFAULT_SEED_SPREAD, Contender, Entry
-from rlscale.components.scaling.diagnosis import TESTED_REACH
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.units import compact, count_of
+from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
 from rlscale.components.scaling.estimate import Amount, Estimate, Floats, summarise, summarise_amount
 from rlscale.components.scaling.forecast import first_crossing, shocks
-from rlscale.components.units import compact, count_of
+from rlscale.components.scaling.posterior import DRAWS
 
+# The top of what ScaleRL (3 runs within 0.015) and Tan et al. (0.006 to 0.015) report.
+DEFAULT_SEED_SPREAD = 0.015
+# Seeds also differ in speed: this many times the spread, as a standard deviation of log compute.
+_SPEED_SPREAD_FACTOR = 10
+_SEEDS_THE_ASSUMPTION_IS_WORTH = 2
 _SURE = 0.975
 _WIDEST_CEILING_OF_THE_SLOWER = 0.25
 _CROSSING_HORIZON = 100
 _MOST_FOR_ALL_PAIRS = 5
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    curve: Curve
+    problem_scores: Floats | None = None
+    """The last score on each problem, if known; entries that have them must share their problems."""
+
+
+class Contender:
+    def __init__(self, entry: Entry, number: int, seed_spread: float) -> None:
+        self.entry = entry
+        self.name = entry.name
+        self.diagnosed = diagnose(entry.curve)
+        if self.diagnosed.forecaster is None:
+            raise UserError(f"{entry.name}: {self.diagnosed.diagnoses['too_few_points']} Train or log it further.")
+        self.forecaster = self.diagnosed.forecaster
+        # Every posterior is drawn with the same random numbers, which would tie contenders' draws together.
+        self._order = np.random.default_rng([2, number]).permutation(DRAWS)
+        seeds, assumed = entry.curve.seeds, _SEEDS_THE_ASSUMPTION_IS_WORTH
+        variance = (assumed * seed_spread**2 + (seeds - 1) * entry.curve.seed_spread**2) / (assumed + seeds - 1)
+        self._seed_error = float(np.sqrt(variance / seeds))
+        self.first_level, self.last_level = np.median(self.forecaster.trend(entry.curve.compute[[0, -1]]), axis=0)
+
+    def ceiling(self) -> Floats:
+        return np.asarray((self.forecaster.ceiling_draws + self._seed_error * shocks(2))[self._order])
+
+    def slowness(self) -> Floats:
+        """A factor on the compute that the recipe needs for any score."""
+        return np.asarray(np.exp(_SPEED_SPREAD_FACTOR * self._seed_error * shocks(3))[self._order])
+
+    def levels(self, compute: Floats, *, with_future_drift: bool) -> Floats:
+        """[draw, compute]. Seeds start level, and part as the gain arrives."""
+        levels = self.forecaster.draws(compute) if with_future_drift else self.forecaster.trend(compute)
+        arrived = np.clip((np.median(levels, axis=0) - self.first_level) / max(self.gain, 1e-9), 0, 1)
+        return np.asarray((levels + self._seed_error * np.outer(shocks(2), arrived))[self._order])
+
+    @property
+    def gain(self) -> float:
+        return float(self.last_level - self.first_level)
+
 
 Verdict = Literal["higher ceiling", "only faster", "cannot tell yet"]
 
@@ -47,7 +97,7 @@ class Standing(BaseModel):
     warnings: list[str]
 
 
-class Stretch(BaseModel):
+class BudgetRange(BaseModel):
     name: str
     start: float
     end: float
@@ -59,7 +109,7 @@ class Comparison(BaseModel):
     advice: str
     entries: list[Standing]
     pairs: list[Pair]
-    frontier: list[Stretch]
+    frontier: list[BudgetRange]
     """Which is expected to score best at each compute, up to ten times the largest so far."""
     warnings: list[str] = []
     plot: str | None = None
@@ -211,7 +261,7 @@ def _advice(leader: Standing, compute: float, contenders: Sequence[Contender]) -
     return f"Give the next tier to {leader.name}: {outlook}."
 
 
-def _frontier(contenders: Sequence[Contender]) -> list[Stretch]:
+def _frontier(contenders: Sequence[Contender]) -> list[BudgetRange]:
     grids = [each.forecaster.grid(TESTED_REACH) for each in contenders]
     grid = np.geomspace(min(each[0] for each in grids), max(each[-1] for each in grids), 60)
     levels = [
@@ -225,6 +275,6 @@ def _frontier(contenders: Sequence[Contender]) -> list[Stretch]:
         best[index] = holder if column[holder] > column.max() - 0.002 else int(column.argmax())
     stretches = [(number, [index for index, _ in run]) for number, run in groupby(enumerate(best), lambda p: p[1])]
     return [
-        Stretch(name=contenders[number].name, start=grid[run[0]], end=grid[min(run[-1] + 1, len(grid) - 1)])
+        BudgetRange(name=contenders[number].name, start=grid[run[0]], end=grid[min(run[-1] + 1, len(grid) - 1)])
         for number, run in stretches
     ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rlscale.components.errors import UserError
+from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.estimate import Floats
 
 MIN_POINTS = 6

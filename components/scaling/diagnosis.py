@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
+from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
-from rlscale.components.units import compact, count_of
 
 TESTED_REACH = 10
 _SURE = 0.95

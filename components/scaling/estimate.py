@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from rlscale.components.units import compact
+from rlscale.components.core.units import compact
 
 Floats = NDArray[np.float64]
 TAILS = (0.05, 0.95)

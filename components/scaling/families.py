@@ -1,7 +1,4 @@
-"""The shapes that a run's rise can take, each going from 0 to 1, and weak priors over them.
-
-Compute is a share of the last measured compute, so no prior depends on its unit.
-"""
+"""The forecaster's few free settings. benchmarks/forecasts.py chooses them and checks the choice."""
 
 from dataclasses import dataclass
 
@@ -47,3 +44,28 @@ class Shapes:
         # No score is log-linear for ever: this one ends at exp(form) times the last measured compute.
         log_linear = np.minimum(grown / np.log1p(np.exp(form) / scale), 1.0)
         return np.asarray(np.choose(self.family[:, None], [sigmoid, power_law, log_linear]))
+
+
+@dataclass(frozen=True)
+class CurvePrior:
+    family_weights: tuple[float, float, float] = (1.0, 0.3, 0.1)
+    """Prior odds of the sigmoid, the saturating power law and the log-linear curve."""
+    lateness: float = 3.0
+    """Multiplies the prior median of the compute at which a curve bends."""
+    headroom_share: float = 0.5
+    """The prior mean of the gain, as a share of what separates the first score from 1."""
+
+
+@dataclass(frozen=True)
+class FutureDrift:
+    """What the past cannot show. The first three are standard deviations for each factor of e in compute."""
+
+    least: float = 0.035
+    share_of_past_drift: float = 1.0
+    share_of_noise: float = 0.2
+    share_of_gain: float = 0.3
+    """Of the gain that is extrapolated."""
+
+
+DEFAULT_PRIOR = CurvePrior()
+DEFAULT_DRIFT = FutureDrift()

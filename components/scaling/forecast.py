@@ -9,8 +9,8 @@ from scipy.special import stdtrit
 
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import TAILS, Amount, Estimate, Floats, summarise, summarise_amount
+from rlscale.components.scaling.families import DEFAULT_DRIFT, DEFAULT_PRIOR, CurvePrior, FutureDrift
 from rlscale.components.scaling.posterior import DRAWS, infer
-from rlscale.components.scaling.settings import DEFAULT_DRIFT, DEFAULT_PRIOR, CurvePrior, FutureDrift
 
 METHOD = "posterior-1"
 TARGET_HORIZON = 1000

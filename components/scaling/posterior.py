@@ -13,9 +13,8 @@ from scipy.special import ndtr, ndtri
 
 from rlscale.components.scaling.curve import Bins, Curve, bin_curve
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.families import Shapes
+from rlscale.components.scaling.families import CurvePrior, Shapes
 from rlscale.components.scaling.noise import NoiseGrid, noise_grid, walk_time
-from rlscale.components.scaling.settings import CurvePrior
 
 DRAWS = 4000
 _MOST_BINS = 48

@@ -1,1 +1,1 @@
-"""The store: the durable record of a study."""
+"""The store, which is the durable record of a study."""

@@ -2,8 +2,7 @@
 
 from pydantic import BaseModel
 
-from rlscale.components.storage.arms import ArmBusy, ArmHistory
-from rlscale.components.storage.lease import hold_lease
+from rlscale.components.storage.history import ArmBusy, ArmHistory, checkpoint_of_files, hold_lease
 from rlscale.components.storage.store import Store
 
 
@@ -20,6 +19,33 @@ class Collected(BaseModel):
     """Left alone. Their own runs prune them."""
 
 
+def unneeded_files(history: ArmHistory, present: list[str], keep_states: int) -> list[str]:
+    """Pick out old optimizer states, weights that are not evaluated, and what interrupted uploads left.
+
+    A folder that no record names counts as such a leftover only while every record of the arm can be read.
+    """
+    head, line, records = history.head(), history.checkpoints(), history.records()
+    sound = [checkpoint for checkpoint in records.values() if checkpoint]
+    # Checkpoints lie ahead of the head if an older copy of it was restored.
+    ahead = [checkpoint for checkpoint in sound if not line or checkpoint.step > line[-1].step]
+    kept = [checkpoint.weights for checkpoint in sound if checkpoint.evaluated]
+    for checkpoint in [*line[-keep_states:], *ahead]:
+        kept += [checkpoint.weights, checkpoint.optimizer]
+    named = {*records, *head.doubtful, head.checkpoint, *(checkpoint.parent for checkpoint in sound)}
+    if any(name and not records.get(name) for name in named):
+        present = [prefix for prefix in present if records.get(checkpoint_of_files(prefix))]
+    return sorted(set(present) - {files.prefix for files in kept if files})
+
+
+def prune(history: ArmHistory, token: str, keep_states: int) -> None:
+    """Delete an arm's unneeded files."""
+    # Listed before the lease is checked, so that a later holder's files can never be on the list.
+    present = history.stored_files()
+    history.change(token)
+    for prefix in unneeded_files(history, present, keep_states):
+        history.store.backend.delete(prefix)
+
+
 def collect_garbage(store: Store, keep_states: int, *, dry_run: bool) -> Collected:
     removed, busy = [], []
     for arm_id in store.backend.children("arms"):
@@ -30,11 +56,11 @@ def collect_garbage(store: Store, keep_states: int, *, dry_run: bool) -> Collect
                 raise ArmBusy
             found = [
                 Removal(address=store.backend.address(prefix), bytes=store.backend.size(prefix))
-                for prefix in history.unneeded(history.stored_files(), keep_states)
+                for prefix in unneeded_files(history, history.stored_files(), keep_states)
             ]
             if found and not dry_run:
                 with hold_lease(history) as token:
-                    history.prune(token, keep_states)
+                    prune(history, token, keep_states)
             removed += found
         except ArmBusy:
             busy.append(arm_id)

@@ -15,14 +15,16 @@ from boto3.s3.transfer import TransferConfig
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from filelock import FileLock
+from tenacity import Retrying, retry_if_exception, stop_after_delay, wait_exponential
 
-from rlscale.components.errors import UserError
-from rlscale.components.hashing import content_id
-from rlscale.components.home import home_folder
-from rlscale.components.processes.scratch import new_scratch_folder
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.hashing import content_id
 from rlscale.components.storage.backend import StoreUnavailable
+from rlscale.components.system.home import home_folder
+from rlscale.components.system.scratch import new_scratch_folder
 
-_PATIENCE_SECONDS = 900.0
+_UNTIL_PATIENCE_ENDS = Retrying(stop=stop_after_delay(900), wait=wait_exponential(0.4, max=5), reraise=True)
+_BOTO_ERRORS = (BotoCoreError, ClientError, Boto3Error)
 _SECONDS_IN_CACHE = 3600.0
 _TRANSFER = TransferConfig(multipart_threshold=2**24, multipart_chunksize=2**24, max_concurrency=8)
 _CHANGING = ("head.json", "study.json")
@@ -88,6 +90,7 @@ class S3Backend:
                 return self._get(key) == expected and self.swap(key, expected, new)
             condition = {"IfMatch": tag}
         if self._patiently(lambda s3: s3.put_object(**self._at(key), Body=new, **condition), _RACE_LOST):
+            self._seen.pop(key, None)
             return True
         # A write whose reply was lost is sent again, and then loses to itself.
         return self._get(key) == new
@@ -111,6 +114,7 @@ class S3Backend:
         return folder
 
     def forget(self, prefix: str) -> bool:
+        self._seen.pop(prefix, None)
         shutil.rmtree(self._cached(prefix), ignore_errors=True)
         return True
 
@@ -187,20 +191,20 @@ class S3Backend:
         )
 
     def _patiently(self, action: Callable[[Any], T], ignored: tuple[str, ...] = ()) -> T | None:
-        """Waits out an outage. None if the server answered with one of the ignored errors."""
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.2
-        while True:
-            try:
-                return action(_client(quick=False))
-            except (BotoCoreError, ClientError, Boto3Error) as error:
-                code, status = _code(error)
-                if code in ignored:
-                    return None
-                if (0 < status < 500 and status not in (408, 429)) or time.monotonic() > deadline:
-                    raise StoreUnavailable(
-                        f"The store {self.address('')} failed: {_explain(error)} Then run again."
-                    ) from None
-            time.sleep(pause := min(2 * pause, 5))
+        """Do an action, waiting out any outage. Returns None if the server answers with one of the ignored errors."""
+
+        def is_outage(error: BaseException) -> bool:
+            code, status = _code(error)
+            return (
+                isinstance(error, _BOTO_ERRORS) and code not in ignored and (status in (0, 408, 429) or status >= 500)
+            )
+
+        try:
+            return _UNTIL_PATIENCE_ENDS.copy(retry=retry_if_exception(is_outage))(action, _client(quick=False))
+        except _BOTO_ERRORS as error:
+            if _code(error)[0] in ignored:
+                return None
+            raise StoreUnavailable(f"The store {self.address('')} failed: {_explain(error)} Then run again.") from None
 
     def _require_conditional_writes(self, client: Any) -> None:
         probe = self._at(f".probe-{uuid4().hex}")

@@ -1,8 +1,9 @@
-"""Checksummed, versioned records and folders of files. docs/store.md gives the layout."""
+"""A store whose writes go to a scratch folder, for trying a study without locking anything."""
 
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,38 +11,17 @@ from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ValidationError
 
-from rlscale.components.config.fields import store_address
-from rlscale.components.errors import RlscaleError, UserError
-from rlscale.components.hashing import content_id, digest, file_digest, open_file_digest
-from rlscale.components.home import home, home_folder
-from rlscale.components.storage.backend import Backend
-from rlscale.components.storage.local import LocalBackend
+from rlscale.components.core.errors import RlscaleError, UserError
+from rlscale.components.core.hashing import content_id, digest, file_digest, open_file_digest
+from rlscale.components.core.records import Files, Record
+from rlscale.components.core.settings.fields import store_address
+from rlscale.components.storage.backend import Backend, LocalBackend
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.system.home import home, home_folder
 
 STORE_FORMAT = 1
-
-
-class DamagedStore(RlscaleError):
-    def __init__(self, address: str, fault: str) -> None:
-        super().__init__(address, fault)
-        self.address, self.fault = address, fault
-
-    def __str__(self) -> str:
-        return (
-            f"{self.address} {self.fault}. Restore it from a backup, or run the study under a new name to start afresh."
-        )
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-
-class Files(Record):
-    """An immutable folder in the store, and the SHA-256 of each file in it."""
-
-    prefix: str
-    sha256: dict[str, str]
 
 
 R = TypeVar("R", bound=Record)
@@ -52,33 +32,48 @@ class Store:
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+        self.damage: dict[str, DamagedStore] = {}
+        """The damaged files that have been met so far, by key."""
+        self.replaced: dict[str, DamagedStore] = {}
+        """The damaged records that have since been written again."""
 
     @property
     def address(self) -> str:
         return self.backend.address("")
 
     def find(self, key: str, kind: type[R]) -> R | None:
+        """Return the record, or None if it is absent or damaged. Damage is kept in `damage`, to be shown."""
         return self._decode(key, self.backend.read(key), kind)
 
     def get(self, key: str, kind: type[R]) -> R:
-        record = self.find(key, kind)
-        if record is None:
-            raise DamagedStore(self.backend.address(key), "is missing")
+        """Return a record that must exist."""
+        if (record := self.find(key, kind)) is None:
+            raise self.note_missing(key)
         return record
 
+    def note_missing(self, key: str) -> DamagedStore:
+        """Count a record that ought to exist, and that `find` did not give, as damage."""
+        return self.damage.setdefault(key, DamagedStore(self.backend.address(key), "is missing", key))
+
     def create(self, key: str, record: R) -> R:
-        """Write once. Returns what the store then holds: another writer's record, if that came first."""
-        return record if self.backend.swap(key, None, _encode(record)) else self.get(key, type(record))
+        """Write a record once, and return what the store then holds, which is another writer's if that came first."""
+        if self.backend.swap(key, None, _encode(record)):
+            return record
+        return self.find(key, type(record)) or self.update(key, type(record), lambda sound: sound or record)
 
     def get_or_create(self, key: str, kind: type[R], make: Callable[[], R]) -> R:
         return self.find(key, kind) or self.create(key, make())
 
     def update(self, key: str, kind: type[R], change: Callable[[R | None], R]) -> R:
-        """Compare-and-swap; `change` runs again if someone else wrote in between."""
+        """Change a record by compare-and-swap. If someone else wrote in between, `change` is called again."""
         while True:
             before = self.backend.read(key)
             record = change(self._decode(key, before, kind))
+            if before and key in self.damage:
+                self.backend.swap(f"damaged/{key}", None, before)
             if self.backend.swap(key, before, _encode(record)):
+                if key in self.damage:
+                    self.replaced[key] = self.damage.pop(key)
                 return record
 
     @contextmanager
@@ -120,14 +115,16 @@ class Store:
             return checksum.result()
 
     def open_files(self, files: Files) -> Path:
-        """A local folder with the files, checked against their checksums."""
+        """Return a local folder with the files, having checked each against its checksum."""
         for name in (files.prefix, *files.sha256):
             if name.startswith("/") or ".." in name.split("/"):
-                raise DamagedStore(self.address, f"names a file outside itself ({name})")
+                raise RlscaleError(
+                    f"{self.address} names a file outside itself ({name}). Use only a store that you trust."
+                )
         try:
             return self._checked(files)
         except DamagedStore:
-            # Only the local copy may be at fault.
+            # Perhaps only the local copy is at fault.
             if self.backend.forget(files.prefix):
                 return self._checked(files)
             raise
@@ -135,10 +132,12 @@ class Store:
     def _checked(self, files: Files) -> Path:
         folder = self.backend.fetch(files.prefix)
         for name, expected in files.sha256.items():
-            path = folder / name
+            path, key = folder / name, f"{files.prefix}/{name}"
             if not path.is_file() or file_digest(path) != expected:
-                address = self.backend.address(f"{files.prefix}/{name}")
-                raise DamagedStore(address, "does not match its checksum" if path.is_file() else "is missing")
+                fault = "does not match its checksum" if path.is_file() else "is missing"
+                self.damage[key] = DamagedStore(self.backend.address(key), fault, key, expected)
+                raise self.damage[key]
+            self.damage.pop(key, None)
         return folder
 
     def put_view(self, key: str, content: bytes) -> str:
@@ -156,19 +155,26 @@ class Store:
     def _decode(self, key: str, data: bytes | None, kind: type[R]) -> R | None:
         if data is None:
             return None
-        address = self.backend.address(key)
+        address, fault = self.backend.address(key), "does not match its checksum"
         try:
             envelope = json.loads(data)
             if envelope["format"] > STORE_FORMAT:
                 raise UserError(
-                    f"{address} has format {envelope['format']}, and this rlscale reads up to "
-                    f"{STORE_FORMAT}. Upgrade rlscale."
+                    f"{address} has format {envelope['format']}, and this rlscale reads up to {STORE_FORMAT}. "
+                    "Upgrade rlscale."
                 )
-            if digest(envelope["record"]) != envelope["sha256"]:
-                raise DamagedStore(address, "does not match its checksum")
-            return kind.model_validate(envelope["record"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise DamagedStore(address, "is not a readable record") from error
+            if digest(envelope["record"]) == envelope["sha256"]:
+                self.damage.pop(key, None)
+                return kind.model_validate(envelope["record"])
+        except ValidationError as error:
+            raise UserError(
+                f"{address} is whole, but holds what this rlscale does not know. Upgrade rlscale."
+            ) from error
+        except (ValueError, KeyError, TypeError):
+            fault = "is not a readable record"
+        self.backend.forget(key)
+        self.damage[key] = DamagedStore(address, fault, key)
+        return None
 
 
 def _encode(record: Record) -> bytes:
@@ -196,3 +202,27 @@ def open_store(root: str | None, study_name: str, *, writable: bool = False) -> 
     if check := getattr(store.backend, "check", None):
         check(writable=writable)
     return store
+
+
+class _Overlay(LocalBackend):
+    def __init__(self, scratch: Path, below: Backend) -> None:
+        super().__init__(scratch)
+        self._below = below
+
+    def address(self, key: str) -> str:
+        return self._below.address(key)
+
+    def read(self, key: str) -> bytes | None:
+        return super().read(key) or self._below.read(key)
+
+    def fetch(self, prefix: str) -> Path:
+        return super().fetch(prefix) if super().children(prefix) else self._below.fetch(prefix)
+
+    def children(self, prefix: str) -> list[str]:
+        return sorted({*super().children(prefix), *self._below.children(prefix)})
+
+
+@contextmanager
+def preview(store: Store) -> Iterator[Store]:
+    with tempfile.TemporaryDirectory(prefix="rlscale-plan-") as scratch:
+        yield Store(_Overlay(Path(scratch), store.backend))

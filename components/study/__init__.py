@@ -1,1 +1,1 @@
-"""A study as a whole: its arms, its plan and its results."""
+"""A study's arms: preparing them, deciding their next work, doing it and pricing it."""

@@ -8,17 +8,18 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlscale.components.config.schema import Study
-from rlscale.components.environments.code.sandbox import require_sandbox
-from rlscale.components.environments.grading.pool import limits_of
-from rlscale.components.errors import RlscaleError
-from rlscale.components.sampling.choice import uses_vllm
-from rlscale.components.storage.arms import ArmHistory
-from rlscale.components.storage.lease import hold_lease
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.ledger import Budget
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.runtime.protocol import Inspect, Train
+from rlscale.components.runtime.worker import Worker
+from rlscale.components.sampling.sampler import uses_vllm
+from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.store import Store, open_store
-from rlscale.components.study.prepare import prepare_arms, prepare_pools
-from rlscale.components.worker.client import Worker
-from rlscale.components.worker.protocol import Inspect, Train
+from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.verifiers.code.sandbox import require_sandbox
+from rlscale.components.verifiers.pool import limits_of
 
 _PROBE: dict[str, Any] = {
     "name": "rlscale-doctor",
@@ -86,7 +87,9 @@ def _checks(store: Store, study: Study, worker: Worker) -> Iterator[Check]:
     history = ArmHistory(store, arm.id)
     with hold_lease(history) as lease:
         history.begin(lease, arm.start_id)
-        worker.call(Train(**fields, lease=lease, unit="steps", budget=1, checkpoints=study.checkpoints), lambda _: None)
+        worker.call(
+            Train(**fields, lease=lease, budget=Budget("steps", 1), checkpoints=study.checkpoints), lambda _: None
+        )
     metrics = history.checkpoints()[-1].steps[0].metrics
     if uses_vllm(study.hardware):
         yield Check(name="vLLM sync", passed=True, detail=f"log-probabilities agree within {metrics['sync_gap']:.1e}")

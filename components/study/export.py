@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rlscale.components.errors import UserError
-from rlscale.components.storage.arms import ArmHistory, Checkpoint
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.errors import UserError
+from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm
 from rlscale.components.study.manifest import load_manifest, stored_arms
 
 
@@ -47,8 +47,8 @@ def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path)
     if not arm.recipe.lora:
         shutil.copytree(store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
         return
+    from rlscale.components.models.loading import load_policy
     from rlscale.components.models.weights import merged, save_model, whole_state
-    from rlscale.components.worker.loading import load_policy
 
     model = load_policy(store, arm, checkpoint).model
     save_model(model, merged(model, whole_state(model)), folder, arm.model.end_tokens)

@@ -1,14 +1,16 @@
-"""What the store knows of a study as it was last run."""
+"""Recording arms, and saying why one is new."""
 
+import time
 from typing import Any
 
-from rlscale.components.config.schema import Study
-from rlscale.components.data.sets import Dropped
-from rlscale.components.errors import UserError, suggest
-from rlscale.components.storage.store import Record, Store
-from rlscale.components.study.arm import Arm
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.errors import UserError, suggest
+from rlscale.components.core.records import Dropped, Record
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.store import Store
 
-_KEY = "study.json"
+MANIFEST_KEY = "study.json"
 
 
 class DataNote(Record):
@@ -73,16 +75,87 @@ def stored_arms(store: Store) -> dict[str, ArmEntry]:
     return dict(sorted(present, key=lambda pair: pair[1].time))
 
 
-def save_manifest(store: Store, manifest: Manifest) -> None:
-    store.update(_KEY, Manifest, lambda _: manifest)
-
-
-def find_manifest(store: Store) -> Manifest | None:
-    return store.find(_KEY, Manifest)
-
-
 def load_manifest(store: Store) -> Manifest:
-    manifest = find_manifest(store)
-    if manifest is None:
-        raise UserError(f"No study has been run in {store.address}. Start it with `rlscale run`.")
-    return manifest
+    """Return the study as it was last run."""
+    if manifest := store.find(MANIFEST_KEY, Manifest):
+        return manifest
+    if MANIFEST_KEY in store.damage or store.backend.children("arms"):
+        raise store.note_missing(MANIFEST_KEY)
+    raise UserError(f"No study has been run in {store.address}. Start it with `rlscale run`.")
+
+
+def register(store: Store, manifest: Manifest, *, stop_if_changed: bool = False) -> list[str]:
+    """Store the study and its new arms, and return a sentence for each arm that replaces one of the same name."""
+    stored = stored_arms(store)
+    sentences = replaced_arms(store, manifest, stop_if_changed=stop_if_changed)
+    for arm in manifest.arms:
+        if arm.id not in stored:
+            alone = Manifest(
+                study=manifest.study, arms=[arm], data=[n for n in manifest.data if n.model == arm.model_name]
+            )
+            settings = training_settings(manifest.study, arm)
+            entry = ArmEntry(
+                time=time.time(), name=arm.name, identity=arm.identity(), settings=settings, manifest=alone
+            )
+            store.create(arm_entry_key(arm.id), entry)
+    store.update(MANIFEST_KEY, Manifest, lambda _: manifest)
+    return sentences
+
+
+def replaced_arms(store: Store, manifest: Manifest, *, stop_if_changed: bool = False) -> list[str]:
+    """Say which arms would start beside a stored one of the same name, and why. With `stop_if_changed`, refuse."""
+    stored = stored_arms(store)
+    latest = {entry.name: entry for entry in stored.values()}
+    if last_run := store.find(MANIFEST_KEY, Manifest):
+        latest |= {arm.name: stored[arm.id] for arm in last_run.arms if arm.id in stored}
+    remade = [
+        each.address for key, each in store.replaced.items() if key.startswith(("data/", "models/", "revisions/"))
+    ]
+    sentences = []
+    for arm in manifest.arms:
+        if arm.id in stored or not (old := latest.get(arm.name)) or ArmHistory(store, arm.id).head().checkpoint:
+            continue
+        # The user's own keys where they explain it; otherwise something behind them has moved.
+        changes = _differences(old.settings, training_settings(manifest.study, arm)) or _differences(
+            old.identity, arm.identity()
+        )
+        if stop_if_changed or remade:
+            undo = f"Restore {remade[0]}, which was damaged, from a backup" if remade else "Undo the change"
+            raise UserError(
+                f"{arm.name} would start again as a new arm, because {changes}. Nothing was trained. "
+                f"{undo}, or accept it with one run that has stop_if_changed off, such as `rlscale run`."
+            )
+        sentences.append(
+            f"{arm.name} starts as a new arm, because {changes}. "
+            f"The old one stays in the store as {old.manifest.arms[0].id}."
+        )
+    return sentences
+
+
+def training_settings(study: Study, arm: Arm) -> dict[str, Any]:
+    """Return the settings that an arm trains with, under the study file's own keys."""
+    return {
+        "models": next(model for model in study.models if model.name == arm.model_name).model_dump(exclude={"name"}),
+        "environments": {each.name: each.model_dump(exclude={"name"}) for each in study.environments},
+        "recipes": arm.recipe.model_dump(exclude={"name"}),
+        "precision": arm.precision,
+    }
+
+
+def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested mappings as dotted keys."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {prefix: value}
+    return {
+        path: leaf
+        for key, inner in value.items()
+        for path, leaf in flatten(inner, f"{prefix}.{key}" if prefix else str(key)).items()
+    }
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> str:
+    old, new = flatten(before), flatten(after)
+    changed = [key for key in old | new if old.get(key) != new.get(key)]
+    return "; ".join(f"{key} changed from {old.get(key)!r} to {new.get(key)!r}" for key in changed[:5])

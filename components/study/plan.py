@@ -1,33 +1,39 @@
 """What a study would run and cost, without training or locking anything."""
 
 import math
-from itertools import product
+from collections.abc import Callable
+from functools import lru_cache, partial
 from statistics import fmean
 
 from pydantic import BaseModel
 
-from rlscale.components.analyses.target import TargetPlan
-from rlscale.components.config.schema import Study
-from rlscale.components.data.sets import ProblemTable
+from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.episode import GroupLengths
+from rlscale.components.core.ledger import FORWARD_AND_BACKWARD, Ledger, sampling_cost, step_cost
+from rlscale.components.core.settings.schema import Checkpoints, Study
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.evaluation.measurements import find_evaluation
 from rlscale.components.models.locking import load_tokenizer
-from rlscale.components.storage.arms import ArmHistory, Checkpoint
-from rlscale.components.storage.preview import preview
-from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm
-from rlscale.components.study.changes import register
-from rlscale.components.study.curves import find_evaluation, missing_evaluations, tier_end
-from rlscale.components.study.manifest import DataNote, Manifest
-from rlscale.components.study.prepare import prepare_arms, prepare_pools
-from rlscale.components.study.probing import missing_probes, probe_flops
-from rlscale.components.study.screening import find_screening
-from rlscale.components.study.start import find_warm_start
-from rlscale.components.training.ledger import FORWARD_AND_BACKWARD, Ledger, sampling_cost, step_cost
-from rlscale.components.training.memory import device_bytes, memory_by_use, trained_parameters
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.store import Store, preview
+from rlscale.components.study.ladder import (
+    ArmState,
+    WorkKind,
+    budget_of,
+    read_state,
+    remaining_work,
+    tier_ends,
+    tiers_finished,
+)
+from rlscale.components.study.manifest import DataNote, replaced_arms
+from rlscale.components.study.memory import memory_by_use, memory_warnings, trained_parameters
+from rlscale.components.study.prepare import prepare_arms
 from rlscale.components.training.schedule import next_grid_step
-from rlscale.components.units import byte_size
 
 _WEIGHT_BYTES = 4
 _OPTIMIZER_BYTES = 8
+_CHARACTERS_A_TOKEN = 4
 
 
 class PlannedTier(BaseModel):
@@ -67,77 +73,43 @@ class Plan(BaseModel):
     notes: list[str]
     flops_left: float | None
     checkpoint_bytes: int | None
-    target: TargetPlan | None = None
 
 
 def plan_study(store: Store, study: Study) -> Plan:
+    """Prepare a study in a scratch copy of its store, and price what each arm has left to do."""
+    arms: list[PlannedArm] = []
+    prices: dict[str, dict[WorkKind, float]] = {}
+    warm_starts_priced: set[str] = set()
     with preview(store) as scratch:
         manifest = prepare_arms(scratch, study, prepare_pools(scratch, study))
-        notes = register(scratch, manifest)
-        warm_flops = {arm.start_id: _warm_start_flops(scratch, arm) for arm in manifest.arms if arm.warm_start}
-        probing = [_probe_flops_left(scratch, study, arm) for arm in manifest.arms]
-    notes += memory_warnings(manifest)
-    arms = [_plan_arm(store, study, arm) for arm in manifest.arms]
-    for planned, arm, probes in zip(arms, manifest.arms, probing, strict=True):
-        planned.probe_flops_left = probes
-        planned.warm_start_flops_left = warm_flops.pop(arm.start_id, 0.0)
+        notes = replaced_arms(scratch, manifest) + memory_warnings(manifest)
+        for arm in manifest.arms:
+            if arm.name_without_seed not in prices:
+                prices[arm.name_without_seed] = _full_length_prices(scratch, arm)
+            state = read_state(ArmHistory(store, arm.id), arm, study.tiers)
+            arms.append(_plan_arm(store, study, arm, state, prices[arm.name_without_seed]))
+            if arm.start_id in warm_starts_priced:
+                arms[-1].warm_start_flops_left = 0.0
+            warm_starts_priced.add(arm.start_id)
     known = all(arm.flops_left is not None for arm in arms)
     return Plan(
         study=study.name,
         tier_unit=study.tiers.unit,
         arms=arms,
         data=manifest.data,
-        notes=notes,
+        notes=notes + [str(damage) for damage in store.damage.values()],
         flops_left=sum((arm.flops_left or 0) + arm.warm_start_flops_left for arm in arms) if known else None,
         checkpoint_bytes=sum(arm.checkpoint_bytes or 0 for arm in arms) if known else None,
     )
 
 
-def memory_warnings(manifest: Manifest) -> list[str]:
-    """One for each model and recipe that is expected not to fit."""
-    warnings: dict[str, str] = {}
-    for arm, tier in product(manifest.arms, range(1, len(manifest.study.hardware.ranks) + 1)):
-        hardware = manifest.study.hardware.for_tier(tier)
-        use = memory_by_use(arm, hardware)
-        is_known = hardware.launcher == "local" or hardware.device_memory_gb
-        if is_known and sum(use.values()) > device_bytes(hardware):
-            parts = ", ".join(f"{name} {byte_size(size)}" for name, size in use.items() if size)
-            warnings.setdefault(
-                name := arm.name.rpartition("/")[0],
-                f"{name} will probably not fit: it needs about {byte_size(sum(use.values()))} a device ({parts}), and "
-                f"there are {byte_size(device_bytes(hardware))}. Raise hardware.ranks, set "
-                "hardware.activation_checkpointing, lower hardware.micro_batch_tokens or sampling_batch, or use lora.",
-            )
-    return list(warnings.values())
-
-
-def _probe_flops_left(store: Store, study: Study, arm: Arm) -> float:
-    line, each = ArmHistory(store, arm.id).checkpoints(), probe_flops(store, arm)
-    stages_left = (not line) + sum(tier_end(line, study.tiers.unit, budget) is None for budget in study.tiers.ladder)
-    return stages_left * sum(each.values()) + sum(
-        each[kind] for _, kind in missing_probes(store, arm, line, study.tiers)
-    )
-
-
-def _warm_start_flops(store: Store, arm: Arm) -> float:
-    if arm.warm_start is None or find_warm_start(store, arm):
-        return 0.0
-    tokenizer, forwards = load_tokenizer(store, arm.model), []
-    for table in (ProblemTable(store, environment.problems) for environment in arm.environments):
-        for row in table.rows_with_traces()[:200]:
-            trace = tokenizer.encode(table.problem(row).trace, add_special_tokens=False)
-            forwards.append(arm.model.shape.forward(len(table.prompt(row)) + len(trace) + 1))
-    return FORWARD_AND_BACKWARD * fmean(forwards) * arm.warm_start.steps * arm.warm_start.batch
-
-
-def _plan_arm(store: Store, study: Study, arm: Arm) -> PlannedArm:
-    history = ArmHistory(store, arm.id)
-    line, done = history.checkpoints(), history.ledger()
+def _plan_arm(store: Store, study: Study, arm: Arm, state: ArmState, prices: dict[WorkKind, float]) -> PlannedArm:
+    line, remaining = state.checkpoints, remaining_work(arm, study.tiers, state)
+    done = line[-1].ledger if line else Ledger()
     pace = done if done.steps else _full_length_step(arm)
-    tiers = [_plan_tier(study, line, done, pace, budget) for budget in study.tiers.ladder]
-    for number, tier in enumerate(tiers, 1):
-        hardware = study.hardware.for_tier(number)
-        tier.ranks, tier.memory_bytes = hardware.ranks[0], int(sum(memory_by_use(arm, hardware).values()))
+    tiers = [_plan_tier(study, arm, tier, end, done, pace) for tier, end in enumerate(tier_ends(study.tiers, line), 1)]
+    probes: dict[WorkKind, float] = {kind: flops for kind, flops in prices.items() if kind != "warm_start"}
+    tiers_left = len(tiers) - tiers_finished(study.tiers, state)
     plan = PlannedArm(
         name=arm.name,
         id=arm.id,
@@ -145,19 +117,28 @@ def _plan_arm(store: Store, study: Study, arm: Arm) -> PlannedArm:
         steps_done=done.steps,
         measured=done.steps > 0,
         tiers=tiers,
+        warm_start_flops_left=sum(prices[work.kind] for work in remaining if work.kind == "warm_start"),
+        probe_flops_left=tiers_left * sum(probes.values()) + sum(probes.get(work.kind, 0) for work in remaining),
     )
     if tiers[-1].steps is None:
         return plan
-    last_step = done.steps if history.head().stopped else max(tiers[-1].steps, done.steps)
-    new = {tier.steps for tier in tiers if tier.steps and done.steps < tier.steps <= last_step}
-    step = done.steps
-    while (step := next_grid_step(study.checkpoints, step)) <= last_step:
-        new.add(step)
+    last_step = done.steps if state.stopped else max(tiers[-1].steps, done.steps)
+    tier_steps = {tier.steps for tier in tiers if tier.steps and done.steps < tier.steps <= last_step}
+    grid = _grid_steps(study.checkpoints, done.steps, last_step)
+    new_checkpoints = len(grid) + len(tier_steps - grid)
     share_left = (last_step - done.steps) / pace.steps
     plan.flops_left = share_left * pace.flops
     plan.device_hours_left = share_left * pace.device_hours if plan.measured else None
-    plan.evaluation_flops_left = _evaluation_flops(store, arm, line, len(new))
-    kept = len(new) + sum(checkpoint.evaluated for checkpoint in line[1:])
+
+    def flops_to_score(suite: SuiteProblems) -> float:
+        latest = find_evaluation(store, arm, suite, line[-1]) if line else None
+        return latest.ledger.flops if latest else _full_length_evaluation(arm, suite)
+
+    unscored = [work.suite for work in remaining if work.suite and work.kind in ("filter", "evaluate")]
+    plan.evaluation_flops_left = float(
+        sum(map(flops_to_score, unscored)) + new_checkpoints * sum(map(flops_to_score, arm.suites))
+    )
+    kept = new_checkpoints + sum(checkpoint.evaluated for checkpoint in line[1:])
     plan.checkpoints = kept + 1
     states = min(kept, study.checkpoints.keep_states)
     critic = arm.model.parameters * (_WEIGHT_BYTES + _OPTIMIZER_BYTES) * states * arm.recipe.has_critic
@@ -165,33 +146,72 @@ def _plan_arm(store: Store, study: Study, arm: Arm) -> PlannedArm:
     return plan
 
 
-def _plan_tier(study: Study, line: list[Checkpoint], done: Ledger, pace: Ledger, budget: float) -> PlannedTier:
-    unit = study.tiers.unit
-    if end := tier_end(line, unit, budget):
-        return PlannedTier(budget=budget, steps=end.steps, flops=end.flops, reached=True)
-    if not pace.spent(unit):
-        return PlannedTier(budget=budget, steps=None, flops=None, reached=False)
-    more = math.ceil((budget - done.spent(unit)) * pace.steps / pace.spent(unit))
-    flops = done.flops + more * pace.flops / pace.steps
-    return PlannedTier(budget=budget, steps=done.steps + more, flops=flops, reached=False)
+def _plan_tier(study: Study, arm: Arm, tier: int, end: Ledger | None, done: Ledger, pace: Ledger) -> PlannedTier:
+    budget, hardware = budget_of(study.tiers, tier), study.hardware.for_tier(tier)
+    steps, flops = (end.steps, float(end.flops)) if end else (None, None)
+    if end is None and pace.spent(budget.unit):
+        more = math.ceil((budget.amount - done.spent(budget.unit)) * pace.steps / pace.spent(budget.unit))
+        steps, flops = done.steps + more, done.flops + more * pace.flops / pace.steps
+    memory = int(sum(memory_by_use(arm, hardware).values()))
+    return PlannedTier(
+        budget=budget.amount,
+        steps=steps,
+        flops=flops,
+        reached=end is not None,
+        ranks=hardware.ranks[0],
+        memory_bytes=memory,
+    )
+
+
+@lru_cache(maxsize=8)
+def _grid_steps(grid: Checkpoints, step: int, last_step: int) -> frozenset[int]:
+    steps = []
+    while (step := next_grid_step(grid, step)) <= last_step:
+        steps.append(step)
+    return frozenset(steps)
+
+
+def _full_length_group(
+    cost_of: Callable[[list[GroupLengths]], Ledger], prompt: float, length: int, samples: int
+) -> Ledger:
+    """Price one prompt's samples without listing them, since each adds the same cost."""
+    prompt_alone, with_one = (cost_of([(math.ceil(prompt), lengths)]) for lengths in ([], [length]))
+    return prompt_alone + (with_one - prompt_alone) * samples
 
 
 def _full_length_step(arm: Arm) -> Ledger:
     recipe, environments = arm.recipe, arm.environments
-    prompt = sum(each.weight * each.problems.mean_prompt for each in environments) / sum(e.weight for e in environments)
-    group = (math.ceil(prompt), [recipe.max_new_tokens] * recipe.samples_per_prompt)
-    return step_cost(arm.model.shape, recipe, [group] * recipe.prompts_per_step)
+    prompt = fmean([each.problems.mean_prompt for each in environments], [each.weight for each in environments])
+    cost_of = partial(step_cost, arm.model.shape, recipe)
+    group = _full_length_group(cost_of, prompt, recipe.max_new_tokens, recipe.samples_per_prompt)
+    return (group * recipe.prompts_per_step).model_copy(update={"steps": 1})
 
 
-def _evaluation_flops(store: Store, arm: Arm, line: list[Checkpoint], new_checkpoints: int) -> float:
-    missing = [suite for _, suite in missing_evaluations(store, arm, line)] if line else arm.suites
-    total = 0.0
-    screens = [each.screen for each in arm.environments if each.screen and not find_screening(store, arm, each)]
-    for suite in [*arm.suites, *screens]:
-        if line and suite not in screens and (latest := find_evaluation(store, arm, suite, line[-1])):
-            each = latest.ledger.flops
-        else:
-            group = (math.ceil(suite.problems.mean_prompt), [suite.max_new_tokens] * suite.samples)
-            each = sampling_cost(arm.model.shape, [group]).flops * suite.problems.count
-        total += each * (1 if suite in screens else new_checkpoints + missing.count(suite))
-    return total
+def _full_length_evaluation(arm: Arm, suite: SuiteProblems) -> float:
+    cost_of = partial(sampling_cost, arm.model.shape)
+    return (
+        suite.problems.count
+        * _full_length_group(cost_of, suite.problems.mean_prompt, suite.max_new_tokens, suite.samples).flops
+    )
+
+
+def _full_length_prices(store: Store, arm: Arm) -> dict[WorkKind, float]:
+    """Return the FLOPs of the warm start, and of each probe of one checkpoint, with every sample at full length."""
+    probes, shape = arm.probes, arm.model.shape
+    flops: dict[WorkKind, float] = {}
+    if arm.warm_start:
+        tokenizer, forwards = load_tokenizer(store, arm.model), []
+        for table in (ProblemTable(store, environment.problems) for environment in arm.environments):
+            for row in table.rows_with_traces()[:200]:
+                trace = tokenizer.encode(table.problem(row).trace, add_special_tokens=False)
+                forwards.append(shape.forward(len(table.prompt(row)) + len(trace) + 1))
+        flops["warm_start"] = FORWARD_AND_BACKWARD * fmean(forwards) * arm.warm_start.steps * arm.warm_start.batch
+    if suite := probes.suite:
+        prompt = math.ceil(suite.problems.mean_prompt)
+        forced = sampling_cost(shape, [(prompt + budget, [probes.answer_tokens]) for budget in probes.budgets])
+        flops["probe_samples"] = _full_length_evaluation(arm, suite)
+        flops["probe_budgets"] = suite.problems.count * probes.budget_samples * forced.flops
+    if probes.text:
+        lengths = (len(each.question + each.trace) for each in ProblemTable(store, probes.text).problems())
+        flops["probe_text"] = sum(shape.forward(math.ceil(length / _CHARACTERS_A_TOKEN)) for length in lengths)
+    return flops

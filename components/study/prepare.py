@@ -1,100 +1,35 @@
 """From a study to its arms. Every check that can be made before training is made here."""
 
-from dataclasses import dataclass
-from itertools import product
-from statistics import fmean
+import re
+import shutil
+from pathlib import Path
 from typing import Any
 
-from rlscale.components.config.recipe import PARTS, Recipe
-from rlscale.components.config.schema import Environment, Model, Study, Suite
-from rlscale.components.data.prompts import Prompting, prompts_for
-from rlscale.components.data.sets import Dropped, ProblemSet, ProblemTable
-from rlscale.components.data.sources import is_generated
-from rlscale.components.data.split import split_source, suite_problems, training_problems
-from rlscale.components.environments.grading.pool import limits_of
-from rlscale.components.environments.verifiers import find_verifier, verifier_identity
-from rlscale.components.errors import UserError
-from rlscale.components.hashing import content_id
-from rlscale.components.models.locking import LockedModel, lock_model
-from rlscale.components.plugins import is_plugin, load_plugin
-from rlscale.components.sampling.choice import uses_vllm, vllm_python
-from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm, SuiteProblems, TrainingProblems
+from rlscale.components.core.arm import Arm, LockedModel, SuiteProblems, TrainingProblems
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.hashing import content_id, file_digest
+from rlscale.components.core.plugins import is_plugin, load_plugin
+from rlscale.components.core.records import ProblemSet
+from rlscale.components.core.settings.recipe import PARTS, Recipe
+from rlscale.components.core.settings.schema import Model, Study
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.environments.pools import Pool, prepare_pools
+from rlscale.components.environments.prompts import Prompting, prompts_for
+from rlscale.components.models.locking import lock_model
+from rlscale.components.sampling.sampler import uses_vllm, vllm_python
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.store import Store, store_at
 from rlscale.components.study.manifest import DataNote, Manifest
 from rlscale.components.study.probing import prepare_probes
+from rlscale.components.system.scratch import scratch_folder
+from rlscale.components.verifiers.registry import verifier_identity
 
 _ROOM_FOR_A_TAG = 11
 
 
-@dataclass(frozen=True)
-class Pool:
-    """The problems of an environment or a suite, before any model's template."""
-
-    role: str
-    name: str
-    environment: Environment
-    """For a suite, with the suite's own prompt and verifier in place."""
-    source: str
-    rows_read: int
-    held_out: int
-    dropped: list[Dropped]
-    flagged: list[Dropped]
-    problems: ProblemSet
-    chance: float = 0.0
-
-
-def prepare_pools(store: Store, study: Study) -> list[Pool]:
-    """The environments' pools, then the suites'."""
+def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
     if uses_vllm(study.hardware) and not study.hardware.vllm.urls and study.hardware.launcher == "local":
         vllm_python(study.hardware)
-    named = [name for each in study.environments for name in (each.verifier, each.strict_verifier)]
-    for name in set(filter(None, named + [each.verifier for each in study.suites])):
-        if (verifier := find_verifier(name)).runs_programs:
-            verifier.get_ready(limits_of(study.grading))
-    splits = {each.name: split_source(store, each, each.verifier, each.held_out) for each in study.environments}
-    candidates = []
-    for suite in study.suites:
-        environment = _environment_for(study, suite)
-        if suite.data:
-            own = split_source(store, suite.data, environment.verifier, held_out=0)
-            candidates.append((suite.data.source, own.rows_read, own.rest))
-        else:
-            held_out = splits[environment.name].held_out
-            for other in filter(None, (suite.verifier, environment.strict_verifier)):
-                _require_gradable(store, held_out, suite, other)
-            candidates.append((environment.source, held_out.count, held_out))
-
-    pools = []
-    for each in study.environments:
-        split = splits[each.name]
-        kept = training_problems(
-            store, split.rest, [problems for *_, problems in candidates], each.name, _uses_grams(each)
-        )
-        dropped = split.rest.dropped + kept.dropped
-        pools.append(
-            Pool(
-                "training",
-                each.name,
-                each,
-                each.source,
-                split.rows_read,
-                each.held_out,
-                dropped,
-                split.rest.flagged,
-                kept,
-            )
-        )
-    training = [(pool.problems, _uses_grams(pool.environment)) for pool in pools]
-    for suite, (source, rows, problems) in zip(study.suites, candidates, strict=True):
-        kept = suite_problems(store, problems, training, suite.name, suite.problems)
-        dropped = problems.dropped + kept.dropped
-        environment = _environment_for(study, suite)
-        chance = fmean(map(find_verifier(environment.verifier).chance, ProblemTable(store, kept).problems()))
-        pools.append(Pool("suite", suite.name, environment, source, rows, 0, dropped, problems.flagged, kept, chance))
-    return pools
-
-
-def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
     arms: list[Arm] = []
     notes: list[DataNote] = []
     for model in study.models:
@@ -110,10 +45,12 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
             (pool, prompts_for(store, pool.problems, locked, _prompting(model, locked, pool))) for pool in pools
         ]
         notes += [_note(pool, model, problems) for pool, problems in prompted]
-        arms += [
-            _arm(store, study, model, locked, recipe, seed, prompted)
-            for recipe, seed in product(study.recipes, study.seeds)
-        ]
+        for recipe in study.recipes:
+            template = _arm_without_seed(store, study, model, locked, recipe, prompted)
+            identity = template.identity()
+            for seed in study.seeds:
+                named = {"id": content_id(identity | {"seed": seed}), "name": f"{model.name}/{recipe.name}/seed{seed}"}
+                arms.append(template.model_copy(update=named | {"seed": seed}))
     names_by_id: dict[str, str] = {}
     for arm in arms:
         if (twin := names_by_id.setdefault(arm.id, arm.name)) != arm.name:
@@ -121,21 +58,20 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
     return Manifest(study=study, arms=arms, data=notes)
 
 
-def _uses_grams(environment: Environment) -> bool:
-    """Generated problems share a template by design."""
-    is_templated = is_generated(environment) or is_plugin(environment.source)
-    return environment.decontaminate == "n-gram" or (environment.decontaminate == "auto" and not is_templated)
-
-
-def _require_gradable(store: Store, problems: ProblemSet, suite: Suite, name: str) -> None:
-    if fault := next(filter(None, map(find_verifier(name).fault, ProblemTable(store, problems).problems())), None):
-        raise UserError(f"Suite '{suite.name}' cannot use the verifier {name}: a problem has {fault}. Choose another.")
-
-
-def _environment_for(study: Study, suite: Suite) -> Environment:
-    return study.environment_of(suite).model_copy(
-        update=suite.model_dump(include={"prompt", "verifier"}, exclude_none=True)
-    )
+def remake_prepared_file(store: Store, study: Study, damage: DamagedStore) -> bool:
+    """Make a damaged file of problems or of a tokenizer again, and store it if it is the same to the byte."""
+    if not damage.sha256 or not re.match(r"data/|models/files/(?!warm)", damage.key):
+        return False
+    with scratch_folder() as folder:
+        scratch = store_at(str(folder))
+        prepare_arms(scratch, study, prepare_pools(scratch, study))
+        for path in folder.rglob(Path(damage.key).name):
+            if file_digest(path) == damage.sha256:
+                with store.staging() as staging:
+                    store.backend.move_in(damage.key, Path(shutil.copy(path, staging)))
+                store.damage.pop(damage.key, None)
+                return True
+    return False
 
 
 def _prompting(model: Model, locked: LockedModel, pool: Pool) -> Prompting:
@@ -160,13 +96,12 @@ def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
     )
 
 
-def _arm(
+def _arm_without_seed(
     store: Store,
     study: Study,
     model: Model,
     locked: LockedModel,
     recipe: Recipe,
-    seed: int,
     prompted: list[tuple[Pool, ProblemSet]],
 ) -> Arm:
     environments: list[TrainingProblems] = []
@@ -197,11 +132,11 @@ def _arm(
         _require_fit(pool.name, problems.longest_prompt, new_tokens, locked)
     arm = Arm(
         id="",
-        name=f"{model.name}/{recipe.name}/seed{seed}",
+        name="",
         model_name=model.name,
         model=locked,
         recipe=recipe,
-        seed=seed,
+        seed=0,
         precision=study.precision,
         environments=environments,
         suites=suites,
@@ -212,7 +147,7 @@ def _arm(
     if arm.probes.budgets:
         forced = arm.probes.budgets[-1] + len(arm.probes.force) + _ROOM_FOR_A_TAG + arm.probes.answer_tokens
         _require_fit("probes.budgets", suites[0].problems.longest_prompt, forced, locked)
-    return arm.model_copy(update={"id": content_id(arm.identity())})
+    return arm
 
 
 def _require_fit(name: str, longest_prompt: int, new_tokens: int, model: LockedModel) -> None:

@@ -1,31 +1,22 @@
 """Preparing a study's probes, finding those still to do, and pricing them."""
 
-import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
 
 import pyarrow
 
-from rlscale.components.config.schema import Probes, Tiers
-from rlscale.components.data.sets import DropTally, ProblemSet, ProblemTable, save_problems
-from rlscale.components.environments.problem import Problem
-from rlscale.components.errors import UserError
-from rlscale.components.evaluation.probes import BudgetProbe, Regrade, TextProbe, budget_key, regrade_key, text_key
-from rlscale.components.evaluation.records import Evaluation
-from rlscale.components.hashing import content_id
-from rlscale.components.storage.arms import Checkpoint
+from rlscale.components.core.arm import ArmProbes, SuiteProblems
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.hashing import content_id
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.records import ProblemSet
+from rlscale.components.core.settings.schema import Probes
+from rlscale.components.core.text_files import read_text
+from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm, ArmProbes, SuiteProblems
-from rlscale.components.study.curves import find_evaluation, measurements, stage_checkpoints
-from rlscale.components.text_files import read_text
-from rlscale.components.training.ledger import Ledger, sampling_cost
 
-Kind = Literal["samples", "budgets", "text"]
 _MOST_TEXT_BYTES = 20_000_000
 _PASSAGE_CHARACTERS = 2000
-_CHARACTERS_A_TOKEN = 4
 
 
 def prepare_probes(store: Store, settings: Probes, main: SuiteProblems) -> ArmProbes:
@@ -83,50 +74,3 @@ def _text(store: Store, source: str | None, main: SuiteProblems) -> ProblemSet |
     return store.get_or_create(
         f"data/text-{content_id(passages)}.json", ProblemSet, lambda: save_problems(store, problems, DropTally())
     )
-
-
-def _found(store: Store, arm: Arm, checkpoint: Checkpoint) -> dict[Kind, Ledger | None]:
-    """The cost of each probe that the arm asks for; None if it is still to do. Samples come before budgets."""
-    probes = arm.probes
-    found: dict[Kind, Evaluation | BudgetProbe | TextProbe | None] = {}
-    if probes.suite:
-        found["samples"] = find_evaluation(store, arm, probes.suite, checkpoint)
-    if probes.budgets:
-        found["budgets"] = store.find(budget_key(arm, checkpoint.weights_id), BudgetProbe)
-    if probes.text:
-        found["text"] = store.find(text_key(arm, checkpoint.weights_id), TextProbe)
-    return {kind: record.ledger if record else None for kind, record in found.items()}
-
-
-def missing_probes(store: Store, arm: Arm, line: Sequence[Checkpoint], tiers: Tiers) -> list[tuple[Checkpoint, Kind]]:
-    return [
-        (each, kind)
-        for each in stage_checkpoints(line, tiers)
-        for kind, cost in _found(store, arm, each).items()
-        if cost is None
-    ]
-
-
-def spent_on_probes(store: Store, arm: Arm, line: Sequence[Checkpoint], tiers: Tiers) -> Ledger:
-    costs = (cost for each in stage_checkpoints(line, tiers) for cost in _found(store, arm, each).values())
-    return sum(filter(None, costs), Ledger())
-
-
-def missing_regrades(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> list[Checkpoint]:
-    points = measurements(store, arm, arm.suites[0], line) if arm.suites[0].strict else []
-    return [each for each, _ in points if not store.find(regrade_key(arm, each.weights_id), Regrade)]
-
-
-def probe_flops(store: Store, arm: Arm) -> dict[Kind, float]:
-    """For one checkpoint, with every sample at full length."""
-    probes, shape = arm.probes, arm.model.shape
-    flops: dict[Kind, float] = {}
-    if suite := probes.suite:
-        prompt, count = math.ceil(suite.problems.mean_prompt), suite.problems.count
-        flops["samples"] = count * sampling_cost(shape, [(prompt, [suite.max_new_tokens] * suite.samples)]).flops
-        forced = sampling_cost(shape, [(prompt + budget, [probes.answer_tokens]) for budget in probes.budgets])
-        flops["budgets"] = count * probes.budget_samples * forced.flops
-    if probes.text:
-        lengths = (len(each.question + each.trace) for each in ProblemTable(store, probes.text).problems())
-        flops["text"] = sum(shape.forward(math.ceil(length / _CHARACTERS_A_TOKEN)) for length in lengths)
-    return flops

@@ -1,1 +1,1 @@
-"""The RL step and its compute ledger."""
+"""RL training. Start with loop.py, which holds one whole step."""

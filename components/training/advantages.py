@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from rlscale.components.config.recipe import Critic
-from rlscale.components.errors import UserError, first_line
-from rlscale.components.plugins import load_plugin
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.plugins import load_plugin
+from rlscale.components.core.settings.recipe import Critic
 
 _SPREAD_GUARD = 1e-6
 

@@ -1,159 +1,174 @@
-"""Making a step's batch: drawing problems, sampling, rewarding and filtering."""
+"""What goes into a batch: the stream of problems, the batches that wait for their step, and their metrics."""
 
 import math
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from statistics import fmean
+from threading import Thread
 
-from pydantic import BaseModel
-
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.environments.rollouts import Assignment, Group, Roller
-from rlscale.components.errors import ArmStopped
-from rlscale.components.hashing import seed_for
-from rlscale.components.sampling.interface import Request, Sample
-from rlscale.components.study.arm import Arm
-from rlscale.components.training.ledger import GroupLengths
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.episode import Episode, GroupLengths
+from rlscale.components.core.errors import ArmStopped
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.rollouts.collector import Assignment, Group, Interruption
+from rlscale.components.sampling.sampler import Request
+from rlscale.components.storage.store import Store
+from rlscale.components.system.ranks import Ranks
 from rlscale.components.training.schedule import draw_problems
 
 
 class OutOfProblems(ArmStopped):
-    """The weights are sound, so the steps so far are worth saving."""
+    """No more batches can be made. The weights are sound, so the steps so far are worth saving."""
 
 
-class Rollout(BaseModel):
-    """One prompt's samples."""
-
-    prompt: list[int]
-    samples: list[Sample]
-    rewards: list[float]
-
-    @property
-    def lengths(self) -> GroupLengths:
-        return len(self.prompt), [len(sample.tokens) for sample in self.samples]
-
-
-class Batch(BaseModel):
-    rollouts: list[Rollout]
-    sampled: list[tuple[int, list[int]]]
-    """The lengths of every group, those that were filtered out too."""
+@dataclass
+class Batch:
+    groups: list[list[Episode]]
+    """The episodes to train on, for each prompt."""
+    sampled: list[GroupLengths]
+    """The lengths of every group that was sampled, with those that a filter left out."""
     metrics: dict[str, float]
 
 
-class Position(BaseModel):
-    """Where an arm is in its data. Saved with the optimizer, so that resuming repeats nothing and skips nothing."""
+@dataclass
+class Position:
+    """Where an arm is in its data. It is saved with the optimizer, so that resuming repeats and skips nothing."""
 
     drawn: list[int]
+    """How many problems each environment has given."""
     batches_made: int = 0
-    ahead: list[Batch] = []
-    """Sampled, and waiting for their step."""
-    tallies: dict[str, tuple[int, int]] = {}
-    """Correct and all samples so far, for each problem that may retire."""
+    ahead: list[Batch] = field(default_factory=list)
+    """The batches that are sampled and wait for their step."""
+    tallies: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """How many samples of each problem were correct, and how many there were. Only kept if problems retire."""
     dead_end: tuple[str, str] | None = None
-    """Why no more batches can be made. The arm stops once those ahead are used."""
+    """Why no more batches can be made, and the advice. The arm stops once it has used those ahead."""
 
 
-class BatchMaker:
-    def __init__(
-        self,
-        arm: Arm,
-        tables: Sequence[ProblemTable],
-        rows: Sequence[Sequence[int]],
-        roller: Roller,
-        position: Position,
-    ) -> None:
-        self.position = position
-        self._arm = arm
-        self._recipe = arm.recipe
-        self._tables = tables
-        self._rows = rows
-        self._roller = roller
+class ProblemStream:
+    """Draws an arm's training problems in their seeded order, passing over those that have retired."""
 
-    def make(self) -> Batch:
-        recipe, wanted = self._recipe, self._recipe.prompts_per_step
+    def __init__(self, store: Store, arm: Arm, rows: list[list[int]], position: Position) -> None:
+        """`rows` lists, for each environment, the problems that its filter keeps."""
+        self.position, self._arm, self._rows = position, arm, rows
+        self._tables = [ProblemTable(store, environment.problems) for environment in arm.environments]
+        self._last_drawn: list[tuple[int, int]] = []
+
+    def begin_batch(self) -> int:
+        """Count a new batch, and return its number."""
         self.position.batches_made += 1
-        groups: list[Group] = []
-        rewards: list[list[float]] = []
-        kept: list[int] = []
-        seconds: Counter[str] = Counter()
-        while not groups or (recipe.equal_groups == "refill" and len(kept) < wanted):
-            if len(groups) >= wanted * (1 + recipe.max_refill):
-                raise _endless_refill(groups, len(kept))
-            # Twice what is missing, which saves rounds at little waste.
-            for group in self._roll_out(min(wanted, 2 * (wanted - len(kept))), first=len(groups)):
-                rewards.append(self._rewards(group, len(groups)))
-                if len(kept) < wanted and (recipe.equal_groups == "keep" or len(set(rewards[-1])) > 1):
-                    kept.append(len(groups))
-                groups.append(group)
-            seconds.update(self._roller.seconds)
-        return Batch(
-            rollouts=[self._with_length_penalty(groups[index], rewards[index]) for index in kept],
-            sampled=[(group.lengths[0], list(group.lengths[1])) for group in groups],
-            # Of the first round alone, which is a fair sample of the problems.
-            metrics=_metrics(groups[:wanted], rewards[:wanted])
-            | _grader_metrics(groups)
-            | {"groups_sampled": len(groups), "groups_trained": len(kept)}
-            | {f"seconds_{name}": value for name, value in seconds.items()},
-        )
+        return self.position.batches_made
 
-    def _roll_out(self, count: int, first: int) -> list[Group]:
-        arm, recipe, step = self._arm, self._recipe, self.position.batches_made
-        picks = [self._next_problem() for _ in range(count)]
+    def draw(self, count: int, first_group: int) -> list[Assignment]:
+        """Return the next problems, with a seed for each sample that depends only on its place in the run."""
+        arm, batch = self._arm, self.position.batches_made
+        self._last_drawn = [self._next_problem() for _ in range(count)]
         assignments = []
-        for group, (index, row) in enumerate(picks, first):
-            seeds = [seed_for("train", arm.seed, step, group, n) for n in range(recipe.samples_per_prompt)]
-            table = self._tables[index]
-            assignments.append(
-                Assignment(table.problem(row), arm.environments[index], Request(table.prompt(row), seeds))
-            )
-        interruption = None
-        if interrupt := recipe.interrupt:
-            share = random.Random(seed_for("interrupt", arm.seed, step)).uniform(interrupt.earliest, interrupt.latest)
-            interruption = (int(share * recipe.max_new_tokens), interrupt.text)
-        groups = self._roller.roll_out(assignments, recipe.max_new_tokens, recipe.temperature, interruption)
-        for (index, row), rolled in zip(picks, groups, strict=True) if recipe.retire_at else ():
-            correct, samples = self.position.tallies.get(f"{index}/{row}", (0, 0))
-            self.position.tallies[f"{index}/{row}"] = (
-                correct + rolled.verdicts.count("correct"),
-                samples + len(rolled.samples),
-            )
-        return groups
+        for group, (index, row) in enumerate(self._last_drawn, first_group):
+            seeds = [seed_for("train", arm.seed, batch, group, n) for n in range(arm.recipe.samples_per_prompt)]
+            request = Request(self._tables[index].prompt(row), seeds)
+            assignments.append(Assignment(self._tables[index].problem(row), arm.environments[index], request))
+        return assignments
+
+    def count_solved(self, groups: Sequence[Group]) -> None:
+        """Add the results of the last draw to the tallies by which problems retire."""
+        if self._arm.recipe.retire_at:
+            for (index, row), group in zip(self._last_drawn, groups, strict=True):
+                correct, samples = self.position.tallies.get(key := f"{index}/{row}", (0, 0))
+                self.position.tallies[key] = correct + group.verdicts.count("correct"), samples + len(group.episodes)
 
     def _next_problem(self) -> tuple[int, int]:
         sizes, weights = [len(rows) for rows in self._rows], [each.weight for each in self._arm.environments]
+        position, retire_at = self.position, self._arm.recipe.retire_at or math.inf
         skipped: Counter[int] = Counter()
-        while True:
-            [(index, place)], self.position.drawn = draw_problems(
-                self._arm.seed, sizes, weights, self.position.drawn, 1
-            )
-            correct, samples = self.position.tallies.get(f"{index}/{self._rows[index][place]}", (0, 1))
-            if correct / samples < (self._recipe.retire_at or math.inf):
+        # Twice an environment's size covers one whole shuffle of it, wherever that began.
+        while any(skipped[index] < 2 * size for index, size in enumerate(sizes)):
+            [(index, place)], position.drawn = draw_problems(self._arm.seed, sizes, weights, position.drawn, 1)
+            correct, samples = position.tallies.get(f"{index}/{self._rows[index][place]}", (0, 1))
+            if correct / samples < retire_at:
                 return index, self._rows[index][place]
             skipped[index] += 1
-            # Twice the pool's size covers one whole shuffle, wherever it began.
-            if all(skipped[each] >= 2 * size for each, size in enumerate(sizes)):
-                raise OutOfProblems(
-                    f"its problems are used up: all {sum(sizes):,} were solved at least {self._recipe.retire_at:.0%} "
-                    "of the time, and have retired",
-                    "Add harder problems, or set retire_at to null",
-                )
-
-    def _rewards(self, group: Group, number: int) -> list[float]:
-        if self._recipe.reward == "verifier":
-            return [grade.reward for grade in group.grades]
-        coin = random.Random(seed_for("reward", self._arm.seed, self.position.batches_made, number))
-        return [float(coin.random() < 0.5) for _ in group.grades]
-
-    def _with_length_penalty(self, group: Group, rewards: list[float]) -> Rollout:
-        recipe = self._recipe
-        if ramp := recipe.overlong_share * recipe.max_new_tokens:
-            excess = [max(0.0, len(sample.tokens) - (recipe.max_new_tokens - ramp)) / ramp for sample in group.samples]
-            rewards = [reward - recipe.overlong_penalty * each for reward, each in zip(rewards, excess, strict=True)]
-        return Rollout.model_construct(prompt=group.prompt, samples=group.samples, rewards=rewards)
+        raise OutOfProblems(
+            f"its problems are used up: all {sum(sizes):,} were solved at least {retire_at:.0%} of the time, "
+            "and have retired",
+            "Add harder problems, or set retire_at to null",
+        )
 
 
-def _endless_refill(groups: Sequence[Group], kept: int) -> OutOfProblems:
+class BatchQueue:
+    """Keeps sampling a fixed number of steps ahead: batch n comes from the weights of step n - 1 - staleness.
+
+    With a remote sampler, the leader collects the next batch in a thread while the ranks update.
+    """
+
+    def __init__(
+        self, collect: Callable[[], Batch], position: Position, staleness: int, ranks: Ranks, is_remote: bool
+    ) -> None:
+        self._collect, self._position, self._staleness = collect, position, staleness
+        self._ranks, self._is_remote = ranks, is_remote
+        self._next: Future[Batch | OutOfProblems] | None = None
+
+    def take(self) -> Batch:
+        """Return this step's batch. With staleness, also start the batch that takes its place in the queue."""
+        position = self._position
+        while len(position.ahead) < max(self._staleness, 1) and not position.dead_end:
+            self._start_next()
+            self.wait_for_next()
+        if position.dead_end and not position.ahead:
+            raise OutOfProblems(*position.dead_end)
+        if self._staleness and not position.dead_end:
+            self._start_next()
+        return position.ahead.pop(0)
+
+    def wait_for_next(self) -> None:
+        if self._next:
+            made = self._ranks.from_leader(self._next.result) if self._is_remote else self._next.result()
+            self._next = None
+            if isinstance(made, Batch):
+                self._position.ahead.append(made)
+            else:
+                self._position.dead_end = (made.cause, made.advice)
+
+    def _start_next(self) -> None:
+        made = self._next = Future[Batch | OutOfProblems]()
+
+        def collect() -> None:
+            try:
+                made.set_result(self._collect())
+            except OutOfProblems as dead_end:
+                made.set_result(dead_end)
+            except Exception as error:
+                made.set_exception(error)
+
+        if not self._is_remote:
+            collect()
+            made.result()
+        elif self._ranks.is_leader:
+            Thread(target=collect, daemon=True).start()
+
+
+def interruption_of(recipe: Recipe, seed: int, batch: int) -> Interruption | None:
+    """Pick the point at which a batch's unfinished thinking is ended, if the recipe ends it."""
+    if not (interrupt := recipe.interrupt):
+        return None
+    share = random.Random(seed_for("interrupt", seed, batch)).uniform(interrupt.earliest, interrupt.latest)
+    return Interruption(int(share * recipe.max_new_tokens), interrupt.text)
+
+
+def with_overlong_penalty(episode: Episode, recipe: Recipe) -> Episode:
+    """Apply DAPO's penalty, which grows over the last share of the length limit."""
+    if not (ramp := recipe.overlong_share * recipe.max_new_tokens):
+        return episode
+    excess = max(0.0, len(episode.completion) - (recipe.max_new_tokens - ramp)) / ramp
+    return replace(episode, reward=episode.reward - recipe.overlong_penalty * excess)
+
+
+def endless_refill(groups: Sequence[Group], kept: int) -> OutOfProblems:
     solved = sum(set(group.verdicts) == {"correct"} for group in groups)
     return OutOfProblems(
         f"refilling found only {kept} groups with unequal rewards among {len(groups)}, and {solved} were all correct",
@@ -161,29 +176,28 @@ def _endless_refill(groups: Sequence[Group], kept: int) -> OutOfProblems:
     )
 
 
-def _bits(rewards: list[float]) -> float:
-    """The entropy of a group's rewards: the most that one of them can tell."""
-    return -sum(count / len(rewards) * math.log2(count / len(rewards)) for count in Counter(rewards).values())
-
-
-def _metrics(groups: Sequence[Group], rewards: Sequence[list[float]]) -> dict[str, float]:
-    samples = [sample for group in groups for sample in group.samples]
+def batch_metrics(groups: Sequence[Group], first_round: int, trained: int) -> dict[str, float]:
+    """Measure a batch. Rewards and lengths are those of the first round, which alone is a fair sample of problems."""
+    rewards = [[episode.reward for episode in group.episodes] for group in groups[:first_round]]
+    episodes = [episode for group in groups[:first_round] for episode in group.episodes]
     by_environment: dict[str, list[float]] = {}
-    for group, earned in zip(groups, rewards, strict=True):
+    for group, earned in zip(groups, rewards, strict=False):
         by_environment.setdefault(f"reward/{group.assignment.source.name}", []).extend(earned)
-    return {
-        "reward": fmean(reward for earned in rewards for reward in earned),
-        **{name: fmean(earned) for name, earned in by_environment.items()},
-        "reward_bits": fmean(map(_bits, rewards)),
-        "silent_groups": fmean(len(set(earned)) == 1 for earned in rewards),
-        "length": fmean(len(sample.tokens) for sample in samples),
-        "truncated": fmean(sample.finish_reason == "length" for sample in samples),
-        "interrupted": fmean(sample.forced != (0, 0) for sample in samples),
-        # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
-        "entropy": -fmean(logprob for sample in samples for logprob in sample.logprobs),
-    }
-
-
-def _grader_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    shares = [[count / len(earned) for count in Counter(earned).values()] for earned in rewards]
     failures = Counter(grade.failure for group in groups for grade in group.grades)
-    return {"grader_timeouts": failures["timeout"], "grader_errors": failures["error"]}
+    return {
+        "reward": fmean(episode.reward for episode in episodes),
+        **{name: fmean(earned) for name, earned in by_environment.items()},
+        # The entropy of a group's rewards is the most that one of them can tell the model.
+        "reward_bits": fmean(-sum(share * math.log2(share) for share in each) for each in shares),
+        "silent_groups": fmean(len(each) == 1 for each in shares),
+        "length": fmean(len(episode.completion) for episode in episodes),
+        "truncated": fmean(episode.finish_reason == "length" for episode in episodes),
+        "interrupted": fmean(not all(episode.mask) for episode in episodes),
+        # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
+        "entropy": -fmean(logprob for episode in episodes for logprob in episode.logprobs),
+        "grader_timeouts": failures["timeout"],
+        "grader_errors": failures["error"],
+        "groups_sampled": len(groups),
+        "groups_trained": trained,
+    }

@@ -3,14 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.errors import ArmStopped
+from rlscale.components.core.episode import Episode
+from rlscale.components.core.errors import ArmStopped
+from rlscale.components.core.plugins import is_plugin
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.models.logprobs import MicroBatch
+from rlscale.components.models.network import Network
 from rlscale.components.models.weights import State, unsharded
-from rlscale.components.training.episodes import Episode, MicroBatch
-from rlscale.components.training.network import Network
+from rlscale.components.training.advantages import Advantage, find_advantage
+from rlscale.components.training.objectives import find_objective
 
 Loss = Callable[[torch.Tensor, MicroBatch], tuple[torch.Tensor, dict[str, float]]]
 """From a micro-batch's scores to its share of the loss and of the metrics."""
@@ -26,22 +31,22 @@ class Learner:
         )
 
     def backward(self, episodes: Sequence[Episode], loss_of: Loss) -> dict[str, float]:
-        """Leave the gradient of the whole team's loss on the parameters."""
-        team = self.network.team
+        """Leave the gradient of the whole ranks's loss on the parameters."""
+        ranks = self.network.ranks
         self._optimizer.zero_grad()
         mine = []
         for batch in self.network.share_of(episodes):
             scores = self.network.score(batch, self._recipe.temperature)
             loss, metrics = loss_of(scores, batch) if batch.indices else (0 * scores.sum(), {})
             # FSDP averages over ranks, while each rank's loss is already its share of the whole.
-            (loss * team.size).backward()
+            (loss * ranks.size).backward()
             mine.append({**metrics, "loss": loss.item(), "tokens_run": batch.tokens})
         for parameter in self.parameters.values():
             # Adam moves on a zero gradient but skips a missing one, and skipping work must change nothing.
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         totals = defaultdict(float, loss=0.0, tokens_run=0.0)
-        for metrics in (each for share in team.gather(mine) for each in share):
+        for metrics in (each for share in ranks.gather(mine) for each in share):
             for name, value in metrics.items():
                 totals[name] += value
         return dict(totals)
@@ -69,3 +74,39 @@ class Learner:
             if with_weights:
                 state[f"{name}/weight"] = parameter.detach()
         return state
+
+
+class Learners:
+    """The networks that a recipe needs, with its objective and its advantage function."""
+
+    def __init__(self, recipe: Recipe, policy: Network, reference: Network | None, critic: Network | None) -> None:
+        self.recipe, self.reference = recipe, reference
+        self.policy = Learner(policy, recipe)
+        self.critic = Learner(critic, recipe) if critic else None
+        self.objective = find_objective(recipe.objective)
+        # With the built-in objectives alone, an episode with no advantage has no gradient, and can be skipped.
+        self.needs_every_episode = bool(reference and recipe.kl_in == "loss") or is_plugin(recipe.objective)
+
+    @cached_property
+    def advantage(self) -> Advantage:
+        """The function from rewards to advantages, for a recipe that has no critic."""
+        return find_advantage(self.recipe.advantage)
+
+    def old_logprobs(self, episodes: list[Episode], rewards: torch.Tensor) -> list[torch.Tensor] | None:
+        """Return the log-probabilities that ratios are measured from, or None if the current ones will do."""
+        old = [torch.tensor(episode.logprobs) for episode in episodes]
+        if not self.recipe.scores_old_policy:
+            return old if self.recipe.old_policy == "sampler" else None
+        needed = list(range(len(episodes)))
+        if not (self.critic or self.reference or self.needs_every_episode):
+            needed = self.advantage(rewards).flatten().nonzero().flatten().tolist()
+        scores = self.policy.network.score_all([episodes[index] for index in needed], self.recipe.temperature)
+        for index, logprobs in zip(needed, scores, strict=True):
+            old[index] = logprobs
+        return old
+
+    def state(self) -> State:
+        """Return every tensor that resuming needs beside the policy's weights."""
+        state = {f"policy/{name}": each for name, each in self.policy.state(with_weights=False).items()}
+        critic = self.critic.state(with_weights=True) if self.critic else {}
+        return state | {f"critic/{name}": each for name, each in critic.items()}

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.errors import UserError, first_line
-from rlscale.components.plugins import load_plugin
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.plugins import load_plugin
+from rlscale.components.core.settings.recipe import Recipe
 
 # Keeps a stale token's ratio finite; every clip and cap acts long before it.
 _LARGEST_LOG_RATIO = 20.0

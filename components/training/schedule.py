@@ -7,9 +7,9 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.config.schema import Checkpoints
-from rlscale.components.hashing import seed_for
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.settings.schema import Checkpoints
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:

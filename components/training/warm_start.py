@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.errors import ArmStopped, UserError
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.episode import Episode
+from rlscale.components.core.errors import ArmStopped, UserError
+from rlscale.components.core.ledger import FORWARD_AND_BACKWARD, Ledger
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.models.network import Network
 from rlscale.components.storage.store import Store
-from rlscale.components.study.arm import Arm
-from rlscale.components.training.episodes import Episode
 from rlscale.components.training.learner import Learner
-from rlscale.components.training.ledger import FORWARD_AND_BACKWARD, Ledger
-from rlscale.components.training.network import Network
 from rlscale.components.training.schedule import draw_problems
 
 _WARM_UP_SHARE = 0.05
@@ -22,7 +22,7 @@ _DECAY_SHARE = 0.3
 
 
 def train_on_traces(
-    store: Store, arm: Arm, network: Network, tokenizer: Any, on_step: Callable[[int, float], None]
+    store: Store, arm: Arm, network: Network, tokenizer: Any, on_step: Callable[[int, int], None]
 ) -> Ledger:
     settings, started = arm.warm_start, time.perf_counter()
     assert settings
@@ -46,7 +46,8 @@ def train_on_traces(
         ]
         share = step / settings.steps
         lr = settings.lr * min(1.0, share / _WARM_UP_SHARE, (1 - share) / _DECAY_SHARE + 0.02)
-        on_step(step, _learn(learner, episodes, lr))
+        _learn(learner, episodes, lr)
+        on_step(step, settings.steps)
         forward = sum(arm.model.shape.forward(len(each.prompt) + len(each.completion)) for each in episodes)
         ledger += Ledger(
             steps=1,
@@ -55,16 +56,16 @@ def train_on_traces(
             completion_tokens=sum(len(episode.completion) for episode in episodes),
             flops_by_pass={"warm_start": FORWARD_AND_BACKWARD * forward},
         )
-    return ledger + Ledger(device_seconds=(time.perf_counter() - started) * network.team.size)
+    return ledger + Ledger(device_seconds=(time.perf_counter() - started) * network.ranks.size)
 
 
-def _learn(learner: Learner, episodes: list[Episode], lr: float) -> float:
+def _learn(learner: Learner, episodes: list[Episode], lr: float) -> None:
     tokens = sum(len(episode.completion) for episode in episodes)
 
     def loss_of(logprobs: torch.Tensor, _: object) -> tuple[torch.Tensor, dict[str, float]]:
         return -logprobs.sum() / tokens, {}
 
     try:
-        return learner.update(episodes, loss_of, lr)["loss"]
+        learner.update(episodes, loss_of, lr)
     except ArmStopped as error:
         raise UserError(f"In the warm start, {error}. Lower warm_start.lr.") from error

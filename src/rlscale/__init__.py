@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rlscale.api.grading import grade
     from rlscale.api.service import deploy, gc, sync
     from rlscale.api.studies import export, init, load_study, plan, report, run, status
-    from rlscale.components.errors import RlscaleError, UserError
+    from rlscale.components.core.errors import RlscaleError, UserError
 
 __all__ = [
     "RlscaleError",
@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 _HOMES = (
-    "rlscale.components.errors",
+    "rlscale.components.core.errors",
     "rlscale.api.studies",
     "rlscale.api.curves",
     "rlscale.api.grading",

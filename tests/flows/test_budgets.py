@@ -4,15 +4,14 @@ from contextlib import ExitStack
 
 import pytest
 
-from rlscale.components.errors import UserError
-from rlscale.components.processes.devices import claim_gpus
-from rlscale.components.storage.arms import ArmHistory
-from rlscale.components.storage.lease import hold_lease
+from rlscale.components.core.errors import UserError
+from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.repair import roll_back
 from rlscale.components.storage.store import open_store
-from rlscale.components.study.changes import register
-from rlscale.components.study.manifest import load_manifest, stored_arms
-from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.study.manifest import load_manifest, register, stored_arms
+from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.system.devices import claim_gpus
 from support import SMALL, as_flags, cli_json, climb, last_checkpoint, prepare, small_study
 
 

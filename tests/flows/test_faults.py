@@ -5,9 +5,9 @@ import subprocess
 import psutil
 import pytest
 
-from rlscale.components.processes.child import free_port
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
+from rlscale.components.system.child import free_port
 from support import RLSCALE, SMALL, all_gone, as_flags, climb, last_checkpoint, run_cli, small_study, wait_for
 
 pytestmark = pytest.mark.xdist_group("faults")

@@ -1,6 +1,6 @@
 import yaml
 
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
 from support import cli_json, write_jsonl
 

@@ -8,8 +8,8 @@ import subprocess
 import psutil
 import pytest
 
-from rlscale.components.processes.child import free_port
 from rlscale.components.storage.store import open_store
+from rlscale.components.system.child import free_port
 from support import RLSCALE, SMALL, as_flags, cli_json, climb, last_checkpoint, run_cli, small_study
 
 pytestmark = pytest.mark.xdist_group("study")

@@ -8,26 +8,19 @@ import pytest
 import torch
 
 from learning import nudged
-from rlscale.components.errors import RlscaleError
-from rlscale.components.models.scratch import character_tokenizer
-from rlscale.components.sampling.interface import Request
-from rlscale.components.sampling.vllm.engine import Fleet, VllmEngine
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.models.loading import load_policy
+from rlscale.components.models.network import Network
+from rlscale.components.models.scratch_model import character_tokenizer
+from rlscale.components.results.reading import analyse_study
+from rlscale.components.runtime.worker import Worker
+from rlscale.components.sampling.sampler import Request
+from rlscale.components.sampling.vllm.engine import VllmEngine
+from rlscale.components.sampling.vllm.servers import VllmServers
+from rlscale.components.sampling.vllm.transfer import DiskTransfer
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store, store_at
-from rlscale.components.study.analysis import analyse_study
-from rlscale.components.training.network import Network
-from rlscale.components.worker.loading import load_policy
-from support import (
-    SMALL,
-    InChildProcesses,
-    as_flags,
-    cli_json,
-    climb,
-    naive_logprobs,
-    prepare,
-    small_study,
-    tiny_policy,
-)
+from support import SMALL, as_flags, cli_json, climb, naive_logprobs, prepare, small_study, tiny_policy
 
 VLLM = f"hardware.vllm={{python: {os.environ['RLSCALE_TEST_VLLM']}, arguments: [--enforce-eager]}}"
 # Longer than a cache block, so that a stale prefix cache would be used.
@@ -59,9 +52,10 @@ def tied(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RLSCALE_HOME", str(folder))
         [arm] = prepare(store, study).arms
-        with closing(Fleet(arm, study.hardware, leads=True)) as fleet:
+        with closing(VllmServers(arm, study.hardware, is_leader=True)) as vllm:
             network = Network(load_policy(store, arm, None), 2048)
-            engine = VllmEngine(fleet, network, arm, study.hardware, store.open_files(arm.model.tokenizer), LONG_PROMPT)
+            transfer = DiskTransfer(vllm, arm, store.open_files(arm.model.tokenizer))
+            engine = VllmEngine(vllm.servers, transfer, network, arm, study.hardware, LONG_PROMPT)
             engine.sync(0)
             yield engine, network.policy, folder / "model"
 
@@ -95,7 +89,7 @@ def test_a_reload_that_keeps_the_old_head_stops_the_run(tied, monkeypatch):
     engine, policy, _ = tied
     nudged(policy, seed=3)
     with monkeypatch.context() as patch, pytest.raises(RlscaleError, match="has drifted"):
-        patch.setattr(engine, "_for_vllm", lambda state: state)
+        patch.setattr(DiskTransfer, "_for_vllm", lambda _, state: state)
         engine.sync(3)
     assert engine.sync(3) < 1e-4
 
@@ -127,9 +121,7 @@ def test_two_ranks_learn_ahead_of_a_server_at_a_url(tied, store):
     engine, _, model = tied
     hardware = f"hardware={{ranks: 2, vllm: {{urls: {engine.sampler.servers[0].url}}}}}"
     recipe = "recipes={algorithm: scalerl, staleness: 2, lora: {}, lr: 3e-3, samples_per_prompt: 16, max_new_tokens: 1}"
-    manifest = climb(
-        store, small_study(hardware, recipe, f"models={model}", "tiers.budgets=[16]"), service=InChildProcesses()
-    )
+    manifest = climb(store, small_study(hardware, recipe, f"models={model}", "tiers.budgets=[16]"), worker=Worker())
     steps = steps_of(store, manifest.arms[0].id)
     assert max(step["staleness"] for step in steps) == 2 and max(step["sync_gap"] for step in steps) < 1e-4
     assert analyse_study(store, manifest).arms[0].gain.score > 0

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from rlscale.components.processes.child import free_port
-from rlscale.components.stack.stack import local_stack
+from rlscale.components.runtime.stack import local_stack
+from rlscale.components.system.child import free_port
 
 
 @pytest.fixture(scope="session")

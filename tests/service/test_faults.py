@@ -13,9 +13,10 @@ import psutil
 import pytest
 
 import rlscale
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.results.reading import analyse_study
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.retention import unneeded_files
 from rlscale.components.storage.store import open_store, store_at
-from rlscale.components.study.analysis import analyse_study
 from rlscale.components.study.manifest import load_manifest
 from servers import Prefect, family, mlflow_runs
 from support import RLSCALE, SMALL, all_gone, as_flags, cli_json, climb, last_checkpoint, wait_for
@@ -81,7 +82,7 @@ def trial(stack, undisturbed, request):
     assert outcome(open_store(ROOT, trial.name)) == undisturbed[1]
     wait_for(lambda: all_gone(trial.seen), 90)
     assert trial.history.head().lease is None
-    assert trial.history.unneeded(trial.history.stored_files(), 2) == []
+    assert unneeded_files(trial.history, trial.history.stored_files(), 2) == []
     client, parent, [child] = mlflow_runs(stack.environment["MLFLOW_TRACKING_URI"], trial.name)
     steps = [point.step for point in client.get_metric_history(child.info.run_id, "train/reward")]
     assert (parent.info.status, child.info.status, sorted(steps)) == ("FINISHED", "FINISHED", list(range(1, 301)))
@@ -147,7 +148,7 @@ def test_a_kill_in_the_middle_of_an_upload(trial, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
         """
 import os, sys
-if "rlscale.components.worker.main" in sys.orig_argv and "-u" in sys.orig_argv:
+if "rlscale.components.runtime.rank" in sys.orig_argv and "-u" in sys.orig_argv:
     import psutil
     from rlscale.components.storage import s3
     whole = s3.S3Backend.move_in

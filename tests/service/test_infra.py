@@ -15,8 +15,8 @@ import jsonschema
 import pytest
 from prefect.client.schemas.actions import WorkPoolCreate
 
-from rlscale.components.processes.child import free_port
-from rlscale.components.stack.services import Service
+from rlscale.components.runtime.services import Server
+from rlscale.components.system.child import free_port
 from servers import Prefect, mlflow_runs
 from support import SMALL, as_flags, cli_json, wait_for
 
@@ -82,7 +82,7 @@ def test_the_compose_commands_run_a_study_natively_on_postgresql(tmp_path, home)
             if name == "bucket":
                 subprocess.run(settings["command"], env=os.environ | environment, check=True)
                 continue
-            service = Service(name, ["--command", *settings["command"]], environment)
+            service = Server(name, ["--command", *settings["command"]], environment)
             running.callback(service.stop, 3)
             service.start()
             check = settings["healthcheck"]["test"][1:]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
 from support import RLSCALE, SMALL, as_flags
 

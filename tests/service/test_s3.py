@@ -7,10 +7,10 @@ import boto3
 import pytest
 
 import rlscale
-from rlscale.components.processes.child import free_port
-from rlscale.components.storage.arms import ArmHistory
+from rlscale.components.core.ledger import Ledger
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
-from rlscale.components.training.ledger import Ledger
+from rlscale.components.system.child import free_port
 from servers import mlflow_runs
 from support import SMALL, climb, last_checkpoint, run_cli, small_study
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlscale.components.processes.child import free_port
+from rlscale.components.system.child import free_port
 from servers import ENDED, Prefect, family, listening_addresses, mlflow_runs
 from support import RLSCALE, all_gone, cli_json, run_cli, wait_for
 

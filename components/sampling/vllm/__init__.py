@@ -1,1 +1,1 @@
-"""vLLM, spoken to over HTTP so that it can live in another environment."""
+"""Sampling with vLLM. It is reached over HTTP, so it can be installed in another Python environment."""

@@ -1,95 +1,118 @@
 """Getting the trainer's weights into vLLM, and proving that they arrived."""
 
-import os
-import shutil
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from uuid import uuid4
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
 
 import torch
 
-from rlscale.components.config.hardware import Hardware
-from rlscale.components.errors import RlscaleError
-from rlscale.components.models.weights import State, merged, save_model, whole_state
-from rlscale.components.processes.scratch import new_scratch_folder
-from rlscale.components.sampling.interface import Request, Sample
-from rlscale.components.sampling.vllm.launch import server_arguments, servers_for
-from rlscale.components.sampling.vllm.sampler import VllmSampler
-from rlscale.components.study.arm import Arm
-from rlscale.components.training.episodes import Episode
-from rlscale.components.training.network import Network
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.episode import Episode
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.models.network import Network
+from rlscale.components.sampling.sampler import OnSample, Request, Sample
+from rlscale.components.sampling.vllm.servers import VllmServer
+from rlscale.components.sampling.vllm.transfer import WeightTransfer
 
+_REQUESTS_PER_SERVER = 256
 # Not 1, so that a server which reports log-probabilities before temperature is caught.
 PROBE_TEMPERATURE = 0.7
 _PROBE_SAMPLES, _PROBE_TOKENS = 4, 16
 _TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 
 
-class Fleet:
-    """The servers. They outlive an arm, so that the next one of the same model does not wait for a start."""
+class VllmSampler:
+    def __init__(self, servers: Sequence[VllmServer], end_tokens: Sequence[int]) -> None:
+        self.weights_version = 0
+        self.servers = servers
+        self._end_tokens = list(end_tokens)
 
-    def __init__(self, arm: Arm, hardware: Hardware, *, leads: bool) -> None:
-        self.key = self.key_for(arm, hardware)
-        self.servers = servers_for(arm, hardware) if leads else []
-        # The launcher removes the worker's scratch folder when it ends the worker.
-        place = hardware.vllm.weights_folder or os.environ.get("RLSCALE_WORKER_SCRATCH") or tempfile.gettempdir()
-        self.folder = new_scratch_folder(Path(place).resolve())
+    def sample(
+        self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float, on_sample: OnSample | None = None
+    ) -> list[list[Sample]]:
+        groups: list[list[Sample]] = [[] for _ in requests]
+        threads = ThreadPoolExecutor(_REQUESTS_PER_SERVER * len(self.servers))
+        try:
+            futures = {
+                threads.submit(
+                    self.ask, self.servers[index % len(self.servers)], request, max_new_tokens, temperature
+                ): index
+                for index, request in enumerate(requests)
+            }
+            for future in as_completed(futures):
+                groups[index := futures[future]] = future.result()
+                for number, sample in enumerate(groups[index]) if on_sample else ():
+                    on_sample(index, number, sample)  # type: ignore[misc]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+        return groups
 
-    @staticmethod
-    def key_for(arm: Arm, hardware: Hardware) -> object:
-        return arm.model.fingerprint, server_arguments(arm, hardware), hardware.vllm
+    def ask(self, server: VllmServer, request: Request, max_new_tokens: int, temperature: float) -> list[Sample]:
+        """A group is one request, so that its prompt is computed once. vLLM counts on from the first seed."""
+        choices = server.complete(
+            {
+                "prompt": request.prompt,
+                "n": len(request.seeds) if temperature else 1,
+                "seed": request.seeds[0] // 2,
+                "max_tokens": max_new_tokens,
+                "temperature": temperature,
+                "top_p": 1.0,
+                "top_k": 0,
+                "min_p": 0.0,
+                "repetition_penalty": 1.0,
+                "stop_token_ids": self._end_tokens,
+                "logprobs": 0,
+                "return_token_ids": True,
+            }
+        )
+        samples = [self._sample(server, request, choice, temperature) for choice in choices]
+        return samples if temperature else samples * len(request.seeds)
 
-    def close(self) -> None:
-        for server in self.servers:
-            server.stop()
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def _sample(self, server: VllmServer, request: Request, choice: dict[str, Any], temperature: float) -> Sample:
+        tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        if choice["prompt_token_ids"] != request.prompt or choice["finish_reason"] not in ("stop", "length"):
+            raise RlscaleError(f"The vLLM server at {server.url} changed a prompt or dropped a request. Restart it.")
+        stopped = tokens[-1] in self._end_tokens
+        return Sample(
+            tokens,
+            logprobs if temperature else [0.0] * len(tokens),
+            "stop" if stopped else "length",
+            self.weights_version,
+        )
 
 
 class VllmEngine:
     is_remote = True
 
     def __init__(
-        self, fleet: Fleet, network: Network, arm: Arm, hardware: Hardware, tokenizer: Path, prompt: list[int]
+        self,
+        servers: list[VllmServer],
+        transfer: WeightTransfer,
+        network: Network,
+        arm: Arm,
+        hardware: Hardware,
+        prompt: list[int],
     ) -> None:
-        self.sampler = VllmSampler(fleet.servers, arm.model.end_tokens)
+        self.sampler = VllmSampler(servers, arm.model.end_tokens)
         self.own_devices = len(hardware.vllm.urls or ()) * hardware.vllm.tensor_parallel + hardware.vllm.gpus
-        self._fleet = fleet
+        self._transfer = transfer
         self._network = network
         self._arm = arm
-        self._tokenizer = tokenizer
         self._prompt = prompt
         self._tolerance = hardware.vllm.tolerance or _TOLERANCE[arm.precision]
 
     def sync(self, version: int) -> float:
-        team = self._network.team
-        state = whole_state(self._network.policy.model, keep=team.leads)
-        probes = team.from_leader(lambda: self._publish(state, version))
+        self._transfer.send(self._network, version)
+        self.sampler.weights_version = version
+        probes = self._network.ranks.from_leader(lambda: self._probe_servers(version))
         return max(self._gap(url, samples) for url, samples in probes)
 
-    def _publish(self, state: State, version: int) -> list[tuple[str, list[Sample]]]:
-        model, servers = self._network.policy.model, self._fleet.servers
-        older = list(self._fleet.folder.glob("*"))
-        folder = self._fleet.folder / f"{version}-{uuid4().hex[:8]}"
-        shutil.copytree(self._tokenizer, folder)
-        save_model(model, self._for_vllm(merged(model, state)), folder, self._arm.model.end_tokens)
-        with ThreadPoolExecutor(len(servers)) as threads:
-            list(threads.map(lambda server: server.load(folder, version), servers))
-        for each in older:
-            shutil.rmtree(each, ignore_errors=True)
-        self.sampler.weights_version = version
+    def _probe_servers(self, version: int) -> list[tuple[str, list[Sample]]]:
         # Always the same prompt, so that a prefix cache which outlived the old weights shows.
         request = Request(self._prompt, [2 * (version * _PROBE_SAMPLES + n) for n in range(_PROBE_SAMPLES)])
         length = min(_PROBE_TOKENS, (self._arm.model.context or 10**9) - len(self._prompt))
-        return [(server.url, self.sampler.ask(server, request, length, PROBE_TEMPERATURE)) for server in servers]
-
-    def _for_vllm(self, state: State) -> State:
-        """A tied head is written out too: without it, a reload silently keeps the old one."""
-        dtype, seen, result = getattr(torch, self._arm.precision), set(), {}
-        for name, tensor in state.items():
-            result[name] = tensor.to(dtype if tensor.is_floating_point() else None, copy=id(tensor) in seen)
-            seen.add(id(tensor))
-        return result
+        return [(each.url, self.sampler.ask(each, request, length, PROBE_TEMPERATURE)) for each in self.sampler.servers]
 
     def _gap(self, url: str, samples: list[Sample]) -> float:
         ours = self._network.score_all([Episode(self._prompt, sample.tokens) for sample in samples], PROBE_TEMPERATURE)

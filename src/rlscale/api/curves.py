@@ -4,19 +4,18 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from rlscale.components.errors import UserError
-from rlscale.components.evaluation.passk import PassAtKs, estimate_pass_at_k
-from rlscale.components.logs.counts import read_counts
-from rlscale.components.logs.formats import read_log
-from rlscale.components.logs.series import Selection
-from rlscale.components.logs.sources import read_runs, read_series, require_same_axis
-from rlscale.components.report.sketch import sketch
+from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.backtest import Backtest, backtest_runs
-from rlscale.components.scaling.compare import Comparison, compare_entries
-from rlscale.components.scaling.contender import DEFAULT_SEED_SPREAD, Entry
+from rlscale.components.scaling.compare import DEFAULT_SEED_SPREAD, Comparison, Entry, compare_entries
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.fit import Fit, summarise_fit
+from rlscale.components.scaling.fit import Fit, sketch, summarise_fit
+from rlscale.components.scaling.logs.counts import read_counts
+from rlscale.components.scaling.logs.formats import read_log
+from rlscale.components.scaling.logs.runs import read_runs, read_series, require_same_axis
+from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.table import Table
+from rlscale.components.scaling.scores import PassAtKs, estimate_pass_at_k
 
 _FARTHEST_REACH = 1e30
 _LARGEST_K = 10**15
@@ -37,7 +36,7 @@ def fit(
     if target is not None and not 0 <= target <= 1:
         raise UserError(f"The target {target:g} is not a fraction. Give a score between 0 and 1, such as 0.6.")
     image = _image_path(plot)
-    series = read_series(str(file), Selection(x, y, where, score_range))
+    series = _read_series(str(file), Selection(x, y, where, score_range))
     curve = mean_of_seeds(series.seeds)
     for compute in at:
         if not (math.isfinite(compute) and 0 <= compute <= _FARTHEST_REACH * (curve.compute[-1] or math.inf)):
@@ -74,7 +73,7 @@ def compare(
         return _compare_study(names[0], arms, spread, image)
     if arms or len(set(names)) < max(2, len(names)):
         raise UserError("Give one study, with any --arm, or two or more different logs.")
-    everything = [read_series(name, Selection(x, y, where, score_range)) for name in names]
+    everything = [_read_series(name, Selection(x, y, where, score_range)) for name in names]
     require_same_axis(everything, "these logs")
     short = [Path(name).name for name in names]
     labels = short if len(set(short)) == len(names) and not any("," in name for name in names) else names
@@ -91,7 +90,7 @@ def compare(
 
 def _compare_study(study: str, arms: Sequence[str], spread: float, image: Path | None) -> Comparison:
     from rlscale.api.studies import store_of
-    from rlscale.components.study.comparison import arm_entries, compare_arms
+    from rlscale.components.results.comparison import arm_entries, compare_arms
     from rlscale.components.study.manifest import load_manifest
 
     if Path(study).is_file() and Path(study).suffix.lower() not in (".yaml", ".yml"):
@@ -129,6 +128,19 @@ def passk(file: str | Path, k: Sequence[int]) -> PassAtKs:
     return estimate_pass_at_k(*read_counts(read_log(Path(file).expanduser())), k)
 
 
+def _read_series(source: str, selection: Selection) -> Series:
+    """Read a curve from log files, or from MLflow runs given as runs:/ID."""
+
+    def read_table(name: str) -> Table:
+        if not name.startswith("runs:/"):
+            return read_log(Path(name).expanduser())
+        from rlscale.components.results.tracking.metric_log import read_run
+
+        return read_run(name.removeprefix("runs:/").strip("/"), selection)
+
+    return read_series(source, selection, read_table)
+
+
 def _image_path(plot: str | Path | None) -> Path | None:
     if plot is not None and Path(plot).suffix.lower() not in (".png", ".svg"):
         raise UserError(f"Cannot write a plot as {plot}. End its name in .png or .svg.")
@@ -138,7 +150,7 @@ def _image_path(plot: str | Path | None) -> Path | None:
 def _draw(image: Path | None, curves: list[tuple[str, Curve]], x: str, y: str, up_to: float = 0) -> str | None:
     if image is None:
         return None
-    from rlscale.components.report.curve_plot import write_curve_plot
+    from rlscale.components.results.report.plots import write_curve_plot
 
     write_curve_plot(image, curves, x, y, up_to)
     return str(image)

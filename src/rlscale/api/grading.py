@@ -4,12 +4,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rlscale.components.config.explain import explain
-from rlscale.components.config.schema import Grading
-from rlscale.components.environments.grading.files import Graded, grade_file
-from rlscale.components.environments.grading.pool import limits_of
-from rlscale.components.errors import UserError
-from rlscale.components.plugins import anchor_plugin, is_plugin
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.plugins import anchor_plugin, is_plugin
+from rlscale.components.core.settings.fields import explain
+from rlscale.components.core.settings.schema import Grading
+from rlscale.components.data.responses import Graded, grade_file
+from rlscale.components.verifiers.pool import limits_of
 
 
 def grade(

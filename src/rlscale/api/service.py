@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from rlscale.api.studies import StudyLike, budget_options, load_study, store_of
-from rlscale.components.errors import RlscaleError, UserError
-from rlscale.components.home import home_folder, quiet_libraries
-from rlscale.components.processes.prefect_server import require_prefect
-from rlscale.components.stack.services import POOL
-from rlscale.components.stack.stack import address_of_running_stack
+from rlscale.components.core.errors import RlscaleError, UserError
+from rlscale.components.results.tracking.connection import without_credentials
+from rlscale.components.runtime.services import POOL, require_prefect
+from rlscale.components.runtime.stack import address_of_running_stack
 from rlscale.components.storage.retention import Collected, collect_garbage
-from rlscale.components.tracking.location import without_credentials
+from rlscale.components.system.home import home_folder, quiet_libraries
 
 if TYPE_CHECKING:
     from rlscale.flows.deployment import Deployment
@@ -60,10 +59,10 @@ def deploy(
 def sync(study: StudyLike, overrides: Sequence[str] = ()) -> str:
     """Rebuild the study's MLflow experiment from the store. Returns its link."""
     quiet_libraries()
-    from rlscale.components.report.html import write_report
-    from rlscale.components.study.analysis import analyse_study
+    from rlscale.components.results.reading import analyse_study
+    from rlscale.components.results.report.html import write_report
+    from rlscale.components.results.tracking.view import MlflowView
     from rlscale.components.study.manifest import load_manifest
-    from rlscale.components.tracking.view import MlflowView
 
     store = store_of(study, overrides)
     manifest = load_manifest(store)

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlscale.components.config.load import load_study_file
-from rlscale.components.config.schema import Study
-from rlscale.components.errors import UserError
-from rlscale.components.home import home_folder, quiet_libraries
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.core.settings.study_file import load_study_file, sets_name
 from rlscale.components.storage.store import Store, open_store
+from rlscale.components.system.home import home_folder, quiet_libraries
 from rlscale.presets import TEMPLATE, find_study_file, preset_names
 
 if TYPE_CHECKING:
+    from rlscale.components.results.analyses.target import PlanWithTarget
+    from rlscale.components.results.study_result import StudyResult
     from rlscale.components.study.export import Export
-    from rlscale.components.study.plan import Plan
-    from rlscale.components.study.results import StudyResult
 
 StudyLike = Study | str | Path
 
@@ -45,7 +45,7 @@ def init(path: str | Path = "study.yaml", preset: str | None = None) -> Path:
 
 def plan(
     study: StudyLike, overrides: Sequence[str] = (), *, target: float | None = None, queries: float | None = None
-) -> Plan:
+) -> PlanWithTarget:
     """Check a study and price what is left of it. Nothing is trained or stored.
 
     With a target score, also find the cheapest mix of RL and thinking that serves that many queries at it.
@@ -56,14 +56,17 @@ def plan(
         )
     loaded = load_study(study, overrides)
     quiet_libraries()
-    from rlscale.components.analyses.study import plan_for_target
+    from rlscale.components.results.analyses.questions import plan_for_target
+    from rlscale.components.results.analyses.target import PlanWithTarget
     from rlscale.components.study.manifest import load_manifest
     from rlscale.components.study.plan import plan_study
 
     store = open_store(loaded.store, loaded.name)
-    result = plan_study(store, loaded)
+    result = PlanWithTarget(**dict(plan_study(store, loaded)))
     if target is not None and queries is not None:
-        result.target = plan_for_target(store, load_manifest(store), loaded.prices, target, queries)
+        result.target = plan_for_target(
+            store, load_manifest(store_of(study, overrides)), loaded.prices, target, queries
+        )
     return result
 
 
@@ -83,10 +86,15 @@ def run(
 ) -> StudyResult:
     """Run whatever of the study is not in the store yet, or as much as the budget allows."""
     loaded, budget = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
-    open_store(loaded.store, loaded.name)
+    store = open_store(loaded.store, loaded.name, writable=True)
+    if not isinstance(study, Study):
+        from rlscale.components.study.origins import claim_store
+
+        file = find_study_file(study).resolve()
+        claim_store(store, loaded, file, is_named=sets_name(file, overrides))
     quiet_libraries()
     os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
-    from rlscale.components.processes.prefect_server import prefect_api
+    from rlscale.components.runtime.services import prefect_api
 
     with prefect_api() as wait_for_address:
         # The server starts while these slow imports run.
@@ -100,7 +108,7 @@ def run(
 
 def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
     """The results so far of the study as it was last run. It can be named by its stored name too."""
-    from rlscale.components.study.analysis import analyse_study
+    from rlscale.components.results.reading import analyse_study
     from rlscale.components.study.manifest import load_manifest
 
     store = store_of(study, overrides)
@@ -109,9 +117,9 @@ def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
 
 def report(study: StudyLike, overrides: Sequence[str] = (), *, csv: str | Path | None = None) -> Path:
     """Rebuild the report from the store, without loading a model. `csv` is a folder for its tables."""
-    from rlscale.components.report.html import write_report
-    from rlscale.components.report.tables import write_tables
-    from rlscale.components.study.analysis import analyse_study
+    from rlscale.components.results.reading import analyse_study
+    from rlscale.components.results.report.csv_tables import write_tables
+    from rlscale.components.results.report.html import write_report
     from rlscale.components.study.manifest import load_manifest
 
     store = store_of(study, overrides)
@@ -133,7 +141,9 @@ def export(
     """Write a checkpoint (by default the last) and its tokenizer to a folder that `from_pretrained` loads."""
     from rlscale.components.study.export import export_checkpoint
 
-    return export_checkpoint(store_of(study, overrides), Path(destination).expanduser(), arm, step)
+    return export_checkpoint(
+        store_of(study, overrides, arm=arm, for_weights=True), Path(destination).expanduser(), arm, step
+    )
 
 
 def stored_study_names() -> list[str]:
@@ -141,7 +151,10 @@ def stored_study_names() -> list[str]:
     return [name for name in everything.children("") if everything.read(f"{name}/study.json")]
 
 
-def store_of(study: StudyLike, overrides: Sequence[str]) -> Store:
+def store_of(study: StudyLike, overrides: Sequence[str], *, arm: str | None = None, for_weights: bool = False) -> Store:
+    """Open the store of a study file, a preset or a stored name, unless it holds another file's results."""
+    from rlscale.components.study.origins import require_own_results
+
     if (
         isinstance(study, str)
         and study not in preset_names()
@@ -150,4 +163,9 @@ def store_of(study: StudyLike, overrides: Sequence[str]) -> Store:
     ):
         return open_store(None, study)
     loaded = load_study(study, overrides)
-    return open_store(loaded.store, loaded.name)
+    store = open_store(loaded.store, loaded.name)
+    # An arm's id means the same whichever study was run last.
+    if arm is None or arm not in store.backend.children("arms"):
+        file = None if isinstance(study, Study) else find_study_file(study).resolve()
+        require_own_results(store, loaded, file, for_weights=for_weights)
+    return store

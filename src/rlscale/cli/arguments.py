@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from rlscale.components.errors import UserError
+from rlscale.components.core.errors import UserError
 from rlscale.presets import preset_names
 
 _SOURCE_HELP = "a log file, runs:/ID for an MLflow run, or several seeds' logs in a folder or joined by commas"

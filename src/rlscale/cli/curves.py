@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import rlscale
 from rlscale.cli.output import Output
-from rlscale.components.units import compact, count_of
+from rlscale.components.core.units import compact, count_of
 
 if TYPE_CHECKING:
     from rlscale.components.scaling.backtest import Difference, Section

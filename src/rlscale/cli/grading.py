@@ -4,7 +4,7 @@ from argparse import Namespace
 
 from rlscale.api import grading as api
 from rlscale.cli.output import Output
-from rlscale.components.units import count_of
+from rlscale.components.core.units import count_of
 
 _MOST_LISTED = 20
 

@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from importlib import import_module
 
 from rlscale.cli.arguments import build_parser
-from rlscale.components.errors import RlscaleError, UserError
+from rlscale.components.core.errors import RlscaleError, UserError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from rlscale.api import service as api
 from rlscale.cli.output import Output
-from rlscale.components.home import quiet_libraries
-from rlscale.components.stack.services import BUCKET
-from rlscale.components.stack.stack import local_stack
-from rlscale.components.units import byte_size, count_of
+from rlscale.components.core.units import byte_size, count_of
+from rlscale.components.runtime.services import BUCKET
+from rlscale.components.runtime.stack import local_stack
+from rlscale.components.system.home import quiet_libraries
 
 
 def up(arguments: Namespace, out: Output) -> None:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 from rlscale.api import studies as api
 from rlscale.cli.curves import show_comparison
 from rlscale.cli.output import Output
-from rlscale.components.errors import RlscaleError
-from rlscale.components.home import quiet_libraries
-from rlscale.components.units import byte_size, compact, count_of, duration
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.units import byte_size, compact, count_of, duration
+from rlscale.components.system.home import quiet_libraries
 
 if TYPE_CHECKING:
-    from rlscale.components.analyses.target import TargetPlan
+    from rlscale.components.results.analyses.target import TargetPlan
+    from rlscale.components.results.study_result import StudyResult, TierResult
     from rlscale.components.study.plan import PlannedArm
-    from rlscale.components.study.results import StudyResult, TierResult
 
 
 def init(arguments: Namespace, out: Output) -> None:
@@ -185,7 +185,7 @@ def export(arguments: Namespace, out: Output) -> None:
 
 def ui(arguments: Namespace, out: Output) -> None:
     quiet_libraries()
-    from rlscale.components.tracking.ui import serve_ui
+    from rlscale.components.results.tracking.connection import serve_ui
 
     name = arguments.study
     if name and name not in api.stored_study_names():

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rlscale.components.errors import UserError, suggest
+from rlscale.components.core.errors import UserError, suggest
 
 FOLDER = Path(__file__).parent
 TEMPLATE = FOLDER / "_template.yaml"

@@ -63,9 +63,9 @@ def hub(tmp_path, monkeypatch):
 
 COUNT_ROWS = """
 import json, sys
-from rlscale.components.config.schema import Source
+from rlscale.components.core.settings.schema import Source
 from rlscale.components.data.sources import read_problems
-from rlscale.components.environments.text import Exact
+from rlscale.components.verifiers.matching import Exact
 from rlscale.components.storage.store import open_store
 problems = list(read_problems(open_store(None, sys.argv[1]), Source(source="lab/sums"), Exact()))
 print(json.dumps({"rows": len(problems), "last": int(problems[-1].answer)}))

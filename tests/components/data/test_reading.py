@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlscale import UserError
-from rlscale.components.config.schema import Source
-from rlscale.components.data.sources import MAX_DATA_BYTES, read_problems
-from rlscale.components.environments.problem import Problem
-from rlscale.components.environments.text import Exact
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.settings.schema import Source
+from rlscale.components.data.sources import MAX_DATA_BYTES
+from rlscale.components.environments.pools import read_problems
+from rlscale.components.verifiers.matching import Exact
 from support import write_jsonl
 
 TWO = [Problem("Café: 1, 2; or 3?", "025"), Problem('Say "four"\nplease', "4")]

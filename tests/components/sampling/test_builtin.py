@@ -2,13 +2,12 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from rlscale.components.errors import ArmStopped
+from rlscale.components.core.errors import ArmStopped
 from rlscale.components.models.policy import Policy
-from rlscale.components.sampling.builtin import TorchSampler, draw
+from rlscale.components.sampling.builtin import TorchSampler, draw, tuned_for_few_rows
 from rlscale.components.sampling.decoding import CachedDecoder
-from rlscale.components.sampling.few_rows import tuned_for_few_rows
-from rlscale.components.sampling.interface import Request
-from rlscale.components.sampling.shared import SharedDecoder
+from rlscale.components.sampling.sampler import Request
+from rlscale.components.sampling.shared_prompts import SharedDecoder
 from support import ARCHITECTURES, naive_logprobs, tiny_policy
 
 REQUESTS = [

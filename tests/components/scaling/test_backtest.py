@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 import rlscale
-from rlscale.components.logs.series import Selection
-from rlscale.components.logs.sources import read_runs
 from rlscale.components.scaling.backtest import PROTOCOL_SHARES, Run, cases_of, grade_forecasts
 from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.logs.runs import read_runs
+from rlscale.components.scaling.logs.series import Selection
 from support import simulated_curve, write_curve
 
 

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 import rlscale
-from rlscale.components.scaling.compare import compare_entries
-from rlscale.components.scaling.contender import Entry
+from rlscale.components.scaling.compare import Entry, compare_entries
 from rlscale.components.scaling.curve import mean_of_seeds
 from support import simulated_curve, write_curve
 

@@ -6,9 +6,12 @@ import time
 import pytest
 
 from rlscale import UserError
-from rlscale.components.storage.arms import LEASE_SECONDS, ArmBusy, ArmHistory, LeaseLost
-from rlscale.components.storage.store import DamagedStore, Files, Record
-from rlscale.components.training.ledger import Ledger
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.ledger import Ledger
+from rlscale.components.core.records import Files, Record
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.history import LEASE_SECONDS, ArmBusy, ArmHistory, LeaseLost
+from rlscale.components.storage.retention import prune
 
 
 class Number(Record):
@@ -16,7 +19,7 @@ class Number(Record):
 
 
 def python(code, *arguments):
-    imports = "import sys\n" + "".join(f"from rlscale.components.storage.{m} import *\n" for m in ("arms", "store"))
+    imports = "import sys\n" + "".join(f"from rlscale.components.storage.{m} import *\n" for m in ("history", "store"))
     return subprocess.Popen([sys.executable, "-c", imports + code, *arguments])
 
 
@@ -51,7 +54,7 @@ def test_files_are_checked_and_stay_inside_the_store(store):
     (store.open_files(files) / "a").write_text("two")
     with pytest.raises(DamagedStore, match="does not match its checksum"):
         store.open_files(files)
-    with pytest.raises(DamagedStore, match="outside itself"):
+    with pytest.raises(RlscaleError, match="outside itself"):
         store.open_files(Files(prefix="../other", sha256={}))
 
 
@@ -87,5 +90,5 @@ def test_a_holder_whose_lease_ran_out_can_neither_commit_nor_prune(store, monkey
     with pytest.raises(LeaseLost):
         history.begin(stale, "weights")
     with pytest.raises(LeaseLost):
-        history.prune(stale, 2)
+        prune(history, stale, 2)
     assert history.checkpoints() == [] and store.open_files(files)

@@ -5,12 +5,13 @@ import pytest
 from transformers import AutoTokenizer
 
 from rlscale import UserError
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.data.sets import ProblemTable
-from rlscale.components.hashing import content_id, seed_for
+from rlscale.components.core.hashing import content_id, seed_for
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.models.locking import base_folder
-from rlscale.components.study.changes import register
-from rlscale.components.study.prepare import prepare_arms, prepare_pools
+from rlscale.components.study.manifest import register
+from rlscale.components.study.prepare import prepare_arms
 from support import prepare, small_study, write_jsonl
 
 ROWS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(60)]

@@ -3,9 +3,10 @@ import torch
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 
-from learning import assert_same_gradient, backward, make_rollouts, make_updater, nudged
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.models.scratch import character_tokenizer
+from learning import assert_same_gradient, backward, make_groups, make_learners, nudged
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.models.scratch_model import character_tokenizer
+from rlscale.components.training.loop import estimate_advantages
 from support import tiny_policy
 
 
@@ -29,10 +30,12 @@ from support import tiny_policy
 def test_loss_and_gradient_are_trls(ours, theirs, tmp_path):
     from trl import GRPOConfig, GRPOTrainer
 
-    updater = make_updater(Recipe(**ours, samples_per_prompt=4, max_new_tokens=9, updates_per_batch=2, temperature=0.7))
-    experience = updater.experience(make_rollouts(temperature=0.7))
-    nudged(updater.policy.network.policy)
-    loss = backward(updater, experience)["loss"]
+    learners = make_learners(
+        Recipe(**ours, samples_per_prompt=4, max_new_tokens=9, updates_per_batch=2, temperature=0.7)
+    )
+    experience = estimate_advantages(learners, make_groups(temperature=0.7))
+    nudged(learners.policy.network.policy)
+    loss = backward(learners, experience)["loss"]
 
     nudged(tiny_policy()).model.save_pretrained(tmp_path)
     settings = {"max_completion_length": 9, "temperature": 0.7, "use_bias_correction_kl": False, **theirs}
@@ -57,4 +60,4 @@ def test_loss_and_gradient_are_trls(ours, theirs, tmp_path):
     expected = trainer.compute_loss(trainer.model.eval(), inputs)
     expected.backward()
     assert loss == pytest.approx(expected.item(), abs=1e-5)
-    assert_same_gradient(updater.policy.network.policy.model, trainer.model)
+    assert_same_gradient(learners.policy.network.policy.model, trainer.model)

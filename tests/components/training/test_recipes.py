@@ -1,5 +1,6 @@
 """Recipes in whole runs."""
 
+import re
 from statistics import fmean
 
 import pytest
@@ -7,24 +8,23 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import rlscale
-from rlscale.components.config.recipe import ALGORITHMS
-from rlscale.components.environments.grading.failures import FailureWatch
-from rlscale.components.environments.grading.pool import GradingPool
-from rlscale.components.environments.problem import Problem
-from rlscale.components.environments.rollouts import Assignment, Roller
-from rlscale.components.environments.verifier import Limits
-from rlscale.components.errors import ArmStopped, UserError
+from rlscale.components.core.episode import Episode
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.problem import Problem
+from rlscale.components.core.settings.recipe import ALGORITHMS
+from rlscale.components.models.loading import load_policy
+from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
-from rlscale.components.models.scratch import character_tokenizer
+from rlscale.components.models.scratch_model import character_tokenizer
+from rlscale.components.results.reading import analyse_study
+from rlscale.components.rollouts.collector import Assignment, Interruption, RolloutCollector
 from rlscale.components.sampling.builtin import TorchSampler
-from rlscale.components.sampling.interface import Request
-from rlscale.components.storage.arms import ArmHistory
-from rlscale.components.study.analysis import analyse_study
+from rlscale.components.sampling.sampler import Request
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.plan import plan_study
-from rlscale.components.training.episodes import Episode
-from rlscale.components.training.network import Network
-from rlscale.components.worker.loading import load_policy
+from rlscale.components.verifiers.pool import FailureWatch, GradingPool
+from rlscale.components.verifiers.verifier import Limits
 from support import climb, last_checkpoint, naive_logprobs, prepare, small_study, tiny_policy, write_jsonl
 
 
@@ -85,9 +85,9 @@ def test_running_out_of_problems_stops_the_arm_and_keeps_its_steps(store, tmp_pa
     (tmp_path / "same.py").write_text(f"def reward(response):\n    return {reward}\n")
     settings = [f"recipes.{recipe}", f"environments.verifier={tmp_path}/same.py:reward", "environments.limit=40"]
     study = small_study(*settings, "tiers.budgets=[9]", "checkpoints.first_step=3")
-    with pytest.raises(ArmStopped, match=diagnosis):
-        climb(store, study)
-    last = last_checkpoint(store, prepare(store, study).arms[0].id)
+    [arm] = analyse_study(store, climb(store, study)).arms
+    last = last_checkpoint(store, arm.id)
+    assert arm.status == "stopped" and re.search(diagnosis, arm.reason) and arm.curve[-1].step == steps
     assert (last.step, last.evaluated) == (steps, True)
 
 
@@ -100,16 +100,16 @@ def test_long_thinking_is_interrupted_and_the_forced_words_get_no_log_probabilit
     tokenizer = character_tokenizer()
     policy, [arm] = tiny_policy(vocab_size=len(tokenizer)), prepare(store, small_study()).arms
     with GradingPool(Limits()) as pool:
-        roller = Roller(TorchSampler(policy, [], 64), tokenizer, pool, FailureWatch(0))
-        requests = [Request(roller.encode(text), [1, 2]) for text in ("1+1 <think>", "1+1")]
+        collector = RolloutCollector(TorchSampler(policy, [], 64), tokenizer, pool, FailureWatch(0))
+        requests = [Request(collector.encode(text), [1, 2]) for text in ("1+1 <think>", "1+1")]
         assignments = [Assignment(Problem("q", "2"), arm.environments[0], request) for request in requests]
-        thinking, plain = roller.roll_out(assignments, 20, 1.0, (5, "Stop"))
+        thinking, plain = collector.roll_out(assignments, 20, 1.0, Interruption(5, "Stop"))
     assert [text[12:24] for text in thinking.texts] == ["Stop</think>"] * 2
-    for group, forced in ((thinking, (5, 17)), (plain, (0, 0))):
-        for sample in group.samples:
-            assert (len(sample.tokens), sample.forced) == (20, forced)
-            expected = naive_logprobs(policy, group.prompt, sample.tokens)[Episode([], sample.tokens, forced).scored]
-            assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    for group, scored in ((thinking, [*range(5), *range(17, 20)]), (plain, list(range(20)))):
+        for episode in group.episodes:
+            assert (len(episode.completion), episode.scored) == (20, scored)
+            expected = naive_logprobs(policy, episode.prompt, episode.completion)[scored]
+            assert episode.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_a_float32_head_serves_trainer_and_sampler():

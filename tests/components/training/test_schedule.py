@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlscale.components.config.recipe import Recipe
-from rlscale.components.config.schema import Checkpoints
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.settings.schema import Checkpoints
 from rlscale.components.training.schedule import draw_problems, learning_rate, next_grid_step
 
 

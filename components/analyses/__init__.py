@@ -1,1 +1,0 @@
-"""The field's open questions, as pure functions of stored samples and ledgers."""

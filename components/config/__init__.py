@@ -1,1 +1,0 @@
-"""Study files: their schema, loading and overrides."""

@@ -1,0 +1,1 @@
+"""Errors, units, hashes, settings, and the records that every layer shares."""

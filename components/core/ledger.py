@@ -1,0 +1,116 @@
+"""Compute accounting in nominal FLOPs. docs/method.md gives the formula and its reasons."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from rlscale.components.core.episode import GroupLengths
+from rlscale.components.core.records import Record
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.settings.schema import Unit
+
+FLOPS_FORMULA = 1
+FORWARD_AND_BACKWARD = 3
+
+
+class Shape(Record):
+    """All that the formula knows of a model."""
+
+    matmul_weights: int
+    """Weights that multiply each token: the output head included, embedding look-ups not."""
+    attention_width: int
+    """Heads x head size, summed over the attention layers."""
+
+    def forward(self, tokens: int) -> int:
+        return 2 * self.matmul_weights * tokens + 4 * self.attention_width * tokens * tokens
+
+    def generation(self, prompt: int, completions: Sequence[int]) -> int:
+        """The prompt once, then each new token against the tokens up to it."""
+        attended = sum(length * prompt + length * (length + 1) // 2 for length in completions)
+        return self.forward(prompt) + 2 * self.matmul_weights * sum(completions) + 4 * self.attention_width * attended
+
+
+class Ledger(Record):
+    steps: int = 0
+    samples: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    flops_by_pass: dict[str, int] = {}
+    flops_saved: int = 0
+    """Nominal update FLOPs that the implementation did not have to execute."""
+    device_seconds: float = 0.0
+
+    @property
+    def flops(self) -> int:
+        return sum(self.flops_by_pass.values())
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    @property
+    def device_hours(self) -> float:
+        return self.device_seconds / 3600
+
+    def spent(self, unit: Unit) -> float:
+        return float(getattr(self, unit))
+
+    def __add__(self, other: Self) -> Self:
+        passes = self.flops_by_pass | other.flops_by_pass
+        return type(self)(
+            steps=self.steps + other.steps,
+            samples=self.samples + other.samples,
+            prompt_tokens=self.prompt_tokens + other.prompt_tokens,
+            completion_tokens=self.completion_tokens + other.completion_tokens,
+            flops_by_pass={p: self.flops_by_pass.get(p, 0) + other.flops_by_pass.get(p, 0) for p in passes},
+            flops_saved=self.flops_saved + other.flops_saved,
+            device_seconds=self.device_seconds + other.device_seconds,
+        )
+
+    def __mul__(self, times: int) -> Self:
+        totals = {name: value * times for name, value in self if name != "flops_by_pass"}
+        return type(self)(**totals, flops_by_pass={name: flops * times for name, flops in self.flops_by_pass.items()})
+
+    def __sub__(self, other: Self) -> Self:
+        return self + other * -1
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A tier's total compute. The tier ends at the first step whose ledger reaches it."""
+
+    unit: Unit
+    amount: float
+
+    def is_reached_by(self, ledger: Ledger) -> bool:
+        return ledger.spent(self.unit) >= self.amount
+
+
+def sampling_cost(shape: Shape, groups: Sequence[GroupLengths]) -> Ledger:
+    return Ledger(
+        samples=sum(len(lengths) for _, lengths in groups),
+        prompt_tokens=sum(prompt * len(lengths) for prompt, lengths in groups),
+        completion_tokens=sum(sum(lengths) for _, lengths in groups),
+        flops_by_pass={"generation": sum(shape.generation(prompt, lengths) for prompt, lengths in groups)},
+    )
+
+
+def update_passes(recipe: Recipe) -> int:
+    """In forward passes. LoRA needs no gradient for the frozen weights."""
+    return FORWARD_AND_BACKWARD - bool(recipe.lora)
+
+
+def step_cost(
+    shape: Shape, recipe: Recipe, sampled: Sequence[GroupLengths], trained: Sequence[GroupLengths] | None = None
+) -> Ledger:
+    """What the recipe calls for, whatever the trainer skipped or shared. Filtered groups are only sampled."""
+    groups = sampled if trained is None else trained
+    forward = sum(shape.forward(prompt + length) for prompt, lengths in groups for length in lengths)
+    passes = {"update": update_passes(recipe) * recipe.epochs * forward}
+    if recipe.scores_old_policy:
+        passes["old_policy"] = forward
+    if recipe.kl > 0:
+        passes["reference"] = forward
+    if recipe.has_critic:
+        passes["critic"] = (1 + FORWARD_AND_BACKWARD * recipe.epochs) * forward
+    return sampling_cost(shape, sampled) + Ledger(steps=1, flops_by_pass=passes)

@@ -1,0 +1,32 @@
+"""x"""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Files(Record):
+    """An immutable folder in the store, and the SHA-256 of each file in it."""
+
+    prefix: str
+    sha256: dict[str, str]
+
+
+class Dropped(Record):
+    reason: str
+    count: int
+    example: str
+
+
+class ProblemSet(Record):
+    fingerprint: str
+    count: int
+    files: Files
+    dropped: list[Dropped]
+    """What was left out in making this set from the one before it."""
+    flagged: list[Dropped] = []
+    """What was kept, and deserves a look."""
+    longest_prompt: int = 0
+    mean_prompt: float = 0.0

@@ -1,0 +1,106 @@
+"""Pydantic's validation errors as one plain message."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from rlscale.components.core.errors import suggest
+
+T = TypeVar("T")
+# What other RL libraries call the same settings.
+_OTHER_NAMES = {
+    "learning_rate": "lr",
+    "beta": "kl",
+    "num_generations": "samples_per_prompt",
+    "group_size": "samples_per_prompt",
+    "max_completion_length": "max_new_tokens",
+    "dataset": "source",
+    "path": "source",
+    "tasks": "environments",
+}
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+def _safe_name(name: str) -> str:
+    if not (
+        0 < len(name) <= 60
+        and name.isascii()
+        and name[0].isalnum()
+        and all(character.isalnum() or character in "._-" for character in name)
+    ):
+        raise ValueError(
+            "must be 1 to 60 letters, digits, dots, dashes or underscores, starting with a letter or digit"
+        )
+    return name
+
+
+def store_address(address: str) -> str:
+    if "://" in address and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", address):
+        raise ValueError("must be a folder or s3://BUCKET/PREFIX, with no credentials in it")
+    return address
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
+Name = Annotated[str, AfterValidator(_safe_name)]
+Count = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_not_boolean)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_not_boolean)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_not_boolean)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> str:
+    problems = error.errors()
+    # A misspelt key also shows up as a missing one; the misspelling is the cause.
+    unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]
+    return " ".join(dict.fromkeys(_sentence(problem, root) for problem in (unknown or problems)[:5]))
+
+
+def _sentence(problem: ErrorDetails, root: type[BaseModel]) -> str:
+    location = problem["loc"]
+    where = ".".join(map(str, location))
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown key '{where}'. {_right_key(location, root)}"
+    if problem["type"] == "missing":
+        return f"The key '{where}' is missing. Add it."
+    if problem["type"] == "value_error":
+        reason = problem["msg"].removeprefix("Value error, ")
+        return f"{where}: {reason}." if where else f"{reason[0].upper()}{reason[1:]}."
+    reason = "should be a mapping of keys to values" if problem["type"] == "model_type" else problem["msg"]
+    return f"{where} is {str(problem['input'])[:60]!r}, but {reason.replace('Input should', 'it should')}."
+
+
+def _right_key(location: Sequence[str | int], root: type[BaseModel]) -> str:
+    model = root
+    for part in location[:-1]:
+        if isinstance(part, str):
+            model = _model_in(model.model_fields[part].annotation) or model
+    word = str(location[-1])
+    word = _OTHER_NAMES.get(word, word)
+    if word not in model.model_fields:
+        for name, field in model.model_fields.items():
+            inner = _model_in(field.annotation)
+            if inner and word in inner.model_fields:
+                return f"Did you mean '{name}.{word}'?"
+    return suggest(word, model.model_fields)
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

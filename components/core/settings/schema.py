@@ -1,0 +1,320 @@
+"""What a study file may say. docs/study-file.md describes every key."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from rlscale.components.core.settings.fields import (
+    Count,
+    Name,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Settings,
+    Whole,
+    store_address,
+)
+from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.core.settings.recipe import Recipe
+
+_BOXED = "{question}\n\nReason step by step, and put the final answer in \\boxed{}."
+STUDY_FORMAT = 1
+MAX_TIERS = 100
+MAX_ARMS = 50_000
+MAX_SCRATCH_PARAMETERS = 10**9
+_PLACES: dict[str, dict[str, Any]] = {
+    "gsm8k": {"source": "openai/gsm8k", "subset": "main", "split": "train"},
+    "gsm8k-test": {"source": "openai/gsm8k", "subset": "main", "split": "test"},
+    "math": {"source": "DigitalLearningGmbH/MATH-lighteval", "split": "train"},
+    "math500": {"source": "HuggingFaceH4/MATH-500", "split": "test"},
+    "aime2024": {"source": "HuggingFaceH4/aime_2024", "split": "train"},
+    "aime2025": {"source": "math-ai/aime25", "split": "test"},
+}
+_PUZZLE = "{question}\n\nPut the final answer between <answer> and </answer>."
+_CHOICE = "{question}\n\nEnd with 'Answer:' and the letter of your choice."
+
+
+def with_place(settings: dict[str, Any]) -> dict[str, Any]:
+    place = _PLACES.get(str(settings.get("source")))
+    return {**place, **settings, "source": place["source"]} if place else settings
+
+
+def usual_grading(source: Any, verifier: Any) -> dict[str, str]:
+    """The prompt and verifier that go with a source, where it implies them."""
+    source = str(source.get("source") if isinstance(source, dict) else source)
+    if source.startswith("puzzle:"):
+        return {"prompt": _PUZZLE, "verifier": "puzzle"}
+    if source in _PLACES or any(source == place["source"] for place in _PLACES.values()):
+        return {"prompt": _BOXED, "verifier": "math"}
+    return {"prompt": _CHOICE} if verifier == "choice" else {}
+
+
+Unit = Literal["flops", "tokens", "steps", "device_hours"]
+Precision = Literal["float32", "bfloat16"]
+
+
+def _has_question(prompt: str) -> str:
+    if "{question}" not in prompt:
+        raise ValueError("must contain {question}, which is where each problem goes")
+    return prompt
+
+
+def name_from(source: str) -> str:
+    """A usable name from the last part of a path or hub name."""
+    last = source.rstrip("/").rsplit("/", 1)[-1].rpartition(":")[2]
+    for suffix in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
+        last = last.removesuffix(suffix)
+    kept = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "-" for c in last)
+    return kept.strip("._-")[:60] or "unnamed"
+
+
+def _require_unique(what: str, values: Sequence[object]) -> None:
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise ValueError(f"two {what} are both '{value}'; make each one different")
+
+
+Prompt = Annotated[str, AfterValidator(_has_question)]
+
+
+class NamedBySource(Settings):
+    """Settings that may be written as just their source, and take their name from it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_name(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"source": value}
+        if isinstance(value, dict) and not value.get("name"):
+            return {**value, "name": name_from(str(value.get("source", "")))}
+        return value
+
+
+class Scratch(Settings):
+    """A small Llama with random weights and characters as tokens."""
+
+    layers: Annotated[Count, Field(le=1000)] = 2
+    width: Annotated[Count, Field(multiple_of=32)] = 64
+    context: Count = 256
+    thinks: bool = False
+    """Gives it <think> and </think> as tokens."""
+
+    @model_validator(mode="after")
+    def _is_small(self) -> Self:
+        if 16 * self.layers * self.width**2 > MAX_SCRATCH_PARAMETERS:
+            raise ValueError(f"would have over {MAX_SCRATCH_PARAMETERS:,} parameters; lower layers or width")
+        return self
+
+
+class WarmStart(Settings):
+    """Supervised training on the training problems' worked traces, once for all of a model's arms."""
+
+    steps: Count
+    batch: Count = 32
+    lr: Positive = 1e-5
+
+
+class Model(NamedBySource):
+    name: Name
+    source: str = Field(min_length=1, description="A hub name, a local folder, or 'scratch'.")
+    revision: str | None = None
+    template: Literal["auto", "chat", "plain"] = "auto"
+    scratch: Scratch = Scratch()
+    warm_start: WarmStart | None = None
+    pretraining_flops: Positive | None = None
+    pretraining_tokens: Positive | None = None
+
+
+class Columns(Settings):
+    question: str | None = None
+    answer: str | None = None
+    trace: str | None = None
+
+
+class Source(Settings):
+    """Where problems come from."""
+
+    source: str = Field(min_length=1, description="A hub data set, a local file, or 'generator:NAME'.")
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    columns: Columns = Columns()
+    limit: Count | None = None
+    options: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        value = {"source": value} if isinstance(value, str) else value
+        return with_place(value) if isinstance(value, dict) else value
+
+
+class Screen(Settings):
+    """Drops training problems by how the base model does on them."""
+
+    samples: Annotated[Count, Field(ge=2)] = 8
+    drop: OneOrMore[Literal["always", "never"]] = ["always", "never"]
+
+
+class Environment(NamedBySource, Source):
+    name: Name
+    prompt: Prompt = "{question}"
+    system: str | None = None
+    verifier: str = "math"
+    strict_verifier: str | None = None
+    held_out: Whole = 256
+    max_prompt_tokens: Count | None = None
+    weight: Positive = 1.0
+    correct_from: float = 1.0
+    decontaminate: Literal["auto", "exact", "n-gram"] = "auto"
+    filter: Screen | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_grading(cls, value: Any) -> Any:
+        value = {"source": value} if isinstance(value, str) else value
+        return {**usual_grading(value, value.get("verifier")), **value} if isinstance(value, dict) else value
+
+
+class Suite(Settings):
+    name: Name = "held-out"
+    environment: str | None = None
+    data: Source | None = None
+    prompt: Prompt | None = None
+    verifier: str | None = None
+    problems: Count | None = None
+    chance: Annotated[NonNegative, Field(lt=1)] | None = None
+    samples: Count = 4
+    temperature: NonNegative = 1.0
+    max_new_tokens: Count | None = None
+
+
+class Tiers(Settings):
+    unit: Unit
+    budgets: OneOrMore[Positive] | None = None
+    first: Positive | None = None
+    factor: Positive | None = None
+    count: Annotated[Count, Field(le=MAX_TIERS)] | None = None
+
+    @property
+    def ladder(self) -> list[float]:
+        if self.budgets is not None:
+            return self.budgets
+        assert self.first and self.factor and self.count
+        # Rounded so that 100 * 1.1 is 110 steps and not a hair more.
+        return [float(f"{self.first * self.factor**index:.12g}") for index in range(self.count)]
+
+    @model_validator(mode="after")
+    def _rises(self) -> Self:
+        series = (self.first, self.factor, self.count)
+        if any(series) if self.budgets else not all(series):
+            raise ValueError("give either budgets, or all of first, factor and count")
+        try:
+            ladder = self.ladder
+        except OverflowError:
+            ladder = [math.inf]
+        if len(ladder) > MAX_TIERS or math.isinf(ladder[-1]):
+            raise ValueError(f"give at most {MAX_TIERS} tiers, each of a finite size")
+        for lower, higher in pairwise(ladder):
+            if higher <= lower:
+                raise ValueError(
+                    f"must rise, but {higher:g} follows {lower:g}. Each budget is the total so far: "
+                    "list them in rising order, or use a factor above 1"
+                )
+        return self
+
+
+class Checkpoints(Settings):
+    first_step: Count = 1
+    per_doubling: Annotated[Positive, Field(ge=0.1, le=100)] = 2.0
+    every_minutes: Positive = 30.0
+    keep_states: Count = 2
+
+
+class Grading(Settings):
+    workers: Count | None = None
+    seconds: Annotated[Positive, Field(le=86_400)] = 10.0
+    memory_mb: Annotated[Count, Field(ge=64)] = 512
+    max_failure_share: Annotated[NonNegative, Field(le=1)] = 0.25
+    sandbox: bool = True
+
+
+class Probes(Settings):
+    """Extra sampling of the main suite, for the base model and at each tier's end."""
+
+    samples: Annotated[Count, Field(ge=2)] | None = None
+    budgets: OneOrMore[Whole] | None = None
+    budget_samples: Count = 4
+    force: str = "\n\nFinal answer: \\boxed{"
+    answer_tokens: Count = 32
+    problems: Count | None = None
+    text: str | None = None
+
+
+class Prices(Settings):
+    gpu_hour: Positive | None = None
+    training_flops_per_second: Positive | None = None
+    serving_flops_per_second: Positive | None = None
+
+
+class Study(Settings):
+    format: Literal[1] = 1
+    name: Name
+    models: OneOrMore[Model]
+    environments: OneOrMore[Environment]
+    recipes: OneOrMore[Recipe] = [Recipe()]
+    seeds: OneOrMore[Whole] = [0]
+    tiers: Tiers
+    suites: OneOrMore[Suite] = Field([Suite()], validate_default=True)
+    precision: Precision = "float32"
+    checkpoints: Checkpoints = Checkpoints()
+    hardware: Hardware = Hardware()
+    grading: Grading = Grading()
+    probes: Probes = Probes()
+    prices: Prices = Prices()
+    store: Annotated[str, AfterValidator(store_address)] | None = None
+
+    @field_validator("suites")
+    @classmethod
+    def _one_for_each_environment(cls, suites: list[Suite], info: ValidationInfo) -> list[Suite]:
+        """A mixture is scored apart for each environment, unless a suite names its own."""
+        environments = info.data.get("environments", [])
+        scored = [each.name for each in environments if each.held_out]
+        return [
+            suite.model_copy(update={"name": f"{suite.name}-{name}"[:60], "environment": name}) if name else suite
+            for suite in suites
+            for name in (
+                scored if len(environments) > 1 and scored and not (suite.environment or suite.data) else [None]
+            )
+        ]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (arms := len(self.models) * len(self.recipes) * len(self.seeds)) > MAX_ARMS:
+            raise ValueError(
+                f"models, recipes and seeds make {arms:,} arms, past the limit of {MAX_ARMS:,}; list fewer"
+            )
+        _require_unique("seeds", self.seeds)
+        for group in ("models", "environments", "recipes", "suites"):
+            _require_unique(f"names in {group}", [item.name for item in getattr(self, group)])
+        for suite in self.suites:
+            if self.environment_of(suite).held_out == 0 and suite.data is None:
+                raise ValueError(f"suite '{suite.name}' has no problems; set held_out above 0 or give it data")
+        return self
+
+    def environment_of(self, suite: Suite) -> Environment:
+        for environment in self.environments:
+            if suite.environment in (None, environment.name):
+                return environment
+        names = ", ".join(environment.name for environment in self.environments)
+        raise ValueError(f"suite '{suite.name}' names environment '{suite.environment}'; choose from: {names}")

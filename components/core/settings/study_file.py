@@ -1,0 +1,214 @@
+"""From a study file and overrides to a validated Study."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.plugins import anchor_plugin, is_plugin
+from rlscale.components.core.settings.fields import explain
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.settings.schema import STUDY_FORMAT, Environment, Model, Study, Suite, name_from
+from rlscale.components.core.text_files import read_text
+
+_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_TEXT_KEYS = ("prompt", "system", "revision", "force")
+_ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
+_SERIES = ("first", "factor", "count")
+MAX_STUDY_BYTES = 1_000_000
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_PLUGIN_KEYS = ("verifier", "strict_verifier", "advantage", "objective")
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.2 scalars: 1e-5 is a number, 010 is ten, and `no` is a word. Repeated keys are refused."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _tag, _pattern, _first in (
+    ("bool", r"(?i:true|false)$", "tTfF"),
+    ("int", r"[-+]?\d[\d_]*$", "-+0123456789"),
+    ("float", r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$", "-+.0123456789"),
+):
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), list(_first))
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+
+
+def parse_yaml(text: str, origin: str) -> Any:
+    try:
+        return _unshared(yaml.load(text, _Loader), [100_000])
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
+        raise UserError(f"{origin}{where}: {error.problem}. {hint}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{origin} is not usable YAML: {str(error)[:200]}. Correct it and try again.") from error
+
+
+def _unshared(value: Any, allowance: list[int]) -> Any:
+    """A copy in which aliases are separate objects, so that an override changes one place only."""
+    allowance[0] -= 1
+    if allowance[0] < 0:
+        raise ValueError("its aliases expand to too many values")
+    if isinstance(value, dict):
+        return {str(key): _unshared(item, allowance) for key, item in value.items()}
+    return [_unshared(item, allowance) for item in value] if isinstance(value, list) else value
+
+
+def apply_override(study: dict[str, Any], override: str) -> None:
+    key, equals, text = override.partition("=")
+    path = key.strip().split(".")
+    if not equals or not all(path):
+        raise UserError(f"--set {override} is not key=value. Write it like --set recipes.lr=1e-5.")
+    as_typed = path[-1] in _TEXT_KEYS and text != "null" and text[:1] not in ("'", '"')
+    value = text if as_typed else parse_yaml(text, f"--set {key}")
+    _drop_other_tier_form(study, path)
+    _assign(study, path, value, key)
+
+
+def _drop_other_tier_form(study: dict[str, Any], path: list[str]) -> None:
+    tiers = study.get("tiers")
+    if path[0] == "tiers" and len(path) == 2 and isinstance(tiers, dict):
+        replaced = _SERIES if path[1] == "budgets" else ("budgets",) if path[1] in _SERIES else ()
+        for name in replaced:
+            tiers.pop(name, None)
+
+
+def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
+    if isinstance(node, list):
+        _assign_in_list(node, path, value, key)
+    elif not isinstance(node, dict):
+        raise UserError(f"--set {key}: '{path[0]}' is inside a plain value. Set that value itself.")
+    elif len(path) == 1:
+        node[path[0]] = deepcopy(value)
+    else:
+        if node.get(path[0]) is None:
+            node[path[0]] = {}
+        elif path[0] in ("models", "environments", "data") and isinstance(node[path[0]], str):
+            node[path[0]] = {"source": node[path[0]]}
+        if path[0] in ("models", "environments", "recipes", "suites") and isinstance(node[path[0]], dict | str):
+            node[path[0]] = [node[path[0]]]
+        _assign(node[path[0]], path[1:], value, key)
+
+
+def _assign_in_list(items: list[Any], path: list[str], value: Any, key: str) -> None:
+    """The next part picks an item by name or position; any other word is a key of every item."""
+    short = "algorithm" if key.startswith("recipes") else "source"
+    items[:] = [{short: item} if isinstance(item, str) else item for item in items]
+    picked = _pick(items, path, key)
+    if picked is None:
+        for item in items:
+            _assign(item, path, value, key)
+    elif picked[1]:
+        _assign(items[picked[0]], picked[1], value, key)
+    else:
+        items[picked[0]] = value
+
+
+def _pick(items: list[Any], path: list[str], key: str) -> tuple[int, list[str]] | None:
+    for index, item in enumerate(items):
+        if isinstance(item, dict) and path[0] not in _ITEM_KEYS:
+            name = str(item.get("name") or item.get("algorithm") or name_from(str(item.get("source", "")))).split(".")
+            if len(path) > len(name) and path[: len(name)] == name:
+                return index, path[len(name) :]
+    if not path[0].isdecimal():
+        return None
+    index = int(path[0])
+    if index > len(items):
+        raise UserError(f"--set {key}: the list has {len(items)} items. Use a position from 0 to {len(items)}.")
+    if index == len(items):
+        items.append({})
+    return index, path[1:]
+
+
+def load_study_file(path: Path, overrides: Sequence[str] = ()) -> Study:
+    """Paths in the file are relative to it; paths in overrides, to the working folder."""
+    raw = parse_yaml(read_text(path, MAX_STUDY_BYTES), str(path))
+    if not isinstance(raw, dict):
+        raise UserError(f"{path} is not a study: it holds no keys. `rlscale init` writes an example.")
+    if isinstance(raw.get("format"), int) and raw["format"] > STUDY_FORMAT:
+        raise UserError(
+            f"{path} has format {raw['format']}, and this rlscale reads up to {STUDY_FORMAT}. Upgrade rlscale."
+        )
+    raw.setdefault("name", name_from(path.stem))
+    _anchor_paths(raw, path.resolve().parent)
+    for override in overrides:
+        apply_override(raw, override)
+    _anchor_paths(raw, Path.cwd())
+    try:
+        return Study.model_validate(raw)
+    except ValidationError as error:
+        raise UserError(f"{path.name}: {explain(error, Study)}") from error
+
+
+def sets_name(path: Path, overrides: Sequence[str]) -> bool:
+    """Say whether a study was given its name, as opposed to taking it from its file."""
+    keys = [
+        *parse_yaml(read_text(path, MAX_STUDY_BYTES), str(path)),
+        *(each.partition("=")[0].strip() for each in overrides),
+    ]
+    return "name" in keys
+
+
+def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
+    """Make local paths absolute, which is also how later code tells them from hub names."""
+
+    def anchor(holder: Any, key: str | int, is_local: Callable[[Path], bool]) -> None:
+        text = holder[key]
+        if isinstance(text, str) and is_plugin(text):
+            holder[key] = anchor_plugin(text, folder)
+        elif isinstance(text, str) and text and "://" not in text:
+            path = folder / Path(text).expanduser()
+            if text.startswith((".", "~", "/")) or is_local(path):
+                holder[key] = str(path.resolve())
+
+    for holder, key in _sources(raw, "models"):
+        if holder[key] != "scratch":
+            anchor(holder, key, lambda path: (path / "config.json").is_file())
+    suites = [holder[key] for holder, key in _items(raw, "suites") if isinstance(holder[key], dict)]
+    for holder, key in [*_sources(raw, "environments"), *(s for x in suites for s in _sources(x, "data"))]:
+        anchor(holder, key, lambda path: path.suffix.lower() in DATA_SUFFIXES or path.is_file())
+    for holder, key in (item for group in ("environments", "suites", "recipes") for item in _items(raw, group)):
+        for name in _PLUGIN_KEYS:
+            if isinstance(item := holder[key], dict) and is_plugin(str(item.get(name))):
+                item[name] = anchor_plugin(item[name], folder)
+    if isinstance(probes := raw.get("probes"), dict) and probes.get("text", "traces") != "traces":
+        anchor(probes, "text", lambda _: True)
+    if "store" in raw:
+        anchor(raw, "store", lambda _: True)
+
+
+def _items(parent: dict[str, Any], key: str) -> list[tuple[Any, str | int]]:
+    """Where each item is held, for a key that takes one item or a list."""
+    value = parent.get(key)
+    if isinstance(value, list):
+        return [(value, index) for index in range(len(value))]
+    return [] if value is None else [(parent, key)]
+
+
+def _sources(parent: dict[str, Any], key: str) -> Iterator[tuple[Any, str | int]]:
+    for holder, position in _items(parent, key):
+        item = holder[position]
+        if not isinstance(item, dict):
+            yield holder, position
+        elif "source" in item:
+            yield item, "source"

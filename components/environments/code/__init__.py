@@ -1,1 +1,0 @@
-"""The code verifier: model-written programs, run against tests in a sandbox."""

@@ -1,1 +1,0 @@
-"""Running verifiers in processes that can be killed."""

@@ -1,1 +1,0 @@
-"""Curves and counts from other tools' logs."""

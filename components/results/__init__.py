@@ -1,0 +1,1 @@
+"""What a study says: its curves, analyses, report and MLflow runs."""

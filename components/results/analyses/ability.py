@@ -1,0 +1,78 @@
+"""New ability or sharpening? After Yue et al. 2025, arXiv 2504.13837."""
+
+import numpy as np
+from scipy.special import bdtrc
+
+from rlscale.components.results.analyses.inference import Samples
+from rlscale.components.results.analyses.section import Cell, Line, Plot, Section, Table, exact, line, signed, table_of
+from rlscale.components.results.analyses.uncertainty import estimate, resample, surely_positive
+from rlscale.components.scaling.estimate import Floats
+
+_LUCK = 0.01
+_NEGLIGIBLE = 0.03
+_MOSTLY_GUESSED = 0.5
+_KINDS = ("both", "base_only", "rl_only", "unclear", "neither")
+
+
+def coverage(base: Floats, trained: Floats, n: int, chance: float) -> Floats:
+    """[kind, ...]: which kind each problem is, from its counts of correct samples.
+
+    Solved is more often than guessing would. It is one model's alone only if luck cannot explain the gap.
+    """
+    solved = [(counts > 0) & (bdtrc(counts - 1, n, chance) < _LUCK) for counts in (base, trained)]
+    # With equal rates, each correct sample is as likely to be the one model's as the other's.
+    beyond_luck = bdtrc(np.maximum(base, trained) - 1, (base + trained).astype(int), 0.5) < _LUCK
+    one = solved[0] != solved[1]
+    kinds = [solved[0] & solved[1], one & beyond_luck & solved[0], one & beyond_luck & solved[1], one & ~beyond_luck]
+    return np.array([*kinds, ~(solved[0] | solved[1])], dtype=float)
+
+
+def ability(samples: Samples, chance: float) -> Section:
+    n, ks, passes = samples.n, samples.ks, resample(samples.passes())
+    lines = [line(stage, ks, each) for stage, each in zip(samples.stages, passes, strict=True)]
+    guessing = [1 - (1 - chance) ** k for k in ks]
+    if chance:
+        lines.append(Line(name="Guessing", x=list(ks), y=[exact(each) for each in guessing], dashed=True))
+    plot = Plot(x_label="k", y_label="pass@k", lines=lines, ordered=True)
+    kinds = resample(np.moveaxis(coverage(samples.correct[:, :1], samples.correct[:, 1:], n, chance), 0, 2))
+    lead = passes[1:] - passes[0]
+    crossovers = [_crossover(ks, each) for each in lead]
+    rows: list[list[Cell]] = [
+        [stage, *shares[:, 0], each[-1, 0], crossover]
+        for stage, shares, each, crossover in zip(samples.stages[1:], kinds, lead, crossovers, strict=True)
+    ]
+    headings = ["", "Both", "Base only", "RL only", "One, within luck", "Neither", f"Lead at k = {n}", "Crossover k"]
+    figures = {name: estimate(each.clip(0, 1)) for name, each in zip(_KINDS, kinds[-1], strict=True)}
+    figures |= {"lead_at_1": estimate(lead[-1, 0]), "lead_at_n": estimate(lead[-1, -1])}
+    figures |= {"crossover": exact(crossovers[-1])} if crossovers[-1] else {}
+    details = (
+        f"RL leads by {signed(figures['lead_at_1'])} at k = 1 and {signed(figures['lead_at_n'])} at k = {n}"
+        + (f"; the base model passes it at k = {crossovers[-1]}. " if crossovers[-1] else ". ")
+        + f"Beyond luck{' and guessing' * bool(chance)}, both solve {figures['both'].score:.0%} of the problems, "
+        f"only RL "
+        f"{figures['rl_only'].score:.0%}, only the base model {figures['base_only'].score:.0%}, and neither "
+        f"{figures['neither'].score:.0%}."
+    )
+    section = Section(
+        answer=f"Cannot tell. {details}",
+        verdict="cannot tell",
+        figures=figures,
+        plot=plot,
+        tables=[Table(name="Problems solved", headings=headings, rows=rows), table_of("pass@k", plot)],
+    )
+    if guessing[-1] > _MOSTLY_GUESSED:
+        section.answer = (
+            f"Cannot tell from pass@k, since guessing alone reaches {guessing[-1]:.2f} at k = {n}. {details}"
+        )
+    elif surely_positive(lead[-1, -1]):
+        section.answer, section.verdict = f"New ability, as far as {n} samples can show. {details}", "yes"
+    elif surely_positive(lead[-1, 0]) and figures["lead_at_n"].high < _NEGLIGIBLE:
+        section.answer, section.verdict = f"Sharpening. {details}", "no"
+    return section
+
+
+def _crossover(ks: list[int], lead: Floats) -> int | None:
+    """The first k from which RL is behind, if it surely led at first and surely trails at the end."""
+    if surely_positive(lead[0]) and surely_positive(-lead[-1]):
+        return ks[int(np.flatnonzero(lead[:, 0] >= 0)[-1]) + 1]
+    return None

@@ -1,0 +1,43 @@
+"""What RL adds to the cost of training and of serving."""
+
+from rlscale.components.core.units import compact
+from rlscale.components.results.analyses.section import Cell, Line, Plot, Section, Table, exact
+from rlscale.components.results.analyses.uncertainty import estimate
+from rlscale.components.scaling.estimate import Floats
+
+
+def cost(flops: Floats, query_flops: Floats, pretraining: float | None) -> Section:
+    """`query_flops` is [checkpoint, draw], from the base model on."""
+    serving = [estimate(each / query_flops[0]) for each in query_flops]
+    figures = {"deployment_multiple": serving[-1]}
+    lines = [Line(name="Cost of a query", x=flops[1:].tolist(), y=serving[1:])]
+    last = serving[-1]
+    answer = f"Each query costs {last.score:.2f} times the base model's ({last.low:.2f} to {last.high:.2f})."
+    if pretraining:
+        share = float(flops[-1] / pretraining)
+        figures |= {"share_of_pretraining": exact(share), "training_multiple": exact(1 + share)}
+        lines.append(
+            Line(name="Cost of training", x=flops[1:].tolist(), y=[exact(1 + each / pretraining) for each in flops[1:]])
+        )
+        answer = (
+            f"RL took {compact(100 * share)}% of the {compact(pretraining)} FLOPs of pretraining, so training cost "
+            f"{1 + share:.3g} times as much in all. {answer}"
+        )
+    else:
+        answer += " Set the model's pretraining_flops or pretraining_tokens to compare RL with pretraining."
+    rows: list[list[Cell]] = [
+        [compute, pretraining and compute / pretraining, each[0], multiple.score]
+        for compute, each, multiple in zip(flops, query_flops, serving, strict=True)
+    ]
+    table = Table(
+        name="Costs", headings=["RL FLOPs", "Share of pretraining", "FLOPs a query", "Query multiple"], rows=rows
+    )
+    plot = Plot(x_label="RL compute (FLOPs)", y_label="Multiple of the base model's", lines=lines)
+    dearer, cheaper = serving[-1].low > 1, serving[-1].high < 1
+    return Section(
+        answer=answer,
+        verdict="yes" if dearer else "no" if cheaper else "cannot tell",
+        figures=figures,
+        plot=plot,
+        tables=[table],
+    )

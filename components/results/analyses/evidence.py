@@ -1,0 +1,210 @@
+"""Reading what the analyses need from the store, with the seeds of one model and recipe side by side."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.evaluation.measurements import curve_of, find_evaluation, measurements
+from rlscale.components.evaluation.stored import (
+    BudgetProbe,
+    Evaluation,
+    Regrade,
+    TextProbe,
+    budget_key,
+    read_samples,
+    regrade_key,
+    text_key,
+)
+from rlscale.components.models.locking import find_warm_start
+from rlscale.components.results.analyses.hacking import TwoVerifiers
+from rlscale.components.results.analyses.inference import Budgets, Samples, ks_up_to, majority_votes
+from rlscale.components.results.analyses.section import Cell
+from rlscale.components.results.analyses.uncertainty import resample
+from rlscale.components.scaling.curve import mean_of_seeds
+from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
+from rlscale.components.scaling.estimate import Floats
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.history import ArmHistory, Checkpoint
+from rlscale.components.storage.store import Store
+from rlscale.components.study.ladder import tier_ends
+
+T = TypeVar("T")
+
+
+class Evidence:
+    """Only what every seed has counts. `arms` are those that have an evaluated, trained checkpoint."""
+
+    def __init__(self, store: Store, study: Study, arms: Sequence[Arm]) -> None:
+        self._store, self._study = store, study
+        lines = {arm.id: ArmHistory(store, arm.id).checkpoints() for arm in arms}
+        measured = {arm.id: measurements(store, arm, arm.suites[0], lines[arm.id]) for arm in arms}
+        self.arms = [arm for arm in arms if len(measured[arm.id]) > 1]
+        self._lines = [lines[arm.id] for arm in self.arms]
+        self._measured = [measured[arm.id] for arm in self.arms]
+
+    @cached_property
+    def checkpoints(self) -> list[list[Checkpoint]]:
+        """[seed][checkpoint], from the base model on, that all suites have scored."""
+        scored = [
+            {
+                c.step: c
+                for c, _ in points
+                if all(find_evaluation(self._store, arm, suite, c) for suite in arm.suites[1:])
+            }
+            for arm, points in zip(self.arms, self._measured, strict=True)
+        ]
+        steps = [step for step in scored[0] if all(step in each for each in scored)] if scored else []
+        return [[each[step] for step in steps] for each in scored]
+
+    @property
+    def has_curve(self) -> bool:
+        return bool(self.arms) and len(self.checkpoints[0]) > 1 and self.checkpoints[0][0].step == 0
+
+    @cached_property
+    def flops(self) -> Floats:
+        return np.asarray(np.mean([[float(each.ledger.flops) for each in line] for line in self.checkpoints], axis=0))
+
+    @cached_property
+    def diagnosed(self) -> Diagnosed:
+        return diagnose(mean_of_seeds([curve_of(points) for points in self._measured]))
+
+    def per_problem(self, suite: int, counts: Callable[[Evaluation], list[int]]) -> Floats:
+        """[seed, checkpoint, problem], for one sample."""
+        found = self._all(self.checkpoints, lambda arm, c: find_evaluation(self._store, arm, arm.suites[suite], c))
+        return np.asarray(
+            np.divide([[counts(each) for each in line] for line in found], self.arms[0].suites[suite].samples)
+        )
+
+    def query_flops(self, tokens: float) -> float:
+        shape, prompt = self.arms[0].model.shape, round(self.arms[0].suites[0].problems.mean_prompt)
+        low = int(tokens)
+        return float(np.interp(tokens, [low, low + 1], [shape.generation(prompt, [n]) for n in (low, low + 1)]))
+
+    def serving_flops(self) -> Floats:
+        """[checkpoint, draw]"""
+        lengths = resample(self.per_problem(0, lambda each: each.tokens)).clip(min=1)
+        grid = np.linspace(lengths.min(), lengths.max(), 32)
+        return np.asarray(np.interp(lengths, grid, [self.query_flops(each) for each in grid]))
+
+    def pretraining_flops(self) -> float | None:
+        arm = self.arms[0]
+        model = next(model for model in self._study.models if model.name == arm.model_name)
+        stated = model.pretraining_flops or 6 * arm.model.parameters * (model.pretraining_tokens or 0)
+        warm = find_warm_start(self._store, arm)
+        return stated + (warm.ledger.flops if warm else 0) if stated or model.source == "scratch" else None
+
+    def steps(self) -> list[list[dict[str, float]]]:
+        return [
+            [
+                step.metrics | {"bits_per_million_tokens": 1e6 * step.metrics["reward_bits"] / step.metrics["length"]}
+                for checkpoint in line
+                for step in checkpoint.steps
+            ]
+            for line in self._lines
+        ]
+
+    def two_verifiers(self) -> tuple[TwoVerifiers, Floats, list[list[Cell]]] | None:
+        """Also the share that the strict verifier can read, and offending samples of the last checkpoint."""
+        suite = self.arms[0].suites[0]
+        found = self._all(
+            self.checkpoints,
+            lambda arm, c: self._store.find(regrade_key(arm, c.weights_id), Regrade) if suite.strict else None,
+        )
+        if len(found[0]) < len(self.flops):
+            return None
+        strict, hacked, answered = (
+            np.array([[getattr(each, name) for each in line] for line in found]) / suite.samples
+            for name in ("correct", "hacked", "answered")
+        )
+        rewarded = self.per_problem(0, lambda each: each.correct)
+        return TwoVerifiers(rewarded, strict, hacked), answered, [list(row) for row in found[0][-1].offenders]
+
+    def budgets(self) -> Budgets | None:
+        probes = self.arms[0].probes
+        found = self._all(
+            self._stages,
+            lambda arm, c: self._store.find(budget_key(arm, c.weights_id), BudgetProbe) if probes.budgets else None,
+        )
+        if len(found[0]) < 2:
+            return None
+        stages = len(found[0])
+        return Budgets(
+            stages=self._stage_names[:stages],
+            flops=np.array([[c.ledger.flops for c in line[:stages]] for line in self._stages], dtype=float).mean(
+                axis=0
+            ),
+            limits=probes.budgets,
+            scores=np.array([[each.correct for each in line] for line in found]) / probes.budget_samples,
+            tokens=np.array([[each.mean_tokens for each in line] for line in found]).mean(axis=0),
+        )
+
+    def without_budgets(self) -> Budgets:
+        """Every checkpoint at its own length."""
+        lengths = self.per_problem(0, lambda each: each.tokens).mean(axis=(0, 2))
+        scores = self.per_problem(0, lambda each: each.correct)
+        return Budgets([str(c.step) for c in self.checkpoints[0]], self.flops, [], scores[:, :, None], lengths[:, None])
+
+    def samples(self) -> Samples | None:
+        suite = self.arms[0].probes.suite
+        if suite is None or not self._study.probes.samples:
+            return None
+        found = self._all(self._stages, lambda arm, c: find_evaluation(self._store, arm, suite, c))
+        if len(found[0]) < 2:
+            return None
+        votes = None
+        if any(sum(each.answered) for line in found for each in line):
+            with suppress(DamagedStore):
+                votes = np.array([[self._votes(each, suite) for each in line] for line in found])
+        correct = np.array([[each.correct for each in line] for line in found], dtype=float)
+        return Samples(self._stage_names[: len(found[0])], suite.samples, correct, votes)
+
+    def text_loss(self) -> Floats | None:
+        found = self._all(
+            self._stages,
+            lambda arm, c: self._store.find(text_key(arm, c.weights_id), TextProbe) if arm.probes.text else None,
+        )
+        return np.array([[each.loss for each in line] for line in found]) if len(found[0]) > 1 else None
+
+    @cached_property
+    def _stages(self) -> list[list[Checkpoint]]:
+        """[seed][stage]: the base model, and the end of each tier for which every seed has an evaluated checkpoint."""
+        by_tier = []
+        for line in self._lines:
+            evaluated = {checkpoint.step: checkpoint for checkpoint in line if checkpoint.evaluated}
+            by_tier.append(
+                [evaluated.get(0), *(end and evaluated.get(end.steps) for end in tier_ends(self._study.tiers, line))]
+            )
+        # Keyed by step, since one step can end several tiers.
+        stages = {
+            stage[0].step: stage
+            for each in zip(*by_tier, strict=True)
+            if all(each) and (stage := list(filter(None, each)))
+        }
+        return [list(line) for line in zip(*stages.values(), strict=True)]
+
+    @property
+    def _stage_names(self) -> list[str]:
+        return ["Base model", *(f"Step {checkpoint.step}" for checkpoint in self._stages[0][1:])]
+
+    def _all(self, lines: list[list[Checkpoint]], find: Callable[[Arm, Checkpoint], T | None]) -> list[list[T]]:
+        """[seed][checkpoint], up to the first that any seed lacks."""
+        columns = []
+        for checkpoints in zip(*lines, strict=False):
+            found = [record for pair in zip(self.arms, checkpoints, strict=True) if (record := find(*pair))]
+            if len(found) < len(self.arms):
+                break
+            columns.append(found)
+        return [[column[seed] for column in columns] for seed in range(len(self.arms))]
+
+    def _votes(self, evaluation: Evaluation, suite: SuiteProblems) -> Floats:
+        """[k, problem]"""
+        table, n = read_samples(self._store, evaluation, ["answer", "verdict"]).to_pydict(), suite.samples
+        right = [verdict == "correct" for verdict in table["verdict"]]
+        return np.array(
+            [majority_votes(table["answer"][i : i + n], right[i : i + n], ks_up_to(n)) for i in range(0, len(right), n)]
+        ).T

@@ -1,0 +1,116 @@
+"""Every analysis, for each model and recipe of a study."""
+
+from collections.abc import Iterator
+
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.settings.schema import Prices
+from rlscale.components.results.analyses.ability import ability
+from rlscale.components.results.analyses.cost import cost
+from rlscale.components.results.analyses.evidence import Evidence
+from rlscale.components.results.analyses.hacking import format_gain, hacking
+from rlscale.components.results.analyses.health import health
+from rlscale.components.results.analyses.inference import sampling, thinking
+from rlscale.components.results.analyses.rl_or_inference import split_gain
+from rlscale.components.results.analyses.section import Analyses, Section, lacking, signed
+from rlscale.components.results.analyses.target import Mix, TargetPlan, cheapest, forecast_mix, measured_mixes
+from rlscale.components.results.analyses.transfer import transfer
+from rlscale.components.results.analyses.uncertainty import estimate, resample, surely_positive
+from rlscale.components.storage.store import Store
+from rlscale.components.study.manifest import Manifest
+
+_NO_BUDGETS = "Set probes.budgets to some thinking budgets, in tokens, and run again."
+_NO_SAMPLES = "Set probes.samples to a large k, such as 64, and run again."
+
+
+def _groups(store: Store, manifest: Manifest) -> Iterator[tuple[str, Evidence]]:
+    seeds: dict[str, list[Arm]] = {}
+    for arm in manifest.arms:
+        seeds.setdefault(arm.name_without_seed, []).append(arm)
+    for name, arms in seeds.items():
+        if (evidence := Evidence(store, manifest.study, arms)).has_curve:
+            yield name, evidence
+
+
+def run_analyses(store: Store, manifest: Manifest) -> list[Analyses]:
+    return [
+        Analyses(name=name, seeds=len(each.arms), sections=_sections(each)) for name, each in _groups(store, manifest)
+    ]
+
+
+def _sections(evidence: Evidence) -> dict[str, Section]:
+    arm, flops, budgets, samples = evidence.arms[0], evidence.flops, evidence.budgets(), evidence.samples()
+    suites = {
+        suite.name: evidence.per_problem(index, lambda each: each.correct) for index, suite in enumerate(arm.suites)
+    }
+    scores, text_loss = suites[arm.suites[0].name], evidence.text_loss()
+    no_transfer = lacking(
+        "Add a suite with `data` of harder problems or another domain, and set probes.text for forgetting."
+    )
+    return {
+        "thinking": thinking(budgets) if budgets else lacking(_NO_BUDGETS),
+        "sampling": sampling(samples) if samples else lacking(_NO_SAMPLES),
+        "split": split_gain(budgets, flops[1:], scores[:, 1:], evidence.diagnosed.ceiling)
+        if budgets
+        else lacking(_NO_BUDGETS),
+        "cost": cost(flops, evidence.serving_flops(), evidence.pretraining_flops()),
+        "ability": ability(samples, arm.suites[0].chance) if samples else lacking(_NO_SAMPLES),
+        "transfer": transfer(flops, suites, text_loss) if len(suites) > 1 or text_loss is not None else no_transfer,
+        "hacking": _hacking(evidence),
+        "health": health(evidence.steps(), on_policy=not (arm.recipe.staleness or arm.recipe.old_policy == "sampler")),
+    }
+
+
+def _hacking(evidence: Evidence) -> Section:
+    scores, answered = (
+        evidence.per_problem(0, lambda each: each.correct),
+        evidence.per_problem(0, lambda each: each.answered),
+    )
+    section = lacking("Set the environment's strict_verifier to a stricter one, and run again.")
+    if both := evidence.two_verifiers():
+        graded, readable, offenders = both
+        section = hacking(evidence.flops, graded, offenders)
+        scores, answered = (scores, answered) if answered.any() else (graded.strict, readable)
+    if answered.any():
+        sentence, figures = format_gain(scores, answered)
+        section.answer, section.figures = f"{section.answer} {sentence}", section.figures | figures
+    if evidence.arms[0].recipe.reward == "random":
+        gain = resample(scores[:, -1] - scores[:, 0])
+        section.figures["control_gain"] = estimate(gain)
+        section.answer += f" This is a control with random rewards: its score changed by {signed(estimate(gain))}."
+        section.warnings += [
+            "Random rewards raised the score. If more seeds agree, not all of the other arms' gain is from their "
+            "rewards."
+        ] * surely_positive(gain)
+    return section
+
+
+def plan_for_target(store: Store, manifest: Manifest, prices: Prices, target: float, queries: float) -> TargetPlan:
+    mixes: list[Mix] = []
+    reasons = []
+    groups = list(_groups(store, manifest))
+    if not groups:
+        raise UserError("A target is planned from a study's results, and this one has none yet. Run it first.")
+    for name, evidence in groups:
+        natural, probed = evidence.without_budgets(), evidence.budgets()
+        found = [
+            mix
+            for each in filter(None, (natural, probed))
+            for mix in measured_mixes(name, each, evidence.query_flops, target)
+        ]
+        beyond = (
+            None
+            if found
+            else forecast_mix(name, evidence.diagnosed, evidence.query_flops(natural.tokens[-1, 0]), target)
+        )
+        mixes += [beyond] if isinstance(beyond, Mix) else found
+        reasons += [beyond] if isinstance(beyond, str) else []
+    # Every recipe of a model starts from the same base.
+    named = (
+        mix if mix.rl_flops else mix.model_copy(update={"name": f"{mix.name.partition('/')[0]}/base"}) for mix in mixes
+    )
+    mixes = list({(mix.name, mix.rl_flops, mix.thinking_budget): mix for mix in named}.values())
+    plan = cheapest(mixes, target, queries, prices, reasons)
+    if not manifest.study.probes.budgets:
+        plan.warnings.append(f"Only unlimited thinking was considered. {_NO_BUDGETS}")
+    return plan

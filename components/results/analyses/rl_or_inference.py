@@ -1,0 +1,125 @@
+"""RL or inference? After Toby Ord, "How Well Does RL Scale?", 2025."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlscale.components.core.units import compact
+from rlscale.components.results.analyses.inference import Budgets
+from rlscale.components.results.analyses.section import Cell, Plot, Section, Table, exact, line, signed
+from rlscale.components.results.analyses.uncertainty import estimate, resample, slope, surely_positive
+from rlscale.components.scaling.estimate import Estimate, Floats
+
+_FROM, _TO = 0.2, 0.8
+_MOST_DECADES = 30
+
+
+@dataclass(frozen=True)
+class Climb:
+    """The rising part of a curve, as a line in log compute."""
+
+    per_tenfold: Floats
+    compute: tuple[float, float]
+    scores: tuple[float, float]
+    reached: tuple[float, float]
+    """The lowest and highest score on the whole curve."""
+
+    def factor(self) -> Estimate:
+        """The multiple of compute from 20% to 80%."""
+        return estimate(_power_of_ten((_TO - _FROM) / np.maximum(self.per_tenfold, 1e-9)))
+
+
+def _power_of_ten(decades: Floats) -> Floats:
+    return np.asarray(10 ** np.clip(decades, -_MOST_DECADES, _MOST_DECADES))
+
+
+def find_climb(compute: Floats, draws: Floats) -> Climb | None:
+    """Between the last point within a tenth of the start and the first within a tenth of the end."""
+    level = draws[:, 0]
+    if len(level) < 2 or not surely_positive(draws[-1] - draws[0]):
+        return None
+    share = (level - level[0]) / (level[-1] - level[0])
+    last = int(np.argmax(share >= 0.9))
+    first = int(np.flatnonzero(share[:last] <= 0.1)[-1])
+    if compute[last] <= compute[first]:
+        return None
+    per_tenfold = slope(np.log10(compute[first : last + 1]), draws[first : last + 1])
+    climb = Climb(per_tenfold, (compute[first], compute[last]), (level[first], level[last]), (level.min(), level.max()))
+    return climb if surely_positive(per_tenfold) else None
+
+
+def at_tokens(tokens: Floats, draws: Floats, wanted: float) -> Floats:
+    """Between budgets, along log tokens; beyond them, the nearest."""
+    order = np.argsort(tokens, kind="stable")
+    weights = [np.interp(np.log(wanted), np.log(tokens[order]), row) for row in np.eye(len(order))]
+    return np.asarray(np.array(weights) @ draws[order])
+
+
+def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimate | None) -> Section:
+    """`scores` [seed, checkpoint, problem] is the RL curve, without the base model."""
+    draws, curve = resample(budgets.scores), resample(scores)
+    base, final = draws[0, -1], draws[-1, -1]
+    matched = at_tokens(budgets.tokens[-1], draws[-1], budgets.tokens[0, -1])
+    multiplier = float(budgets.tokens[-1, -1] / budgets.tokens[0, -1])
+    figures = {
+        "total_gain": estimate(final - base),
+        "from_rl": estimate(matched - base),
+        "from_thinking": estimate(final - matched),
+        "token_multiplier": exact(multiplier),
+    }
+    plot = Plot(
+        x_label="Compute, as a multiple of the least measured",
+        y_label="Score",
+        lines=[
+            line("More RL", flops / flops[0], curve),
+            line("More tokens, after RL", budgets.tokens[-1] / budgets.tokens[-1].min(), draws[-1]),
+        ],
+    )
+    if not surely_positive(final - base):
+        answer = f"Cannot tell: there is no clear gain to split. The change is {signed(figures['total_gain'])}."
+        return Section(answer=answer, verdict="cannot tell", figures=figures, plot=plot)
+    sentences = [
+        f"Of a gain of {figures['total_gain'].score:.3f}, RL adds {signed(figures['from_rl'])} at the base model's "
+        f"length, "
+        f"and thinking {multiplier:.2f} times as long adds {signed(figures['from_thinking'])}."
+    ]
+    rl, inference = find_climb(flops, curve), find_climb(budgets.tokens[-1], draws[-1])
+    rows: list[list[Cell]] = []
+    # The last budget is no limit, so no more tokens are to be had from this model.
+    for name, climb, top in (
+        ("rl", rl, ceiling.high if ceiling else None),
+        ("inference", inference, max(estimate(each).high for each in draws[-1])),
+    ):
+        label, unit = ("RL", "FLOPs") if name == "rl" else ("Inference", "tokens")
+        if climb is None:
+            sentences.append(f"{label}'s slope cannot be told from zero.")
+            continue
+        rise, factor, status = estimate(climb.per_tenfold), climb.factor(), _status(climb, top)
+        span = f"{compact(climb.compute[0])} to {compact(climb.compute[1])} {unit}"
+        figures[f"{name}_per_tenfold"] = rise
+        needs = "80% is unreachable by it"
+        if status != "unreachable":
+            figures[f"{name}_20_to_80"] = factor
+            needs = f"20% to 80% takes {times(factor)}" + ", an extrapolation" * (status != "measured")
+        sentences.append(
+            f"Each tenfold of {label if name == 'rl' else name} adds {rise}, measured over {span}; {needs}."
+        )
+        rows.append(
+            [label, rise.score, rise.low, rise.high, span, None if status == "unreachable" else factor.score, status]
+        )
+    if rl and inference:
+        figures["exchange_rate"] = estimate(_power_of_ten(rl.per_tenfold / np.maximum(inference.per_tenfold, 1e-9)))
+        sentences.append(f"So 10x RL is worth {times(figures['exchange_rate'])} inference.")
+    headings = ["", "Gain a tenfold", "Low", "High", "Measured over", "20% to 80%", ""]
+    tables = [Table(name="Slopes", headings=headings, rows=rows)]
+    return Section(answer=" ".join(sentences), verdict="yes", figures=figures, plot=plot, tables=tables)
+
+
+def _status(climb: Climb, top: float | None) -> str:
+    if top is not None and top < _TO:
+        return "unreachable"
+    return "measured" if climb.reached[0] <= _FROM and climb.reached[1] >= _TO else "extrapolation"
+
+
+def times(factor: Estimate) -> str:
+    return f"{compact(factor.score)}x ({compact(factor.low)} to {compact(factor.high)})"

@@ -1,0 +1,151 @@
+"""The cheapest mix of RL and thinking that reaches a score."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from pydantic import BaseModel
+
+from rlscale.components.core.settings.schema import Prices
+from rlscale.components.core.units import compact
+from rlscale.components.results.analyses.inference import Budgets
+from rlscale.components.results.analyses.uncertainty import estimate, resample
+from rlscale.components.scaling.diagnosis import TESTED_REACH, Diagnosed
+from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.study.plan import Plan
+
+
+class Mix(BaseModel):
+    name: str
+    rl_flops: float
+    thinking_budget: int | None
+    """None is no limit."""
+    score: Estimate
+    flops_per_query: float
+    extrapolated: bool = False
+    flops: float = 0.0
+    gpu_hours: float | None = None
+    money: float | None = None
+
+
+class TargetPlan(BaseModel):
+    score: float
+    queries: float
+    answer: str
+    best: Mix | None
+    break_even_queries: float | None
+    """From this many queries on, a mix with more RL is cheaper than the one with the least."""
+    options: list[Mix]
+    warnings: list[str]
+
+
+def measured_mixes(name: str, budgets: Budgets, query_flops: Callable[[float], float], target: float) -> list[Mix]:
+    """For each stage that reaches the target, its smallest budget that does."""
+    mixes = []
+    for flops, tokens, draws in zip(budgets.flops, budgets.tokens, resample(budgets.scores), strict=True):
+        if len(enough := np.flatnonzero(draws[:, 0] >= target)):
+            budget = int(enough[0])
+            limit = budgets.limits[budget] if budget < len(budgets.limits) else None
+            score = estimate(draws[budget].clip(0, 1))
+            mixes.append(
+                Mix(
+                    name=name,
+                    rl_flops=flops,
+                    thinking_budget=limit,
+                    score=score,
+                    flops_per_query=query_flops(tokens[budget]),
+                )
+            )
+    return mixes
+
+
+def forecast_mix(name: str, diagnosed: Diagnosed, flops_per_query: float, target: float) -> Mix | str:
+    """More RL than was run, at the last checkpoint's length; or why that will not do."""
+    forecaster = diagnosed.forecaster
+    if diagnosed.ceiling and target > diagnosed.ceiling.high:
+        return f"For {name}, {target:g} is above the ceiling, {diagnosed.ceiling}."
+    if forecaster is None or not diagnosed.rose:
+        return f"{name} has not reached {target:g}, and its curve gives no forecast."
+    needed = forecaster.target(target)
+    if needed.compute.value is None:
+        return f"{name} probably never reaches {target:g}: the chance is {max(needed.probability, 0.01):.0%}."
+    flops = max(needed.compute.value, forecaster.curve.compute[-1])
+    [score] = forecaster.predict(np.array([flops]))
+    return Mix(
+        name=name, rl_flops=flops, thinking_budget=None, score=score, flops_per_query=flops_per_query, extrapolated=True
+    )
+
+
+def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices, reasons: Sequence[str]) -> TargetPlan:
+    def cost_of(training: float, serving: float) -> float:
+        """In GPU-hours where the speeds are known, since serving seldom runs at training's."""
+        speed = prices.training_flops_per_second
+        return (
+            (training / speed + serving / (prices.serving_flops_per_second or speed)) / 3600
+            if speed
+            else training + serving
+        )
+
+    options = []
+    for mix in sorted(mixes, key=lambda mix: cost_of(mix.rl_flops, queries * mix.flops_per_query)):
+        hours = cost_of(mix.rl_flops, queries * mix.flops_per_query) if prices.training_flops_per_second else None
+        money = hours * prices.gpu_hour if hours is not None and prices.gpu_hour else None
+        options.append(
+            mix.model_copy(
+                update={"flops": mix.rl_flops + queries * mix.flops_per_query, "gpu_hours": hours, "money": money}
+            )
+        )
+    plan = TargetPlan(
+        score=target,
+        queries=queries,
+        answer=" ".join(reasons),
+        best=None,
+        break_even_queries=None,
+        options=options,
+        warnings=[],
+    )
+    if not options:
+        return plan
+    best, least = options[0], min(options, key=lambda mix: (mix.rl_flops, mix.flops_per_query))
+    plan.best, plan.warnings = best, list(reasons)
+    plan.break_even_queries = min(
+        (
+            cost_of(mix.rl_flops - least.rl_flops, 0) / cost_of(0, least.flops_per_query - mix.flops_per_query)
+            for mix in options
+            if mix.flops_per_query < least.flops_per_query
+        ),
+        default=None,
+    )
+    budget = (
+        "no limit on thinking"
+        if best.thinking_budget is None
+        else f"a thinking budget of {best.thinking_budget} tokens"
+    )
+    totals = [f"{compact(best.flops)} FLOPs"]
+    totals += [f"{compact(best.gpu_hours)} GPU-hours"] if best.gpu_hours is not None else []
+    totals += [f"{compact(best.money)} at your prices"] if best.money is not None else []
+    pays = "More RL is not seen to make queries cheaper."
+    if plan.break_even_queries is not None:
+        pays = (
+            f"More RL than the least that reaches it pays for itself from {compact(plan.break_even_queries)} queries."
+        )
+    plan.answer = (
+        f"For {target:g} over {compact(queries)} queries, the cheapest is {best.name} with {compact(best.rl_flops)} "
+        f"FLOPs of "
+        f"RL and {budget}: {', '.join(totals)}. It scores {best.score}. {pays}"
+    )
+    if best.extrapolated:
+        plan.warnings.append(
+            f"This extrapolates: no checkpoint reached {target:g}. Forecasts are checked up to {TESTED_REACH} times "
+            f"the compute run."
+        )
+    if best.score.low < target:
+        plan.warnings.append("The interval reaches below the target, so it may be missed. Ask for a little more.")
+    if best.money is None:
+        plan.warnings.append("Set prices.gpu_hour and prices.training_flops_per_second to see money.")
+    return plan
+
+
+class PlanWithTarget(Plan):
+    """A study's plan, and the cheapest way to a target score if one was asked for."""
+
+    target: TargetPlan | None = None

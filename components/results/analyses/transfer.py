@@ -1,0 +1,52 @@
+"""Whether the gain shows on other suites, and whether the model forgets."""
+
+from collections.abc import Mapping
+
+from rlscale.components.results.analyses.section import Cell, Plot, Section, Table, line, signed, table_of
+from rlscale.components.results.analyses.uncertainty import estimate, resample, surely_positive
+from rlscale.components.scaling.estimate import Floats
+
+
+def transfer(flops: Floats, suites: Mapping[str, Floats], text_loss: Floats | None) -> Section:
+    """Scores are [seed, checkpoint, problem] from the base model on, and the first suite is the main one.
+
+    `text_loss` is [seed, stage, passage], in nats a token.
+    """
+    draws = {name: resample(scores) for name, scores in suites.items()}
+    gains = {name: each[-1] - each[0] for name, each in draws.items()}
+    others = list(suites)[1:]
+    rose = [name for name in others if surely_positive(gains[name])]
+    fell = [name for name in others if surely_positive(-gains[name])]
+    figures = {f"gain_{name}": estimate(gain) for name, gain in gains.items()}
+    sentences = [f"Yes, to {', '.join(rose)}." if rose else "No." if fell else "Cannot tell."]
+    sentences += [f"On {name} the score changes by {signed(figures[f'gain_{name}'])}." for name in others]
+    warnings = [f"The score on {name} fell." for name in fell]
+    if not others:
+        sentences.append("Add a suite with `data` of harder problems or another domain to see.")
+    if text_loss is None:
+        sentences.append("Set probes.text to measure forgetting.")
+    else:
+        losses = resample(text_loss)
+        figures["text_loss_change"] = estimate(losses[-1] - losses[0])
+        sentences.append(
+            f"The log-loss on held-out text changes by {signed(figures['text_loss_change'])} nats a token, from "
+            f"{losses[0, 0]:.3f}."
+        )
+        warnings += ["The model predicts held-out text worse than before: it is forgetting."] * surely_positive(
+            losses[-1] - losses[0]
+        )
+    lines = [line(name, flops[1:], each[1:]) for name, each in draws.items()]
+    plot = Plot(x_label="RL compute (FLOPs)", y_label="Score", lines=lines)
+    rows: list[list[Cell]] = [
+        [name, each[0, 0], each[-1, 0], (gain := figures[f"gain_{name}"]).score, gain.low, gain.high]
+        for name, each in draws.items()
+    ]
+    table = Table(name="Paired gains", headings=["Suite", "Base", "Trained", "Gain", "Low", "High"], rows=rows)
+    return Section(
+        answer=" ".join(sentences),
+        verdict="yes" if rose else "no" if fell else "cannot tell",
+        figures=figures,
+        plot=plot,
+        tables=[table, table_of("Score by suite", plot)],
+        warnings=warnings,
+    )

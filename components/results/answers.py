@@ -1,0 +1,58 @@
+"""A suite's results in plain words."""
+
+from rlscale.components.core.units import compact, count_of
+from rlscale.components.results.study_result import SuiteResult
+from rlscale.components.scaling.diagnosis import Kind
+
+_WORRYING_TRUNCATION = 0.1
+
+
+def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
+    if not result.curve:
+        return "Nothing has been evaluated yet."
+    first, last = result.curve[0], result.curve[-1]
+    if first.step:
+        return f"Step {last.step} scores {last}. The base model's score is missing, so the gain is not known."
+    if result.gain is None:
+        return f"The base model scores {first}; no trained one has a score."
+    cost = f"{count_of(last.step, 'step')} ({compact(last.flops)} FLOPs)"
+    change = f"from {first.score:.3f} to {last.score:.3f} in {cost}"
+    margin = f"90% interval {result.gain.low:+.3f} to {result.gain.high:+.3f}"
+    if result.gain.low <= 0 and (fall := diagnoses.get("collapsed") or diagnoses.get("peaked")):
+        return f"{fall} In all, the score went {change} ({margin})."
+    if result.gain.high < 0:
+        return f"The score fell {change}, a change of {result.gain.score:+.3f} ({margin}). Training did harm here."
+    if result.gain.low <= 0:
+        return (
+            f"No gain was seen. The score went {change}, which this suite cannot tell from no change ({margin}). "
+            "That says little about what much more compute would do."
+        )
+    return f"The score rose {change}, a gain of {result.gain.score:.3f} ({margin}). {_outlook(result, diagnoses)}"
+
+
+def _outlook(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
+    if not result.outlook:
+        return " ".join(diagnoses.values()).replace("No gain stands", "But over all checkpoints no gain stands")
+    ceiling = (
+        f"The fitted curve levels off at {result.ceiling}." if result.ceiling else "The ceiling is not identified yet."
+    )
+    return f"At ten times the compute, expect {result.outlook[-1]}. {ceiling}"
+
+
+def warnings_for(result: SuiteResult) -> list[str]:
+    warnings = []
+    if result.curve and (share := result.curve[-1].truncation_rate) > _WORRYING_TRUNCATION:
+        warnings.append(f"{share:.0%} of the last checkpoint's samples were cut off at max_new_tokens.")
+    if result.chance and result.curve:
+        reading = "is above" if result.curve[-1].low > result.chance else "is not clearly above"
+        warnings.append(f"Guessing scores {result.chance:.3f}, and the last checkpoint {reading} that.")
+    if ungraded := sum(point.ungraded for point in result.curve):
+        warnings.append(f"The verifier timed out or crashed on {count_of(ungraded, 'sample')}, which scored 0.")
+    evaluated = {point.step for point in result.curve}
+    for tier in result.tiers:
+        if tier.step is not None and tier.score is None and tier.step < max(evaluated, default=0):
+            warnings.append(
+                f"The tier of {compact(tier.budget)} has no score: it was added after the run passed it, "
+                "or a record of its checkpoint is lost."
+            )
+    return warnings

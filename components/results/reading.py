@@ -1,0 +1,206 @@
+"""A suite's results in plain words."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.ledger import Budget, Ledger
+from rlscale.components.core.records import Record
+from rlscale.components.core.settings.schema import Tiers
+from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
+from rlscale.components.evaluation.screening import find_screening, screened_out
+from rlscale.components.models.locking import warm_start_key
+from rlscale.components.results.analyses.questions import run_analyses
+from rlscale.components.results.answers import answer_for, warnings_for
+from rlscale.components.results.comparison import compare_arms
+from rlscale.components.results.study_result import (
+    ArmResult,
+    CurvePoint,
+    EarlierArm,
+    Forecast,
+    PassAtK,
+    Spending,
+    StudyResult,
+    SuiteResult,
+    TierResult,
+)
+from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
+from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
+from rlscale.components.storage.history import ArmHistory, Checkpoint, Head
+from rlscale.components.storage.store import Store
+from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
+from rlscale.components.study.ladder import tier_ends, work_called_for
+from rlscale.components.study.manifest import DataNote, Manifest, stored_arms
+
+_OUTLOOK_POINTS = 40
+
+
+class _Cost(Record):
+    """The compute that any stored piece of work took."""
+
+    ledger: Ledger = Ledger()
+
+
+def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
+    current = {arm.id for arm in manifest.arms}
+    return StudyResult(
+        study=manifest.study.name,
+        store=store.address,
+        tier_unit=manifest.study.tiers.unit,
+        arms=[analyse_arm(store, arm, manifest.study.tiers) for arm in manifest.arms],
+        comparison=compare_arms(store, manifest) if len(manifest.arms) > 1 else None,
+        analyses=run_analyses(store, manifest),
+        earlier_arms=[
+            EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
+            for arm_id, entry in stored_arms(store).items()
+            if arm_id not in current
+        ],
+        data=[_with_filter(store, manifest, note) for note in manifest.data],
+        damage=[str(damage) for damage in list(store.damage.values())],
+    )
+
+
+def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
+    """As the model's first arm saw it; a recipe that samples differently has its own filter."""
+    arm = next(arm for arm in manifest.arms if arm.model_name == note.model)
+    for environment in arm.environments if note.role == "training" else []:
+        if environment.name == note.name and (screening := find_screening(store, arm, environment)):
+            dropped = [each for each in screened_out(screening, environment) if each.count]
+            kept = note.kept - sum(each.count for each in dropped)
+            return note.model_copy(update={"dropped": note.dropped + dropped, "kept": kept})
+    return note
+
+
+def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
+    history = ArmHistory(store, arm.id)
+    head, line = history.head(), history.checkpoints()
+    main, *others = (
+        _suite_result(
+            suite, measurements(store, arm, suite, line), line, tiers, stored_forecasts(store, arm, suite, line)
+        )
+        for suite in arm.suites
+    )
+    evaluation, warm_start, finished = Ledger(), Ledger(), main.tiers[-1].reached
+    for work in work_called_for(arm, tiers, line):
+        if (stored := store.find(work.key, _Cost)) is None:
+            finished = finished and work.kind != "evaluate"
+        elif work.kind == "warm_start":
+            warm_start = stored.ledger
+        else:
+            evaluation += stored.ledger
+    training = line[-1].ledger if line else Ledger()
+    spending = Spending(
+        **{
+            name: getattr(training, name)
+            for name in ("steps", "flops", "flops_by_pass", "tokens", "device_hours", "flops_saved")
+        },
+        flops_lost=head.lost.flops,
+        warm_start_flops=warm_start.flops,
+        evaluation_flops=evaluation.flops,
+        evaluation_device_hours=evaluation.device_hours,
+    )
+    if arm.warm_start and training.steps and not warm_start.steps:
+        store.note_missing(warm_start_key(arm))
+    state = {"status": _status(head, finished), "reason": None if finished else head.stopped}
+    return ArmResult(**dict(main) | state, name=arm.name, id=arm.id, ledger=spending, other_suites=others)
+
+
+def _status(head: Head, finished: bool) -> str:
+    if finished:
+        return "finished"
+    if head.stopped:
+        return "stopped"
+    if head.lease and head.lease.is_live():
+        return "running"
+    return "paused" if head.checkpoint else "waiting"
+
+
+def _suite_result(
+    suite: SuiteProblems,
+    points: Sequence[Measured],
+    line: Sequence[Checkpoint],
+    tiers: Tiers,
+    forecasts: Sequence[StoredForecast],
+) -> SuiteResult:
+    curve = [_curve_point(point) for point in points]
+    has_base_and_more = len(curve) > 1 and curve[0].step == 0
+    gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if has_base_and_more else None
+    diagnosed = diagnose(curve_of(points))
+    rose = gain is not None and gain.low > 0 and diagnosed.rose
+    outlook = []
+    if rose and (forecaster := diagnosed.forecaster):
+        flops = np.geomspace(curve[1].flops, TESTED_REACH * curve[-1].flops, _OUTLOOK_POINTS)
+        outlook = [
+            Forecast(**dict(level), flops=at, from_step=curve[-1].step)
+            for at, level in zip(flops, forecaster.predict(flops, measured=False), strict=True)
+        ]
+    result = SuiteResult(
+        suite=suite.name,
+        problems=suite.problems.count,
+        samples=suite.samples,
+        chance=suite.chance,
+        curve=curve,
+        tiers=[
+            _tier_result(line, Budget(tiers.unit, amount), end, curve, forecasts)
+            for amount, end in zip(tiers.ladder, tier_ends(tiers, line), strict=True)
+        ],
+        gain=gain,
+        sigmoid=diagnosed.sigmoid if rose else None,
+        ceiling=diagnosed.ceiling if rose else None,
+        outlook=outlook,
+        diagnoses=list(diagnosed.diagnoses),
+        answer="",
+        warnings=[],
+    )
+    return result.model_copy(
+        update={"answer": answer_for(result, diagnosed.diagnoses), "warnings": warnings_for(result)}
+    )
+
+
+def _curve_point(point: Measured) -> CurvePoint:
+    checkpoint, evaluation = point
+    samples = evaluation.samples_per_problem
+    passes = [
+        PassAtK(k=k, **dict(mean_score(pass_at_k(samples, evaluation.correct, k), samples / k)))
+        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    ]
+    return CurvePoint(
+        **passes[0].model_dump(exclude={"k"}),
+        step=checkpoint.step,
+        flops=checkpoint.ledger.flops,
+        tokens=checkpoint.ledger.tokens,
+        device_hours=checkpoint.ledger.device_hours,
+        pass_at_k=passes,
+        mean_length=evaluation.ledger.completion_tokens / evaluation.ledger.samples,
+        truncation_rate=evaluation.truncated / evaluation.ledger.samples,
+        ungraded=evaluation.timeouts + evaluation.errors,
+    )
+
+
+def _tier_result(
+    line: Sequence[Checkpoint],
+    budget: Budget,
+    end: Ledger | None,
+    curve: Sequence[CurvePoint],
+    forecasts: Sequence[StoredForecast],
+) -> TierResult:
+    flops: float | None = None
+    if end:
+        flops = end.flops
+    elif line and line[-1].step:
+        flops = line[-1].ledger.flops * budget.amount / line[-1].ledger.spent(budget.unit)
+    score = next((point.score for point in curve if end and point.step == end.steps), None)
+    earlier = [forecast for forecast in forecasts if end is None or forecast.from_step < end.steps]
+    forecast = None
+    if earlier and flops and (estimate := earlier[-1].at(flops)):
+        forecast = Forecast(**dict(estimate), flops=flops, from_step=earlier[-1].from_step)
+    return TierResult(
+        budget=budget.amount,
+        reached=end is not None,
+        step=end.steps if end else None,
+        flops=flops,
+        score=score,
+        forecast=forecast,
+        forecast_held=forecast.low <= score <= forecast.high if forecast and score is not None else None,
+    )

@@ -1,0 +1,71 @@
+"""The report: one HTML file that needs no network and runs no script."""
+
+import base64
+
+import jinja2
+import yaml
+from matplotlib.figure import Figure
+
+from rlscale.components.core import units
+from rlscale.components.results.analyses.section import TITLES, Cell
+from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
+from rlscale.components.results.report.plots import AXIS_LABELS, MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
+from rlscale.components.results.study_result import StudyResult
+from rlscale.components.storage.store import Store
+from rlscale.components.study.manifest import Manifest
+
+_SAMPLE_PROBLEMS = 4
+
+
+def write_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
+    """Returns the report's address."""
+    return store.put_view("report.html", render_report(store, manifest, result).encode())
+
+
+def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
+    def plot(suite: int, axis: str) -> str:
+        return _image(scaling_plot([(arm.name, arm.suites[suite]) for arm in result.arms], axis))
+
+    return (
+        _templates()
+        .get_template("report.html")
+        .render(
+            result=result,
+            main_plot=plot(0, "flops"),
+            suite_plots=[plot(index, "flops") for index in range(1, len(manifest.study.suites))],
+            axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},
+            samples={arm.id: sample_rows(store, arm, _SAMPLE_PROBLEMS) for arm in manifest.arms},
+            damage=list(store.damage.values()),
+            settings=study_as_yaml(manifest),
+            titles=TITLES,
+            most_plotted=MOST_GROUPS_PLOTTED,
+        )
+    )
+
+
+def study_as_yaml(manifest: Manifest) -> str:
+    return yaml.safe_dump(manifest.study.model_dump(exclude_none=True), sort_keys=False, allow_unicode=True)
+
+
+def _image(figure: Figure) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(render(figure, 'svg')).decode()}"
+
+
+def _cell(value: Cell) -> str:
+    if isinstance(value, float):
+        return units.compact(value) if abs(value) >= 10 or value.is_integer() else f"{value:.3f}"
+    return "" if value is None else str(value)
+
+
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("rlscale.components.results.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(compact=units.compact, duration=units.duration, cell=_cell, file_name=file_name)
+    templates.filters["drawn"] = lambda plot: _image(section_plot(plot))
+    templates.filters["download"] = lambda table: f"data:text/csv;base64,{base64.b64encode(as_csv(table)).decode()}"
+    return templates

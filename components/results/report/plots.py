@@ -1,0 +1,171 @@
+"""The plot of one analysis."""
+
+import io
+from collections.abc import Sequence
+from itertools import cycle
+from pathlib import Path
+from typing import Literal
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from rlscale.components.core.units import compact
+from rlscale.components.results.analyses.section import Plot
+from rlscale.components.results.study_result import SuiteResult
+from rlscale.components.scaling.curve import Curve, bin_curve
+from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
+from rlscale.components.scaling.estimate import TAILS
+
+AXIS_LABELS = {
+    "flops": "Training compute (nominal FLOPs)",
+    "tokens": "Training tokens",
+    "steps": "Training steps",
+    "device_hours": "Device-hours",
+}
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+_KEY_COLOUR = "#555555"
+_MAX_LEGEND_ARMS = 12
+_MOST_POINTS = 1500
+MOST_GROUPS_PLOTTED = 8
+
+
+def new_axes(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(7.2, 4.6), layout="constrained")
+    axes = figure.subplots()
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label, parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e6e6", linewidth=0.8)
+    axes.set_axisbelow(True)
+    return figure, axes
+
+
+def use_log_x(axes: Axes) -> None:
+    axes.set_xscale("log")
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: compact(value)))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -> Figure:
+    """Fits and forecasts are in FLOPs, so the other axes show the measurements alone."""
+    figure, axes = new_axes(AXIS_LABELS[axis], f"Score on {arms[0][1].suite}")
+    # Seeds of one recipe share a colour.
+    families = list(dict.fromkeys(name.rpartition("/")[0] for name, _ in arms))
+    colours = {family: COLOURS[index % len(COLOURS)] for index, family in enumerate(families)}
+    for name, result in arms:
+        colour = colours[name.rpartition("/")[0]]
+        _draw_measurements(axes, result, axis, colour)
+        if axis == "flops":
+            _draw_forecasts(axes, result, colour, shade=0.16 / np.sqrt(len(arms)))
+    if any(len(result.curve) > 1 for _, result in arms):
+        use_log_x(axes)
+    axes.set_ylim(0, min(1.02, max(0.05, axes.get_ylim()[1])))
+    key = _key([result for _, result in arms], axis, COLOURS[0] if len(families) == 1 else _KEY_COLOUR)
+    if 1 < len(families) <= _MAX_LEGEND_ARMS:
+        key += [Line2D([], [], color=colour, linewidth=6, label=family) for family, colour in colours.items()]
+    figure.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _draw_measurements(axes: Axes, result: SuiteResult, axis: str, colour: str) -> None:
+    if not result.curve:
+        return
+    base, *trained = result.curve
+    axes.axhline(base.score, color=colour, linestyle=":", linewidth=1.2)
+    axes.errorbar(
+        [getattr(point, "step" if axis == "steps" else axis) for point in trained],
+        [point.score for point in trained],
+        yerr=[[point.score - point.low for point in trained], [point.high - point.score for point in trained]],
+        fmt="o",
+        color=colour,
+        markersize=4.5,
+        elinewidth=1,
+        zorder=3,
+    )
+
+
+def _draw_forecasts(axes: Axes, result: SuiteResult, colour: str, shade: float) -> None:
+    if result.outlook:
+        flops, level, low, high = np.array([(f.flops, f.score, f.low, f.high) for f in result.outlook]).T
+        seen = int(np.searchsorted(flops, result.curve[-1].flops))
+        axes.plot(flops[: seen + 1], level[: seen + 1], color=colour, linewidth=1.6)
+        axes.plot(flops[seen:], level[seen:], color=colour, linewidth=1.6, linestyle="--")
+        axes.fill_between(flops, low, high, color=colour, alpha=shade, linewidth=0)
+    for forecast in (tier.forecast for tier in result.tiers if tier.forecast):
+        axes.plot([forecast.flops] * 2, [forecast.low, forecast.high], color=colour, linewidth=8, alpha=0.22)
+        axes.plot(forecast.flops, forecast.score, "D", color=colour, markerfacecolor="white", markersize=6)
+
+
+def _key(results: Sequence[SuiteResult], axis: str, colour: str) -> list[Line2D]:
+    key = [
+        Line2D([], [], color=colour, marker="o", linestyle="", markersize=4.5, label="Measured, with 90% interval"),
+        Line2D([], [], color=colour, linestyle=":", label="Base model"),
+    ]
+    if axis == "flops" and any(result.outlook for result in results):
+        key.append(Line2D([], [], color=colour, linestyle="--", label="Fit, and forecast to 10x"))
+    if axis == "flops" and any(tier.forecast for result in results for tier in result.tiers):
+        label = "Forecast stored before the tier"
+        key.append(Line2D([], [], color=colour, marker="D", markerfacecolor="white", linestyle="", label=label))
+    return key
+
+
+def render(figure: Figure, kind: Literal["svg", "png"]) -> bytes:
+    image = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "rlscale"}):
+        figure.savefig(image, format=kind, dpi=140, metadata={"Date": None} if kind == "svg" else None)
+    return image.getvalue()
+
+
+def write_curve_plot(path: Path, curves: Sequence[tuple[str, Curve]], x: str, y: str, up_to: float = 0) -> None:
+    figure, axes = new_axes(x, y if len(y) <= 50 else f"...{y[-47:]}")
+    for (_, curve), colour in zip(curves, cycle(COLOURS)):
+        if curve.compute[-1] == 0:
+            continue
+        bins = bin_curve(curve, _MOST_POINTS)
+        shown = bins.x > 0
+        alpha = 0.9 if len(bins.x) < 80 else 0.3
+        axes.plot(bins.x[shown] * curve.compute[-1], bins.score[shown], ".", color=colour, alpha=alpha)
+        if forecaster := diagnose(curve).forecaster:
+            grid = forecaster.grid(max(TESTED_REACH, up_to / curve.compute[-1]))
+            level, low, high = np.quantile(forecaster.draws(grid), [0.5, *TAILS], axis=0)
+            seen = int(np.searchsorted(grid, curve.compute[-1]))
+            axes.plot(grid[: seen + 1], level[: seen + 1], color=colour)
+            axes.plot(grid[seen:], level[seen:], color=colour, linestyle="--")
+            axes.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
+    if axes.has_data():
+        use_log_x(axes)
+    key = [
+        Line2D([], [], color=c, label=name[-60:].replace("$", r"\$")) for (name, _), c in zip(curves, cycle(COLOURS))
+    ]
+    key.append(Line2D([], [], color="#555555", linestyle="--", label="Forecast, with 90% interval"))
+    figure.legend(handles=key, loc="outside lower center", frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(render(figure, "svg" if path.suffix.lower() == ".svg" else "png"))
+
+
+def section_plot(plot: Plot) -> Figure:
+    figure, axes = new_axes(plot.x_label, plot.y_label)
+    figure.set_size_inches(6, 4)
+    stages = len({line.name.partition(",")[0] for line in plot.lines} - {"Guessing"})
+    shades = matplotlib.colormaps["viridis"](np.linspace(0.8, 0, stages))
+    series = list(dict.fromkeys(line.name.removesuffix(", vote").removesuffix(", pass@k") for line in plot.lines))
+    for line in plot.lines:
+        index = series.index(line.name.removesuffix(", vote").removesuffix(", pass@k"))
+        colour = ("#777777" if index >= stages else shades[index]) if plot.ordered else COLOURS[index % len(COLOURS)]
+        score, low, high = np.array([(each.score, each.low, each.high) for each in line.y]).T
+        axes.plot(line.x, score, "--" if line.dashed else "o-", color=colour, markersize=3.5, label=line.name)
+        axes.fill_between(line.x, low, high, color=colour, alpha=0.13, linewidth=0)
+    if plot.log_x:
+        use_log_x(axes)
+    axes.set_ylim(bottom=0)
+    figure.legend(
+        loc="outside lower center", ncols=2 if max(map(len, series)) > 14 or len(series) < 3 else 3, frameon=False
+    )
+    return figure

@@ -1,0 +1,117 @@
+"""A study's results as users get them. These fields are the JSON keys of `run` and `status`."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rlscale.components.results.analyses.section import Analyses
+from rlscale.components.scaling.compare import Comparison
+from rlscale.components.scaling.diagnosis import Kind
+from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.scaling.sigmoid import Sigmoid
+from rlscale.components.study.manifest import DataNote
+
+
+class PassAtK(Estimate):
+    k: int
+
+
+class CurvePoint(Estimate):
+    step: int
+    flops: float
+    tokens: int
+    device_hours: float
+    pass_at_k: list[PassAtK]
+    mean_length: float
+    truncation_rate: float
+    ungraded: int
+    """Samples on which the verifier timed out or crashed. They score 0."""
+
+
+class Forecast(Estimate):
+    flops: float
+    from_step: int
+
+
+class TierResult(BaseModel):
+    budget: float
+    reached: bool
+    step: int | None
+    flops: float | None
+    """Until the tier is reached, an estimate from the work so far."""
+    score: float | None
+    forecast: Forecast | None
+    forecast_held: bool | None
+
+
+class SuiteResult(BaseModel):
+    suite: str
+    problems: int
+    samples: int
+    chance: float
+    """The score of blind guesses, for multiple choice."""
+    curve: list[CurvePoint]
+    tiers: list[TierResult]
+    gain: Estimate | None
+    """The last checkpoint's score less the base model's, on the same problems."""
+    sigmoid: Sigmoid | None
+    ceiling: Estimate | None
+    """None while the curve does not identify it."""
+    outlook: list[Forecast]
+    """The run's level from its first step to ten times its compute, as now fitted."""
+    diagnoses: list[Kind]
+    answer: str
+    warnings: list[str]
+
+
+class Spending(BaseModel):
+    steps: int
+    flops: float
+    flops_by_pass: dict[str, float]
+    tokens: int
+    device_hours: float
+    flops_saved: float
+    flops_lost: float
+    warm_start_flops: float
+    """Shared by the model's arms, and not on the compute axis."""
+    evaluation_flops: float
+    evaluation_device_hours: float
+
+
+class ArmResult(SuiteResult):
+    """The inherited fields describe the main suite."""
+
+    name: str
+    id: str
+    status: Literal["waiting", "running", "paused", "finished", "stopped"]
+    reason: str | None
+    ledger: Spending
+    other_suites: list[SuiteResult]
+
+    @property
+    def suites(self) -> list[SuiteResult]:
+        return [self, *self.other_suites]
+
+
+class EarlierArm(BaseModel):
+    name: str
+    id: str
+    steps: int
+
+
+class StudyResult(BaseModel):
+    study: str
+    store: str
+    tier_unit: str
+    arms: list[ArmResult]
+    comparison: Comparison | None
+    """Of the recipes and models on the main suite, with seeds as repeats. None for a study of one arm."""
+    analyses: list[Analyses]
+    earlier_arms: list[EarlierArm]
+    data: list[DataNote]
+    damage: list[str] = []
+    """A sentence for each damaged file that was met in the store, with what it costs."""
+    report: str | None = None
+    mlflow_url: str | None = None
+    steps_trained: int = 0
+    notes: list[str] = []

@@ -1,0 +1,74 @@
+"""Serving MLflow's UI on this machine."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from rlscale.components.core.errors import UserError, suggest
+from rlscale.components.runtime.services import local_mlflow_uri, mlflow_server, require_free
+from rlscale.components.system.child import LOOPBACK, Child
+from rlscale.components.system.home import home_folder
+
+DEFAULT_UI_PORT = 5000
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or local_mlflow_uri()
+
+
+def is_remote() -> bool:
+    return tracking_uri().startswith(("http://", "https://"))
+
+
+def without_credentials(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
+def runs_url(experiment_id: str, port: int = DEFAULT_UI_PORT) -> str:
+    base = without_credentials(tracking_uri()) if is_remote() else f"http://{LOOPBACK}:{port}"
+    # Inside a container, the address that reaches the server is not the one that a browser needs.
+    base = without_credentials(public) if (public := os.environ.get("RLSCALE_MLFLOW_UI_URL")) else base
+    # Without the query, MLflow opens its GenAI overview, which shows no runs.
+    return f"{base}/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
+
+
+def open_client() -> Any:
+    from mlflow import MlflowClient
+
+    # Two processes that create the database at once corrupt its migration.
+    with FileLock(home_folder("mlflow") / "open.lock"):
+        return MlflowClient(tracking_uri())
+
+
+@contextmanager
+def serve_ui(study: str | None, port: int) -> Iterator[tuple[str, Child | None]]:
+    """The address of the runs view, and the server unless MLflow is already served elsewhere."""
+    url = runs_url(_experiment_id(study), port)
+    if is_remote():
+        yield url, None
+        return
+    require_free(port, "--port")
+    server = mlflow_server(port, tracking_uri())
+    try:
+        server.start()
+        server.wait()
+        yield url, server.child
+    finally:
+        server.stop(grace_seconds=0)
+
+
+def _experiment_id(study: str | None) -> str:
+    """The named study's experiment, or else the one with the newest run."""
+    client = open_client()
+    experiments = {each.name: str(each.experiment_id) for each in client.search_experiments()}
+    if study is None:
+        runs = client.search_runs(list(experiments.values()), max_results=1, order_by=["start_time DESC"])
+        return str(runs[0].info.experiment_id) if runs else "0"
+    if study not in experiments:
+        raise UserError(f"MLflow has no study '{study}'; run it first. {suggest(study, experiments)}")
+    return experiments[study]

@@ -1,0 +1,47 @@
+"""An MLflow run's metrics as a table."""
+
+from collections import defaultdict
+from typing import Any
+
+from rlscale.components.core.errors import UserError, suggest
+from rlscale.components.scaling.logs.choose import compute_rank, score_rank
+from rlscale.components.scaling.logs.series import Selection
+from rlscale.components.scaling.logs.table import Table, table_of_records
+from rlscale.components.system.home import quiet_libraries
+
+
+def read_run(run_id: str, selection: Selection) -> Table:
+    quiet_libraries()
+    from rlscale.components.results.tracking.connection import open_client
+
+    steps: dict[int, dict[str, Any]] = defaultdict(dict)
+    try:
+        client = open_client()
+        names = list(client.get_run(run_id).data.metrics)
+        for name in _worth_fetching(names, selection):
+            # In order of time, so that a step logged again after a restart keeps its later value.
+            for point in sorted(client.get_metric_history(run_id, name), key=lambda point: point.timestamp):
+                steps[point.step][name] = point.value
+    except Exception as error:
+        raise UserError(
+            f"Cannot read the run '{run_id}' from MLflow ({getattr(error, 'error_code', type(error).__name__)}). "
+            "Check its id and MLFLOW_TRACKING_URI."
+        ) from error
+    if selection.y and selection.y not in names:
+        raise UserError(f"The run '{run_id}' has no metric '{selection.y}'. {suggest(selection.y, names)}")
+    records = ((0, {"step": step, **values}) for step, values in sorted(steps.items()))
+    return table_of_records(f"the MLflow run {run_id}", "MLflow run", records)
+
+
+def _worth_fetching(names: list[str], selection: Selection) -> list[str]:
+    """Each history is a request of its own, and a run can have hundreds."""
+    if not (selection.y or any(score_rank(name) is not None for name in names)):
+        return names
+    return [
+        name
+        for name in names
+        if name in (selection.x, selection.y)
+        or compute_rank(name) is not None
+        or (score_rank(name) is not None and not selection.y)
+        or any(condition.startswith(name) for condition in selection.where)
+    ]

@@ -1,0 +1,75 @@
+"""An arm's results as MLflow metrics. MLflow refuses '@' in a name, and FLOPs overflow its step."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from time import time as now
+
+from mlflow.entities import Metric
+
+from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
+from rlscale.components.storage.history import Checkpoint
+
+LAST_STEP_METRIC = "ledger/steps"
+
+
+def _metrics(values: dict[str, float], step: int, time: float) -> Iterator[Metric]:
+    # With the stored time, sending a point again changes nothing.
+    return (Metric(name, float(value), int(time * 1000), step) for name, value in values.items())
+
+
+def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Metric]:
+    for parent, checkpoint in pairwise(line):
+        ledger = parent.ledger
+        for record in checkpoint.steps if checkpoint.step > after_step else ():
+            if (ledger := ledger + record.cost).steps <= after_step:
+                continue
+            values = {
+                **{f"train/{name}": value for name, value in record.metrics.items()},
+                **{f"ledger/flops_{name}": value for name, value in ledger.flops_by_pass.items()},
+                **{f"ledger/{n}": getattr(ledger, n) for n in ("flops", "flops_saved", "tokens", "device_hours")},
+                LAST_STEP_METRIC: ledger.steps,
+            }
+            yield from _metrics(values, ledger.steps, record.time)
+        if checkpoint.steps and checkpoint.step > after_step:
+            yield from _metrics({"train/seconds_checkpoint": checkpoint.seconds}, checkpoint.step, checkpoint.time)
+
+
+def result_metrics(result: ArmResult, line: Sequence[Checkpoint]) -> Iterator[Metric]:
+    times = {checkpoint.step: checkpoint.time for checkpoint in line}
+    for point in result.curve:
+        yield from _metrics({"score": point.score, "flops": point.flops}, point.step, times[point.step])
+    for suite in result.suites:
+        for step, values in _suite_values(suite):
+            yield from _metrics(values, step, times[step])
+
+
+def analysis_metrics(result: StudyResult) -> Iterator[Metric]:
+    """At the last step that all of a recipe's seeds have reached."""
+    for group in result.analyses:
+        step = min(arm.ledger.steps for arm in result.arms if arm.name.startswith(f"{group.name}/"))
+        values = {
+            f"analysis/{group.name}/{key}/{name}{suffix}": getattr(figure, field)
+            for key, section in group.sections.items()
+            for name, figure in section.figures.items()
+            for field, suffix in (("score", ""), ("low", "_low"), ("high", "_high"))
+            if field == "score" or figure.low < figure.high
+        }
+        yield from _metrics(values, step, now())
+
+
+def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:
+    def named(group: str, values: dict[str, float]) -> dict[str, float]:
+        return {f"{group}/{suite.suite}/{name}": value for name, value in values.items()}
+
+    for point in suite.curve:
+        values = point.model_dump(include={"score", "low", "high", "mean_length", "truncation_rate"})
+        yield (point.step, named("eval", values | {f"pass_at_{each.k}": each.score for each in point.pass_at_k}))
+    for tier in suite.tiers:
+        if tier.forecast and tier.step and tier.score is not None:
+            values = tier.forecast.model_dump(include={"score", "low", "high"})
+            yield tier.step, named("forecast", {**values, "error": tier.score - tier.forecast.score})
+    if suite.sigmoid and suite.outlook:
+        far = suite.outlook[-1]
+        values = {f"sigmoid_{name}": value for name, value in suite.sigmoid} if suite.ceiling else {}
+        values |= {"score_at_10x": far.score, "score_at_10x_low": far.low, "score_at_10x_high": far.high}
+        yield (suite.curve[-1].step, named("fit", {**values, "ceiling_identified": float(suite.ceiling is not None)}))

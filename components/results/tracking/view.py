@@ -1,0 +1,230 @@
+"""Bringing MLflow up to date with the store. Every call can be repeated, and catches up on missed ones."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.hashing import content_id
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.results.reading import analyse_arm
+from rlscale.components.results.report.csv_tables import SAMPLE_FIELDS, sample_rows
+from rlscale.components.results.report.html import study_as_yaml
+from rlscale.components.results.report.plots import MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
+from rlscale.components.results.study_result import ArmResult, StudyResult
+from rlscale.components.results.tracking.connection import open_client, runs_url, tracking_uri
+from rlscale.components.results.tracking.metrics import (
+    LAST_STEP_METRIC,
+    analysis_metrics,
+    result_metrics,
+    training_metrics,
+)
+from rlscale.components.runtime.services import local_mlflow_uri
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.store import Store
+from rlscale.components.study.manifest import Manifest, flatten, stored_arms, training_settings
+from rlscale.components.system.home import home_folder
+
+_KEY_TAG = "rlscale.key"
+_SYNCED_TAG = "rlscale.synced"
+_NOTE_TAG = "mlflow.note.content"
+_SAMPLES_FILE = "samples.json"
+_SAMPLE_PROBLEMS = 32
+_STATUS = {
+    "finished": "FINISHED",
+    "stopped": "FAILED",
+    "running": "RUNNING",
+    "paused": "SCHEDULED",
+    "waiting": "SCHEDULED",
+}
+
+
+class MlflowView:
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store = store
+        self._manifest = manifest
+        self._client = open_client()
+        self._experiment = self._open_experiment(manifest.study.name)
+        self._parent = self._open_run(content_id(store.address), manifest.study.name, {}).info.run_id
+
+    @property
+    def url(self) -> str:
+        return runs_url(self._experiment)
+
+    def sync_arm(self, arm: Arm, study: Study, result: ArmResult) -> None:
+        line = ArmHistory(self._store, arm.id).checkpoints()
+        if not line:
+            return
+        # The first checkpoint's id is unique, so a study trained again from nothing gets new runs.
+        run = self._open_run(f"{arm.id}-{line[0].id}-{self._parent}", arm.name, {"mlflow.parentRunId": self._parent})
+        run_id = run.info.run_id
+        state = content_id(result.model_dump(mode="json"))
+        if run.data.tags.get(_SYNCED_TAG) == state:
+            return
+        settings = flatten(training_settings(study, arm))
+        settings |= {"seed": arm.seed, "models.revision": arm.model.revision, "arm_id": arm.id}
+        params = [Param(k, str(v)) for k, v in settings.items() if v is not None and k not in run.data.params]
+        self._client.log_batch(run_id, params=params)
+        if not run.inputs or not run.inputs.dataset_inputs:
+            self._client.log_inputs(run_id, self._datasets(arm))
+        self._log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
+        self._log_new(run, list(result_metrics(result, line)))
+        rows = sample_rows(self._store, arm, _SAMPLE_PROBLEMS)
+        table = {"columns": SAMPLE_FIELDS, "data": [list(row.values()) for row in rows]}
+        self._upload(
+            run_id,
+            {
+                "scaling.png": render(scaling_plot([(arm.name, result)]), "png"),
+                "result.json": result.model_dump_json(indent=1).encode(),
+                _SAMPLES_FILE: json.dumps(table).encode(),
+            },
+        )
+        tags = {
+            "mlflow.runName": arm.name,
+            **{
+                f"checkpoint/step{each.step}": self._store.backend.address(each.weights.prefix)
+                for each in line
+                if each.weights and each.evaluated
+            },
+            "mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES_FILE, "type": "table"}]),
+            _NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
+        }
+        self._finish(run_id, _STATUS[result.status], tags, state)
+
+    def sync_earlier_arms(self) -> None:
+        current = {arm.id for arm in self._manifest.arms}
+        for arm_id, entry in stored_arms(self._store).items():
+            if arm_id not in current:
+                [arm], study = entry.manifest.arms, entry.manifest.study
+                self.sync_arm(arm, study, analyse_arm(self._store, arm, study.tiers))
+
+    def sync_study(self, result: StudyResult, report: Path, flow_run_url: str | None = None) -> None:
+        for arm, arm_result in zip(self._manifest.arms, result.arms, strict=True):
+            self.sync_arm(arm, self._manifest.study, arm_result)
+        run = self._client.get_run(self._parent)
+        settings = study_as_yaml(self._manifest)
+        state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses"})])
+        if run.data.tags.get(_SYNCED_TAG) == state:
+            return
+        self._upload(
+            self._parent,
+            {
+                "report.html": report.read_bytes(),
+                "scaling.png": render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png"),
+                "study.yaml": settings.encode(),
+                **_analysis_files(result),
+            },
+        )
+        # MLflow shows children folded away, so the parent carries each arm's curve too.
+        curves = [
+            Metric(f"score/{arm.name}/{arm.id[:6]}", metric.value, metric.timestamp, metric.step)
+            for arm in result.arms
+            for metric in result_metrics(arm, ArmHistory(self._store, arm.id).checkpoints())
+            if metric.key == "score"
+        ]
+        self._log_new(run, curves + list(analysis_metrics(result)))
+        statuses = {arm.status for arm in result.arms}
+        status = next(each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses)
+        note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
+        if flow_run_url:
+            self._client.set_tag(self._parent, "rlscale.prefect_url", flow_run_url)
+            note = f"{note}\n\n[The last flow run that changed this]({flow_run_url})"
+        if result.comparison:
+            note = f"{result.comparison.advice}\n\n{note}"
+        self._finish(self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state)
+
+    def mark_interrupted(self, arm: Arm) -> None:
+        query = f"params.arm_id = '{arm.id}' and attributes.status = 'RUNNING'"
+        for run_id in [self._parent, *(r.info.run_id for r in self._client.search_runs([self._experiment], query))]:
+            self._finish(run_id, "KILLED", {}, state="")
+
+    def _datasets(self, arm: Arm) -> list[DatasetInput]:
+        return [
+            DatasetInput(
+                Dataset(
+                    each.name,
+                    each.problems.fingerprint,
+                    "s3" if "://" in (uri := self._store.backend.address(each.problems.files.prefix)) else "local",
+                    json.dumps({"uri": uri}),
+                ),
+                [InputTag("mlflow.data.context", context)],
+            )
+            for context, sets in (("training", arm.environments), ("evaluation", arm.suites))
+            for each in sets
+        ]
+
+    def _open_experiment(self, name: str) -> str:
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            # MLflow's own default is relative to the working folder.
+            location = (
+                (home_folder("mlflow", "artifacts") / name).as_uri() if tracking_uri() == local_mlflow_uri() else None
+            )
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            # Another run may be creating it too.
+            with suppress(MlflowException):
+                self._client.create_experiment(name, location, tags)
+            experiment = self._client.get_experiment_by_name(name)
+        if experiment.lifecycle_stage == "deleted":
+            # A deleted experiment keeps its name, so no new one can be made.
+            self._client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
+
+    def _open_run(self, key: str, name: str, tags: dict[str, str]) -> Any:
+        def oldest() -> list[Any]:
+            query = f"tags.`{_KEY_TAG}` = '{key}'"
+            return list(self._client.search_runs([self._experiment], query, max_results=1, order_by=["start_time ASC"]))
+
+        if found := oldest():
+            return found[0]
+        created = self._client.create_run(self._experiment, tags={_KEY_TAG: key, **tags}, run_name=name)
+        # If two runs both got here, the later one gives way.
+        [first] = oldest()
+        if first.info.run_id != created.info.run_id:
+            self._client.delete_run(created.info.run_id)
+        return first
+
+    def _log(self, run_id: str, metrics: Iterable[Metric]) -> None:
+        remaining = iter(metrics)
+        while batch := list(islice(remaining, 1000)):
+            self._client.log_batch(run_id, metrics=batch)
+
+    def _log_new(self, run: Any, metrics: list[Metric]) -> None:
+        logged = {
+            (key, point.step)
+            for key in {metric.key for metric in metrics} & set(run.data.metrics)
+            for point in self._client.get_metric_history(run.info.run_id, key)
+        }
+        unique = {(metric.key, metric.step): metric for metric in metrics}
+        self._log(run.info.run_id, (metric for key, metric in unique.items() if key not in logged))
+
+    def _upload(self, run_id: str, files: dict[str, bytes]) -> None:
+        with self._store.staging() as folder:
+            for name, content in files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+            self._client.log_artifacts(run_id, str(folder))
+
+    def _finish(self, run_id: str, status: str, tags: dict[str, str], state: str) -> None:
+        if status in ("RUNNING", "SCHEDULED"):
+            self._client.update_run(run_id, status=status)
+        else:
+            self._client.set_terminated(run_id, status)
+        # Written last, so that a sync cut short is done again.
+        self._client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])
+
+
+def _analysis_files(result: StudyResult) -> dict[str, bytes]:
+    files = {}
+    for number, group in enumerate(result.analyses):
+        files[f"analyses/{group.name}/answers.json"] = group.model_dump_json(indent=1).encode()
+        for key, section in group.sections.items():
+            if section.plot and number < MOST_GROUPS_PLOTTED:
+                files[f"analyses/{group.name}/{key}.png"] = render(section_plot(section.plot), "png")
+    return files

@@ -1,0 +1,1 @@
+"""Sampling and grading episodes, for training and evaluation alike."""

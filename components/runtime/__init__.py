@@ -1,0 +1,1 @@
+"""The child processes that hold a model, and the local servers."""

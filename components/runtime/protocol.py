@@ -1,0 +1,88 @@
+"""Commands to the worker and its replies: one JSON object a line, over a private socket."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.errors import ArmStopped, RlscaleError, UserError
+from rlscale.components.core.ledger import Budget
+from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.core.settings.schema import Checkpoints, Grading
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.history import LeaseLost
+
+KNOWN_ERRORS: dict[str, type[RlscaleError]] = {
+    kind.__name__: kind for kind in (ArmStopped, DamagedStore, LeaseLost, UserError, RlscaleError)
+}
+
+
+class _Command(BaseModel):
+    store: str
+    arm: Arm
+    hardware: Hardware
+    grading: Grading = Grading()
+
+
+class Train(_Command):
+    """Train from the arm's head to its next checkpoint, and commit that."""
+
+    kind: Literal["train"] = "train"
+    lease: str
+    budget: Budget
+    checkpoints: Checkpoints
+    pause_after: float | None = None
+    """Device-hours after which to save and return, wherever the arm then is."""
+
+
+class Evaluate(_Command):
+    kind: Literal["evaluate"] = "evaluate"
+    checkpoint: str
+    suite: SuiteProblems
+
+
+class Probe(_Command):
+    kind: Literal["probe"] = "probe"
+    checkpoint: str
+    what: Literal["budgets", "text"]
+
+
+class TrainOnTraces(_Command):
+    kind: Literal["warm_start"] = "warm_start"
+
+
+class Inspect(_Command):
+    """Report the ranks' devices, and try a collective."""
+
+    kind: Literal["inspect"] = "inspect"
+
+
+Command = Train | Evaluate | Probe | TrainOnTraces | Inspect
+COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
+
+
+class Progress(BaseModel):
+    done: float
+    """Budget spent when training; problems finished when evaluating."""
+    total: float
+    step: int | None = None
+    reward: float | None = None
+    seconds_left: float | None = None
+    warning: str | None = None
+    is_waiting: bool = False
+    """For devices, so the time so far has cost nothing."""
+    facts: dict[str, Any] = {}
+
+
+class Reply(BaseModel):
+    """Progress, or else the end of a command."""
+
+    progress: Progress | None = None
+    error_kind: str | None = None
+    error: list[str] = []
+    """The exception's arguments."""
+
+    @classmethod
+    def of_error(cls, error: Exception) -> "Reply":
+        known = next((name for name, kind in KNOWN_ERRORS.items() if isinstance(error, kind)), None)
+        return cls(error_kind=known or type(error).__name__, error=list(map(str, error.args if known else [error])))

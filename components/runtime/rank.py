@@ -1,0 +1,259 @@
+"""The process that torchrun starts. It serves commands until its connection closes."""
+
+import gc
+import os
+import queue
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TextIO
+
+import torch
+
+from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.evaluation.evaluate import evaluate
+from rlscale.components.evaluation.probes import probe_budgets, probe_text
+from rlscale.components.evaluation.screening import rows_to_train_on
+from rlscale.components.evaluation.stored import Evaluation, evaluation_key
+from rlscale.components.models.loading import load_policy, network_for
+from rlscale.components.models.locking import WarmStarted, base_folder, load_tokenizer, warm_start_key
+from rlscale.components.models.network import Network
+from rlscale.components.models.policy import Policy
+from rlscale.components.rollouts.collector import RolloutCollector
+from rlscale.components.runtime.protocol import (
+    COMMANDS,
+    Command,
+    Evaluate,
+    Inspect,
+    Probe,
+    Progress,
+    Reply,
+    Train,
+    TrainOnTraces,
+)
+from rlscale.components.sampling.builtin import BuiltinEngine
+from rlscale.components.sampling.sampler import Engine, uses_vllm
+from rlscale.components.sampling.vllm.engine import VllmEngine
+from rlscale.components.sampling.vllm.servers import VllmServers
+from rlscale.components.sampling.vllm.transfer import DiskTransfer
+from rlscale.components.storage.history import ArmHistory, Checkpoint, StepRecord
+from rlscale.components.storage.store import Store, store_at
+from rlscale.components.system.child import LOOPBACK
+from rlscale.components.system.devices import usable_cores
+from rlscale.components.system.ranks import ONE_RANK, Ranks
+from rlscale.components.training.batches import Position, ProblemStream
+from rlscale.components.training.checkpoints import CheckpointWriter, train_until, write_weights
+from rlscale.components.training.learner import Learners
+from rlscale.components.training.loop import Trainer
+from rlscale.components.training.state import load_state
+from rlscale.components.training.warm_start import train_on_traces
+from rlscale.components.verifiers.pool import FailureWatch, GradingPool, limits_of
+
+
+@dataclass
+class Loaded:
+    """What a rank holds in memory for one checkpoint of one arm."""
+
+    arm_id: str
+    checkpoint_id: str
+    network: Network
+    engine: Engine
+    collector: RolloutCollector
+    trainer: Trainer | None = None
+
+    @property
+    def samples_here(self) -> bool:
+        return self.network.ranks.is_leader or not self.engine.is_remote
+
+    @property
+    def devices(self) -> int:
+        return self.network.ranks.size + self.engine.own_devices
+
+
+class Rank:
+    """Carries out commands, and keeps the model loaded from one to the next."""
+
+    def __init__(self, ranks: Ranks = ONE_RANK) -> None:
+        self._ranks = ranks
+        self._on_progress: Callable[[Progress], None] = lambda progress: None
+        self._loaded: Loaded | None = None
+        self._pool: GradingPool | None = None
+        self._vllm: VllmServers | None = None
+
+    def call(self, command: Command, on_progress: Callable[[Progress], None]) -> None:
+        if self._ranks.is_leader:
+            self._on_progress = on_progress
+        history = ArmHistory(store_at(command.store), command.arm.id)
+        try:
+            match command:
+                case Train():
+                    self._train(command, history)
+                case Evaluate():
+                    self._evaluate(command, history)
+                case Probe():
+                    self._probe(command, history)
+                case TrainOnTraces():
+                    self._warm_start(command, history.store)
+                case Inspect():
+                    self._inspect()
+        except BaseException:
+            # The weights may be part of the way to a checkpoint that was never stored.
+            self._loaded = None
+            raise
+
+    def close(self) -> None:
+        for resource in (self._pool, self._vllm):
+            if resource:
+                resource.close()
+        self._loaded = self._pool = self._vllm = None
+
+    def _train(self, command: Train, history: ArmHistory) -> None:
+        start = self._ranks.from_leader(lambda: history.checkpoint(history.head().checkpoint or ""))
+        budget = command.budget
+        if budget.is_reached_by(start.ledger):
+            return
+        loaded = self.load(command, history.store, start)
+        trainer = loaded.trainer = loaded.trainer or resume_trainer(command, history.store, loaded, start)
+        started = time.monotonic()
+
+        def report(step: StepRecord) -> None:
+            spent = trainer.ledger.spent(budget.unit)
+            pace = (time.monotonic() - started) / (spent - start.ledger.spent(budget.unit))
+            left, reward = max(0.0, budget.amount - spent) * pace, step.metrics["reward"]
+            self._on_progress(
+                Progress(done=spent, total=budget.amount, step=trainer.ledger.steps, reward=reward, seconds_left=left)
+            )
+
+        writer = CheckpointWriter(trainer, history, command.lease, command.checkpoints, start.id)
+        train_until(budget, trainer, writer, command.pause_after, report)
+        loaded.checkpoint_id = writer.latest
+
+    def _evaluate(self, command: Evaluate, history: ArmHistory) -> None:
+        arm, store, checkpoint = command.arm, history.store, history.checkpoint(command.checkpoint)
+        loaded = self.load(command, store, checkpoint)
+        # vLLM does its own batching, and needs many requests at once to stay busy.
+        batch = command.hardware.sampling_batch * (32 if loaded.engine.is_remote else self._ranks.size)
+        if loaded.samples_here:
+            evaluate(
+                store, arm, command.suite, checkpoint.weights_id, loaded.collector, batch, loaded.devices, self._count
+            )
+
+    def _probe(self, command: Probe, history: ArmHistory) -> None:
+        arm, store, checkpoint = command.arm, history.store, history.checkpoint(command.checkpoint)
+        loaded = self.load(command, store, checkpoint)
+        if command.what == "text":
+            probe_text(store, arm, checkpoint.weights_id, loaded.network, loaded.collector.tokenizer)
+        elif loaded.samples_here:
+            assert arm.probes.suite
+            unlimited = store.get(evaluation_key(arm, arm.probes.suite, checkpoint.weights_id), Evaluation)
+            probe_budgets(store, arm, unlimited, loaded.collector, loaded.devices, self._count)
+
+    def _warm_start(self, command: TrainOnTraces, store: Store) -> None:
+        arm, self._loaded = command.arm, None
+        network = network_for(Policy.load(base_folder(store, arm.model), arm.precision), command.hardware, self._ranks)
+        ledger = train_on_traces(store, arm, network, load_tokenizer(store, arm.model), self._count)
+        weights = store.put_files(
+            "models/files/warm", lambda folder: write_weights(arm, network, folder, as_adapter=False)
+        )
+        self._ranks.from_leader(lambda: store.create(warm_start_key(arm), WarmStarted(weights=weights, ledger=ledger)))
+
+    def _inspect(self) -> None:
+        ranks = self._ranks
+        total = torch.tensor([ranks.rank + 1.0], device=ranks.device)
+        if ranks.size > 1:
+            torch.distributed.all_reduce(total)
+        name = torch.cuda.get_device_name(ranks.device) if ranks.device.type == "cuda" else "CPU"
+        facts = {"devices": ranks.gather(name), "sum_of_ranks": total.item(), "torch": torch.__version__}
+        self._on_progress(Progress(done=1, total=1, facts=facts))
+
+    def _count(self, done: int, total: int) -> None:
+        self._on_progress(Progress(done=done, total=total))
+
+    def load(self, command: Command, store: Store, checkpoint: Checkpoint) -> Loaded:
+        """Load a checkpoint and give its weights to a sampler, unless it is the one in memory."""
+        arm, grading = command.arm, command.grading
+        if self._loaded is None or (self._loaded.arm_id, self._loaded.checkpoint_id) != (arm.id, checkpoint.id):
+            self._loaded = None
+            gc.collect()
+            network = network_for(load_policy(store, arm, checkpoint), command.hardware, self._ranks)
+            engine = self._engine(command, store, checkpoint, network)
+            engine.sync(checkpoint.step)
+            ranks = self._ranks.alone() if engine.is_remote else self._ranks
+            workers = grading.workers or min(16, max(1, usable_cores() * command.hardware.nodes // ranks.size))
+            self._pool = self._pool or GradingPool(limits_of(grading), workers)
+            watch = FailureWatch(grading.max_failure_share)
+            collector = RolloutCollector(engine.sampler, load_tokenizer(store, arm.model), self._pool, watch, ranks)
+            self._loaded = Loaded(arm.id, checkpoint.id, network, engine, collector)
+        return self._loaded
+
+    def _engine(self, command: Command, store: Store, checkpoint: Checkpoint, network: Network) -> Engine:
+        arm, hardware = command.arm, command.hardware
+        if not uses_vllm(hardware):
+            load_copy = partial(load_policy, store, arm, checkpoint)
+            engine = BuiltinEngine(network, load_copy, arm.model.end_tokens, hardware.sampling_batch)
+            if not engine.sampler.uses_cache:
+                warning = f"{arm.model_name} is sampled without a KV cache, which is right but many times slower."
+                self._on_progress(Progress(done=0, total=1, warning=warning))
+            return engine
+        if self._vllm and self._vllm.key != VllmServers.key_for(arm, hardware):
+            self._vllm.close()
+            self._vllm = None
+        self._vllm = self._vllm or VllmServers(arm, hardware, is_leader=self._ranks.is_leader)
+        transfer = DiskTransfer(self._vllm, arm, store.open_files(arm.model.tokenizer))
+        prompt = ProblemTable(store, arm.suites[0].problems).prompt(0)
+        return VllmEngine(self._vllm.servers, transfer, network, arm, hardware, prompt)
+
+
+def resume_trainer(command: Command, store: Store, loaded: Loaded, checkpoint: Checkpoint) -> Trainer:
+    """Build a trainer around a loaded checkpoint, with its optimizer and its place in the data."""
+    arm, ranks = command.arm, loaded.network.ranks
+    reference = critic = None
+    if arm.recipe.kl > 0:
+        frozen = load_policy(store, arm, None)
+        frozen.model.requires_grad_(False)
+        reference = network_for(frozen, command.hardware, ranks)
+    if arm.recipe.has_critic:
+        critic = network_for(load_policy(store, arm, None), command.hardware, ranks, critic=True)
+    learners = Learners(arm.recipe, loaded.network, reference, critic)
+    position = Position(drawn=[0] * len(arm.environments))
+    if checkpoint.optimizer:
+        position = load_state(learners.state(), store.open_files(checkpoint.optimizer), ranks)
+    problems = ProblemStream(store, arm, [rows_to_train_on(store, arm, each) for each in arm.environments], position)
+    return Trainer(arm, problems, loaded.collector, loaded.engine, learners, checkpoint.ledger)
+
+
+def main() -> None:
+    """Serve commands from the launcher's socket until it closes."""
+    connection = socket.create_connection((LOOPBACK, int(os.environ["RLSCALE_WORKER_PORT"])))
+    connection.sendall(f"{os.environ.pop('RLSCALE_WORKER_SECRET')}\n".encode())
+    commands: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_read_commands, args=(connection.makefile(encoding="utf-8"), commands), daemon=True).start()
+
+    def send(reply: Reply) -> None:
+        connection.sendall(f"{reply.model_dump_json()}\n".encode())
+
+    rank = Rank(Ranks.join(os.environ["RLSCALE_WORKER_RENDEZVOUS"]))
+    while True:
+        try:
+            rank.call(COMMANDS.validate_json(commands.get()), lambda progress: send(Reply(progress=progress)))
+            send(Reply())
+        except Exception as error:
+            traceback.print_exc()
+            send(Reply.of_error(error))
+
+
+def _read_commands(connection: TextIO, commands: queue.SimpleQueue[str]) -> None:
+    try:
+        for line in connection:
+            commands.put(line)
+    finally:
+        # The parent is gone. The store is safe at any instant, so there is nothing to finish.
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

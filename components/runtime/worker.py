@@ -1,0 +1,84 @@
+"""Sending commands to an arm's ranks, wherever they run."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.runtime.launcher import launch
+from rlscale.components.runtime.node import Node
+from rlscale.components.runtime.protocol import KNOWN_ERRORS, Command, Progress, Reply
+
+_POLL_SECONDS = 0.2
+
+
+class Worker:
+    """Starts on first use, and again after a crash or for other hardware."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        """Another thread can set this to end a call."""
+        self._resources = ExitStack()
+        self._nodes: list[Node] = []
+        self._hardware: Hardware | None = None
+
+    def call(self, command: Command, on_progress: Callable[[Progress], None]) -> None:
+        def waiting(reason: str) -> None:
+            self._stop_if_cancelled()
+            on_progress(Progress(done=0, total=1, warning=reason, is_waiting=True))
+
+        try:
+            if command.hardware != self._hardware:
+                self.close()
+                self._nodes, self._hardware = launch(command.hardware, self._resources, waiting), command.hardware
+            failure = self._exchange(command, on_progress)
+        except BaseException:
+            # Otherwise a worker still busy with this command would answer the next one.
+            self.close()
+            raise
+        if failure is None:
+            return
+        reply, log = failure
+        known = KNOWN_ERRORS.get(reply.error_kind or "")
+        # The other ranks may be stuck waiting for the one that failed.
+        if known is None or command.hardware.ranks[0] > 1 or command.arm.recipe.staleness:
+            self.close()
+        raise (
+            known(*reply.error) if known else RlscaleError(f"The trainer failed: {_diagnose(reply)} Its log is {log}.")
+        )
+
+    def close(self) -> None:
+        self._nodes, self._hardware = [], None
+        self._resources.close()
+
+    def _exchange(self, command: Command, on_progress: Callable[[Progress], None]) -> tuple[Reply, str] | None:
+        for node in self._nodes:
+            node.send(command.model_dump_json())
+        busy = command.hardware.ranks[0]
+        while busy:
+            self._stop_if_cancelled()
+            for node in self._nodes:
+                for reply in map(Reply.model_validate_json, node.receive(_POLL_SECONDS / len(self._nodes) ** 2)):
+                    if reply.error_kind:
+                        # A rank that is killed makes the others fail too, and its death is the cause.
+                        for other in self._nodes if reply.error_kind not in KNOWN_ERRORS else ():
+                            other.receive(1.0)
+                        return reply, node.log()
+                    if reply.progress:
+                        on_progress(reply.progress)
+                    else:
+                        busy -= 1
+        return None
+
+    def _stop_if_cancelled(self) -> None:
+        if self.cancelled:
+            raise RlscaleError("The run was interrupted.")
+
+
+def _diagnose(reply: Reply) -> str:
+    error = " ".join(reply.error)
+    if "out of memory" in error or "allocate memory" in error:
+        return "it ran out of memory. Lower hardware.micro_batch_tokens or hardware.sampling_batch and run again."
+    if "No space left" in error or "quota exceeded" in error:
+        return "the disk is full. Free some space and run again."
+    return f"{reply.error_kind}: {error.strip().partition(chr(10))[0][:300]}."

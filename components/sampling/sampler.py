@@ -1,0 +1,79 @@
+"""Which engine samples."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Protocol
+
+from rlscale.components.core.episode import FinishReason
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.system.devices import visible_gpus
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    seeds: list[int]
+    """One for each sample wanted. A sample's randomness comes from its seed alone."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    tokens: list[int]
+    """The end token is included, so that the model is trained to stop too."""
+    logprobs: list[float]
+    """Each token's log-probability, after the temperature."""
+    finish_reason: FinishReason
+    weights_version: int
+
+
+OnSample = Callable[[int, int, Sample], None]
+"""Called as soon as a sample ends, with its request's position and its own."""
+
+
+class Sampler(Protocol):
+    def sample(
+        self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float, on_sample: OnSample | None = None
+    ) -> list[list[Sample]]:
+        """One list of samples for each request. Temperature 0 is greedy."""
+
+
+class Engine(Protocol):
+    """A sampler, and the means to keep its weights equal to the trainer's."""
+
+    is_remote: bool
+    """Whether it runs outside the ranks. If so, only the leader samples, and it can do so during an update."""
+    own_devices: int
+    """How many devices it uses beside the trainer's."""
+
+    @property
+    def sampler(self) -> Sampler: ...
+
+    def sync(self, version: int) -> float | None:
+        """Give the sampler the trainer's weights. Every rank must call this.
+
+        Returns the mean gap between their log-probabilities afterwards, or None where there cannot be one.
+        """
+
+
+def uses_vllm(hardware: Hardware) -> bool:
+    if hardware.sampler != "auto":
+        return hardware.sampler == "vllm"
+    vllm = hardware.vllm
+    return bool(vllm.urls or vllm.python or vllm.gpus or (find_spec("vllm") and visible_gpus()))
+
+
+def vllm_python(hardware: Hardware) -> str:
+    python = hardware.vllm.python
+    if python and not Path(python).expanduser().is_file():
+        raise UserError(f"There is no file {python}. Set hardware.vllm.python to the Python that has vLLM.")
+    if not python and not find_spec("vllm"):
+        raise UserError(
+            'vLLM is not installed here. Install it with `pip install ".[vllm]"`, set hardware.vllm.python to '
+            "another environment's Python, or set hardware.sampler to builtin."
+        )
+    # Not resolved: a virtual environment is known by the link.
+    return str(Path(python).expanduser().absolute()) if python else sys.executable

@@ -1,0 +1,1 @@
+"""Readers that turn other tools' logs into curves."""

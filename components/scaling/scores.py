@@ -1,0 +1,108 @@
+"""pass@k from counts of samples: unbiased up to n, and extrapolated beyond it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel
+from scipy.special import betaincinv, gammaln, stdtrit
+
+from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
+
+_RESAMPLES = 2000
+_TESTED_REACH = 100
+
+
+def pass_at_k(n: ArrayLike, correct: ArrayLike, k: int) -> Floats:
+    """For each problem, the chance that k of its n samples, drawn without replacement, hold a correct one."""
+    total = np.asarray(n, dtype=float)
+    wrong = total - np.asarray(correct, dtype=float)
+    if k < 1 or np.any(k > total):
+        raise ValueError(f"pass@{k} needs k between 1 and the number of samples")
+    if k == 1:
+        return np.asarray((total - wrong) / total)
+    enough = np.maximum(wrong, k)
+    log_all_wrong = (gammaln(enough + 1) - gammaln(total + 1)) - (gammaln(enough - k + 1) - gammaln(total - k + 1))
+    return np.where(wrong < k, 1.0, 0.0 - np.expm1(log_all_wrong))
+
+
+def mean_score(scores: Floats, most_trials: float = 1.0) -> Estimate:
+    """The mean of per-problem scores, with a Jeffreys interval at the effective number of trials.
+
+    Unlike a normal interval it stays within 0..1 and does not vanish at 0. `most_trials` is the most
+    that one problem can count for: its number of samples.
+    """
+    count, mean = len(scores), float(np.mean(scores))
+    trials = float(count)
+    if count > 1 and 0 < mean < 1:
+        # One imagined all-or-nothing problem keeps a lucky small spread from narrowing the interval.
+        spread = (np.sum((scores - mean) ** 2) + mean * (1 - mean)) / count
+        trials = float(np.clip(count * mean * (1 - mean) / spread, count, count * most_trials))
+    low, high = betaincinv(trials * mean + 0.5, trials * (1 - mean) + 0.5, TAILS)
+    return Estimate(score=mean, low=min(float(low), mean), high=max(float(high), mean))
+
+
+def paired_gain(before: Floats, after: Floats) -> Estimate:
+    """The change in score on the same problems."""
+    differences = after - before
+    count, mean = len(differences), float(np.mean(differences))
+    if count < 2:
+        return Estimate(score=mean, low=-1.0, high=1.0)
+    # Half an imagined flip, so that no change on few problems is not taken for certainty.
+    spread = (np.sum((differences - mean) ** 2) + 0.5) / (count - 1)
+    margin = float(stdtrit(count - 1, TAILS[1]) * np.sqrt(spread / count))
+    return Estimate(score=mean, low=max(-1.0, mean - margin), high=min(1.0, mean + margin))
+
+
+class PassAt(Estimate):
+    k: int
+    extrapolated: bool
+
+
+class PassAtKs(BaseModel):
+    problems: int
+    n: int
+    """The fewest samples that any problem has."""
+    pass_at_k: list[PassAt]
+    warnings: list[str]
+
+
+def estimate_pass_at_k(n: Floats, correct: Floats, ks: Sequence[int]) -> PassAtKs:
+    fewest = int(n.min())
+    rows = []
+    for k in ks:
+        within = k <= fewest
+        estimate = mean_score(pass_at_k(n, correct, k), float(n.mean()) / k) if within else _extrapolate(n, correct, k)
+        rows.append(PassAt(k=k, extrapolated=not within, **dict(estimate)))
+    warnings = []
+    if max(ks) > fewest:
+        warnings.append(f"Beyond k = {fewest}, the fewest samples of any problem, pass@k is extrapolated.")
+    if max(ks) > _TESTED_REACH * fewest:
+        warnings.append(f"Extrapolation has been checked only up to {_TESTED_REACH} times the samples drawn.")
+    return PassAtKs(problems=len(n), n=fewest, pass_at_k=rows, warnings=warnings)
+
+
+def _extrapolate(n: Floats, correct: Floats, k: int) -> Estimate:
+    """-log(pass@k) falls as a power of k (Schaeffer et al. 2025). The line starts from the measured pass@n."""
+    fewest = int(n.min())
+    ks = np.unique(np.geomspace(max(1, fewest / 10), fewest, 10).round().astype(int))
+    kinds, counts = np.unique(np.column_stack([n, correct]), axis=0, return_counts=True)
+    # Two imagined half problems, solved once and never, keep the interval open where the counts show neither.
+    kinds, weights = np.vstack([kinds, [fewest, 1], [fewest, 0]]), np.append(counts, [0.5, 0.5])
+    passes = np.column_stack([pass_at_k(kinds[:, 0], kinds[:, 1], int(each)) for each in ks])
+    rng = np.random.default_rng(0)
+    measured = (counts @ passes[:-2] / counts.sum())[None]
+    score = float(_along_the_line(measured, ks, k, np.ones(1))[0])
+    # The line can bend either way, or stop where the rest of the problems cannot be solved at all.
+    bend = rng.uniform(0.5, 1.4, _RESAMPLES) if len(ks) > 1 else rng.uniform(0, 4, _RESAMPLES)
+    low, high = np.quantile(_along_the_line(rng.dirichlet(weights, _RESAMPLES) @ passes, ks, k, bend), TAILS)
+    return Estimate(score=score, low=min(low, score), high=max(high, score))
+
+
+def _along_the_line(passes: Floats, ks: Floats, k: int, bend: Floats) -> Floats:
+    height = np.log(-np.log(np.clip(passes, 1e-300, 1 - 1e-12)))
+    # One sample a problem shows no slope, so a typical one stands in.
+    slope = np.polyfit(np.log(ks), height.T, 1)[0] if len(ks) > 1 else -0.25
+    extended = np.exp(-np.exp(height[:, -1] + bend * np.minimum(slope, 0) * np.log(k / ks[-1])))
+    # k tries cannot do better than k / n independent rounds of n.
+    return np.asarray(np.clip(extended, passes[:, -1], np.minimum(1, passes[:, -1] * k / ks[-1])))

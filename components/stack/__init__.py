@@ -1,1 +1,0 @@
-"""The local stack of `rlscale up`."""

@@ -1,0 +1,43 @@
+"""What a damaged file in the store costs, and what the user can do about it."""
+
+import re
+
+from rlscale.components.core.errors import RlscaleError
+
+# The first pattern that matches a file's key gives the advice.
+_COSTS = {
+    r"/head\.json$": "It only named the arm's newest checkpoint, which is found again from the checkpoints' records.",
+    r"/checkpoints/": (
+        "It held one checkpoint's record, so the curve lacks that point and the metrics of the steps up to it. "
+        "The other checkpoints are kept, and training goes on from the newest sound one."
+    ),
+    r"-optimizer/": (
+        "It held one checkpoint's optimizer state. All scores and weights are kept, and training goes on from the "
+        "checkpoint before, if the store still has that one's state."
+    ),
+    r"-weights/": (
+        "It held one checkpoint's weights, which cannot be exported or scored on a new suite. "
+        "Its scores so far and the other checkpoints are kept."
+    ),
+    r"/forecasts/": "It held one forecast. The scores are kept, and a forecast is never made after the fact.",
+    r"(study|arm)\.json$": "It held a copy of the study's settings. `rlscale run` writes it again, and repeats no work.",
+    r"^evaluations/.*\.json$": "It held one checkpoint's scores, which the next `rlscale run` measures again.",
+    r"^evaluations/": "It held the text of one evaluation's samples. The scores are kept.",
+    r"^models/(files/)?warm-": (
+        "It held a warm start. Results so far are kept, but a new arm of that model, or one with LoRA, a critic or a "
+        "KL penalty, needs it to train."
+    ),
+    r"": "It held prepared input, which `rlscale run` makes again if its source is unchanged. No result is lost.",
+}
+
+
+class DamagedStore(RlscaleError):
+    """One file of the store is missing, or is not as it was written."""
+
+    def __init__(self, address: str, fault: str, key: str, sha256: str = "") -> None:
+        super().__init__(address, fault, key, sha256)
+        self.address, self.fault, self.key, self.sha256 = address, fault, key, sha256
+
+    def __str__(self) -> str:
+        cost = next(cost for pattern, cost in _COSTS.items() if re.search(pattern, self.key))
+        return f"{self.address} {self.fault}. {cost} If you have a backup of the file, restore it."

@@ -1,0 +1,222 @@
+"""Doing the work that the ladder asks for. The flows wrap each piece in a Prefect task, and add nothing else."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from threading import Lock
+from typing import Any, Protocol
+
+from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.errors import ArmStopped
+from rlscale.components.core.records import Record
+from rlscale.components.core.units import count_of, duration
+from rlscale.components.evaluation.measurements import find_evaluation, problem_scores
+from rlscale.components.evaluation.regrade import regrade
+from rlscale.components.evaluation.screening import rows_to_train_on
+from rlscale.components.evaluation.stored import Evaluation
+from rlscale.components.runtime.protocol import Command, Evaluate, Probe, Progress, Train, TrainOnTraces
+from rlscale.components.runtime.worker import Worker
+from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.history import ArmBusy, ArmHistory, LeaseLost, hold_lease
+from rlscale.components.storage.repair import roll_back
+from rlscale.components.storage.retention import prune
+from rlscale.components.storage.store import Store
+from rlscale.components.study.forecasts import store_forecast
+from rlscale.components.study.ladder import Work, budget_of, next_work, read_state
+from rlscale.components.study.manifest import Manifest
+from rlscale.components.study.prepare import remake_prepared_file
+from rlscale.components.system.display import Display
+from rlscale.components.verifiers.pool import FailureWatch, GradingPool, limits_of
+
+
+class StudyRun:
+    """What the arms of one run share."""
+
+    def __init__(
+        self, store: Store, manifest: Manifest, display: Display, max_device_hours: float | None = None
+    ) -> None:
+        # The manifest is this run's own, since another run may replace the stored one at any time.
+        self.store, self.manifest, self.study, self.display = store, manifest, manifest.study, display
+        self.warm_start_locks = {arm.start_id: Lock() for arm in manifest.arms if arm.warm_start}
+        self.steps_trained: list[int] = []
+        self.device_hours: list[float] = []
+        """Those of each command so far, with loading and evaluation."""
+        self.blocked_by: dict[str, DamagedStore] = {}
+        """The damage that keeps an arm from training, by the arm's id."""
+        self._max_device_hours = max_device_hours
+
+    @property
+    def device_hours_left(self) -> float | None:
+        return None if self._max_device_hours is None else max(0.0, self._max_device_hours - sum(self.device_hours))
+
+
+class CheckpointSource(Protocol):
+    """Where an arm's new checkpoints come from. The ladder scores and forecasts whatever a source commits."""
+
+    def has_more(self) -> bool:
+        """Say whether this run can get another checkpoint."""
+
+    def commit_next(self, work: Work, lease: str) -> None:
+        """Commit the checkpoint that follows `work.checkpoint` to the arm's history."""
+
+
+class Training:
+    """Gets an arm's checkpoints by training it, for as long as the run's device-hours last."""
+
+    def __init__(self, runner: "ArmRunner") -> None:
+        self._runner, self._run = runner, runner.run
+
+    def has_more(self) -> bool:
+        # Every run takes at least one step, or a small budget could go wholly on loading, time after time.
+        return self._run.device_hours_left != 0 or not any(self._run.steps_trained)
+
+    def commit_next(self, work: Work, lease: str) -> None:
+        runner, study, left = self._runner, self._run.study, self._run.device_hours_left
+        runner.history.write_off_unsaved(lease)
+        command = Train(
+            **runner.command_fields(work),
+            lease=lease,
+            budget=budget_of(study.tiers, work.tier),
+            checkpoints=study.checkpoints,
+            pause_after=None if left is None else left / study.hardware.parallel_arms,
+        )
+        runner.call(f"Training tier {work.tier} of {len(study.tiers.ladder)}", command)
+
+
+class ArmRunner:
+    """Takes one arm up the ladder."""
+
+    def __init__(self, run: StudyRun, arm: Arm, worker: Worker) -> None:
+        self.run, self.arm, self.history = run, arm, ArmHistory(run.store, arm.id)
+        self.source: CheckpointSource = Training(self)
+        self._worker, self._note = worker, run.display.note
+        self._lease = ""
+        self._settled: set[str] = set()
+        """The keys of the work that is stored, or that this run has given up on."""
+
+    def has_work(self, last_tier: int) -> bool:
+        return bool(self.next_work(last_tier) or (last_tier and self.history.needs_repair()))
+
+    def next_work(self, last_tier: int) -> Work | None:
+        state = read_state(self.history, self.arm, self.run.study.tiers, self._settled)
+        self._settled |= state.done
+        for damage in list(self.run.store.damage.values()):
+            self._note(str(damage))
+        may_train = self.source.has_more() and self.arm.id not in self.run.blocked_by
+        return next_work(self.arm, self.run.study.tiers, state, last_tier, may_train)
+
+    def advance(self, last_tier: int, perform: Callable[[Work], None] | None = None) -> None:
+        """Train and evaluate the arm until it has finished `last_tier` tiers. With 0, only evaluate what exists.
+
+        `perform` must call `do`, and lets the caller wrap each piece of work.
+        """
+        try:
+            # Evaluations are named by their content, so any number of runs can make them without the lease.
+            with hold_lease(self.history) if last_tier else nullcontext("") as self._lease:
+                if self._lease:
+                    self.history.begin(self._lease, self.arm.start_id)
+                    if self.history.needs_repair():
+                        self._roll_back()
+                    prune(self.history, self._lease, self.run.study.checkpoints.keep_states)
+                may_roll_back = bool(self._lease)
+                while work := self.next_work(last_tier):
+                    try:
+                        (perform or self.do)(work)
+                    except ArmStopped as fault:
+                        self._stop(fault)
+                    except DamagedStore as damage:
+                        self._note(str(damage))
+                        if remake_prepared_file(self.run.store, self.run.study, damage):
+                            continue
+                        if may_roll_back and self._roll_back():
+                            may_roll_back = False
+                            continue
+                        if work.kind == "train":
+                            self.run.blocked_by[self.arm.id] = damage
+                    self._settled.add(work.key)
+                    if work.kind == "train":
+                        self.run.steps_trained.append(self.history.ledger().steps - work.checkpoint.step)
+        except (ArmBusy, LeaseLost) as other_run:
+            self._note(f"{self.arm.name} was left alone: {other_run}.")
+
+    def do(self, work: Work) -> None:
+        """Do one piece of work. It is safe to call again after a crash."""
+        arm, store, display, grading = self.arm, self.run.store, self.run.display, self.run.study.grading
+        step, fields = work.checkpoint.step, {**self.command_fields(work), "checkpoint": work.checkpoint.id}
+        match work.kind, work.suite:
+            case "train", _:
+                self.source.commit_next(work, self._lease)
+            case "warm_start", _:
+                # Arms that run side by side share it, so one waits for the other.
+                with self.run.warm_start_locks[arm.start_id]:
+                    if not store.find(work.key, Record):
+                        self.call(f"Warm start of {arm.model_name}", TrainOnTraces(**self.command_fields(work)), "step")
+            case "filter", SuiteProblems() as suite:
+                self.call(f"Filtering {suite.name}", Evaluate(**fields, suite=suite))
+                kept = rows_to_train_on(store, arm, next(each for each in arm.environments if each.screen == suite))
+                display.say(
+                    f"The filter keeps {len(kept):,} of {count_of(suite.problems.count, 'problem')} of '{suite.name}'."
+                )
+            case "evaluate", SuiteProblems() as suite:
+                self.call(f"Evaluating step {step}", Evaluate(**fields, suite=suite))
+                score = problem_scores(store.get(work.key, Evaluation)).mean()
+                display.say(f"{arm.name}, step {step}: {score:.3f} on {suite.name}")
+            case "probe_samples", SuiteProblems() as suite:
+                self.call(f"Probing step {step}", Evaluate(**fields, suite=suite))
+            case "probe_budgets", _:
+                self.call(f"Probing step {step}", Probe(**fields, what="budgets"), "budget")
+            case "probe_text", _:
+                self.call(f"Probing step {step}", Probe(**fields, what="text"))
+            case "regrade", _:
+                display.begin(f"Regrading step {step}")
+                if evaluation := find_evaluation(store, arm, arm.suites[0], work.checkpoint):
+                    with GradingPool(limits_of(grading), grading.workers) as pool:
+                        regrade(store, arm, evaluation, pool, FailureWatch(grading.max_failure_share))
+            case "forecast", SuiteProblems() as suite:
+                display.begin(f"Forecasting from tier {work.tier}")
+                store_forecast(store, arm, suite)
+
+    def command_fields(self, work: Work) -> dict[str, Any]:
+        study = self.run.study
+        hardware = study.hardware.for_tier(work.tier)
+        return {"store": self.run.store.address, "arm": self.arm, "hardware": hardware, "grading": study.grading}
+
+    def call(self, activity: str, command: Command, counted: str = "problem") -> None:
+        """Send the worker a command, show its progress, and count its time against the run's budget."""
+        display, started = self.run.display, time.monotonic()
+
+        def show(progress: Progress) -> None:
+            nonlocal started
+            if progress.warning:
+                self._note(progress.warning)
+                started = time.monotonic() if progress.is_waiting else started
+                return
+            if progress.step is None:
+                done = f"{progress.done:.0f} of {count_of(int(progress.total), counted)}"
+                left = (time.monotonic() - started) * (progress.total / progress.done - 1)
+            else:
+                done, left = f"step {progress.step}, reward {progress.reward:.2f}", progress.seconds_left or 0
+            display.advance(progress.done, progress.total, f"{done}, {duration(left)} left")
+
+        display.begin(activity)
+        try:
+            self._worker.call(command, show)
+        finally:
+            devices = command.hardware.ranks[0] + command.hardware.vllm.gpus
+            self.run.device_hours.append((time.monotonic() - started) * devices / 3600)
+
+    def _stop(self, fault: ArmStopped) -> None:
+        """End the arm's training for good, after a fault that would only repeat."""
+        if not self._lease:
+            self._note(f"A checkpoint of {self.arm.name} cannot be evaluated: {fault}.")
+        elif not self.history.head().stopped:
+            reason = (
+                f"{fault}. Its last good checkpoint, at step {self.history.ledger().steps}, is kept. {fault.advice}."
+            )
+            self.history.change(self._lease, stopped=reason)
+            self.run.display.say(f"{self.arm.name} stopped: {reason}")
+
+    def _roll_back(self) -> bool:
+        if sound := roll_back(self.history, self._lease, self.run.study.checkpoints.keep_states):
+            self._note(f"The newest checkpoint of {self.arm.name} is damaged, so it goes on from step {sound.step}.")
+        return sound is not None

@@ -1,0 +1,1 @@
+"""Processes, devices, scratch space and the terminal."""

@@ -1,0 +1,68 @@
+"""This machine's GPUs, and claims on them that end with the process that holds them."""
+
+import fcntl
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from rlscale.components.core.errors import UserError
+
+
+@cache
+def _gpus() -> list[tuple[str, str, float]]:
+    """Index, UUID and bytes of each. Asked of the driver, since torch takes seconds to import."""
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(query, capture_output=True, text=True, check=False)
+    rows = [line.split(", ") for line in listing.stdout.splitlines() if listing.returncode == 0]
+    return [(index, uuid, float(size) * 2**20 if size.isdigit() else 0.0) for index, uuid, size in rows]
+
+
+def visible_gpus() -> list[str]:
+    """By UUID where it is known, so that two ways of naming a GPU cannot both claim it."""
+    uuids = {index: uuid for index, uuid, _ in _gpus()}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = list(uuids) if listed is None else [name.strip() for name in listed.split(",")]
+    return [uuids.get(name, name) for name in names if name not in ("", "-1")]
+
+
+def smallest_gpu_bytes() -> float | None:
+    return min((size for _, uuid, size in _gpus() if size and uuid in visible_gpus()), default=None)
+
+
+def require_gpus(count: int) -> None:
+    if 0 < len(visible_gpus()) < count:
+        raise UserError(
+            f"An arm needs {count} GPUs on this machine, which has {len(visible_gpus())}. "
+            "Lower hardware.ranks or hardware.vllm.gpus, or use the ray launcher."
+        )
+
+
+def claim_gpus(count: int, held: ExitStack) -> list[str] | None:
+    """All of them or none, so that two arms cannot each wait with half. None while too few are free."""
+    require_gpus(count)
+    claimed: list[str] = []
+    with ExitStack() as attempt:
+        for gpu in visible_gpus():
+            # In the machine's temporary folder, so that other studies and users see the claim.
+            path = Path(tempfile.gettempdir(), f"rlscale-gpu-{gpu.replace('/', '-')}.lock")
+            descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o444)
+            attempt.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                continue
+            claimed.append(gpu)
+            if len(claimed) == count:
+                held.push(attempt.pop_all())
+                return claimed
+    return None if visible_gpus() else []
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,29 @@
+"""Scratch folders that a killed process cannot leave behind for long."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rlscale.components.system.process_id import ProcessId
+
+_PREFIX = "rlscale-"
+
+
+def new_scratch_folder(parent: Path) -> Path:
+    """Named for this process. Those of dead processes are removed first."""
+    parent.mkdir(parents=True, exist_ok=True)
+    for folder in parent.glob(f"{_PREFIX}*"):
+        if (owner := ProcessId.parse(folder.name.removeprefix(_PREFIX))) and owner.is_known_dead():
+            shutil.rmtree(folder, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=f"{_PREFIX}{ProcessId.current()}_", dir=parent))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    folder = new_scratch_folder(Path(tempfile.gettempdir()))
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

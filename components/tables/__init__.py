@@ -1,1 +1,0 @@
-"""Rows from users' files, however they were saved."""

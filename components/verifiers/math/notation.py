@@ -1,0 +1,157 @@
+"""Many ways of writing an answer, brought to one."""
+
+import re
+from fractions import Fraction
+from functools import lru_cache
+
+from rlscale.components.verifiers.markup import closing_brace
+
+_SYMBOLS = str.maketrans(
+    {
+        "\u2212": "-",
+        "\u2013": "-",
+        "\u00d7": r"\times ",
+        "\u00b7": r"\cdot ",
+        "\u00f7": "/",
+        "\u03c0": r"\pi ",
+        "\u221e": r"\infty ",
+        "\u222a": r"\cup ",
+        "\u2208": r"\in ",
+        "\u2264": r"\le ",
+        "\u2265": r"\ge ",
+        "\u2260": r"\ne ",
+        "\u00b1": r"\pm ",
+        "\u2248": r"\approx ",
+        "\u00b0": r"^\circ ",
+        "\u00b2": "^2",
+        "\u00b3": "^3",
+        "\u00bd": r"\frac{1}{2}",
+        "\u00bc": r"\frac{1}{4}",
+        "\u00be": r"\frac{3}{4}",
+        "\uff0c": ",",
+        "\u00a0": " ",
+        "\u202f": " ",
+        "\u2009": " ",
+        "~": " ",
+    }
+)
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"(?<=\d)(?:,\\! ?|\{,\}|\\,)(?=\d{3}(?!\d))", ""),
+        (r"\\\\(?![A-Za-z]{3}|pi\b)(?:\[\w+\])?", "\0"),
+        (r"\\\\", r"\\"),
+        (r"\\[()\[\]!]|\\(?:left|right)(?![a-z])\.?|\\[bB]igg?[lr]?(?![a-z])|\\(?:display|text)style", ""),
+        (r"\\[,;: ]|\\q?quad", " "),
+        (r"\\[dtc](frac|binom)", r"\\\1"),
+        (r"\\(le|ge|ne)(?:qslant|q)(?![a-z])", r"\\\1 "),
+        (r"<=", r"\\le "),
+        (r">=", r"\\ge "),
+        (r"\\(?:mbox|textrm|textbf|textit|textnormal|texttt|mathrm|operatorname)\s*\{", r"\\text{"),
+        (r"\\text\{\s*([ei])\s*\}", r" \1"),
+        (r"\\text\{(sin|cos|tan|log|ln)\}", r"\\\1 "),
+        (r"\\text\{([^A-Za-z{}]*)\}", r" \1 "),
+        (r"\\frac\s*(\d)\s*(\d)", r"\\frac{\1}{\2}"),
+        (r"\\frac\s*(\d)\s*\{", r"\\frac{\1}{"),
+        (r"(\\frac\{[^{}]*\})\s*(\d|[a-z])", r"\1{\2}"),
+        (r"\\sqrt\s*(\d|[a-z]\b)", r"\\sqrt{\1}"),
+        (r"(?:\u221a|(?<![\\a-z])sqrt)\s*(?:\(([^()]*)\)|(\d+|[a-z]))", r"\\sqrt{\1\2}"),
+        (r"(?<![\\A-Za-z])pi\b", r"\\pi "),
+        (r"\*\*", "^"),
+        (r"\^\(([^()]*)\)", r"^{\1}"),
+        (r"\^(-?\d{2,}|-\d)", r"^{\1}"),
+        (r"\^\s*\{\s*\\circ\s*\}|\\degree", r"^\\circ "),
+        (r"\\?%", "%"),
+        (r"\\langle(.*?)\\rangle", r"(\1)"),
+        (r"^\\text\{ ?\([A-E]\) ?\} ?(?=[-\d\\])", ""),
+        (r"\+\s*\\infty", r"\\infty"),
+        (r"\\(?:varnothing|emptyset)", r"\\{\\}"),
+        (r"(?:, ?)?\\text\{ ?for (?:all|every) [a-z ]*\} ?(?:[a-z](?: ?\\in ?\\mathbb\{[A-Z]\}[^ ,]*)?)?", ""),
+        (r"(?<=\d)\^\{?(?:\\text\{)?(st|nd|rd|th)\}*", r"\1"),
+        (r"\s+", " "),
+        ("\0", r"\\\\"),
+    )
+]
+_WRAPPER = re.compile(r"\\(?:boxed|mathbf|boldsymbol|bm|mathit|underline)\s*\{")
+_GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)"
+_DECIMAL = rf"(?:(?:{_GROUPED}|\d+)(?:\.\d*)?|\.\d+)"
+_PLAIN = re.compile(
+    rf"(?P<sign>[-+]?) ?(?:(?P<decimal>{_DECIMAL})(?:[eE](?P<power>[-+]?\d{{1,3}}))?"
+    rf"|(?:(?P<whole>\d+)(?: |(?=\\)))?(?:\\frac ?\{{(?P<a>-?\d+)\}} ?\{{(?P<b>\d+)\}}|(?P<c>\d+) ?/ ?(?P<d>\d+))"
+    r"|(?P<head>\d*\.\d*)\\(?:overline|bar)\{(?P<cycle>\d+)\})",
+    re.ASCII,
+)
+_ALREADY_TIDY = re.compile(r"-?\d+(?:[.,]\d+)*", re.ASCII)
+_OPENING, _CLOSING = "([{", ")]}"
+LONGEST_ANSWER = 2000
+
+
+def tidy(answer: str) -> str:
+    if _ALREADY_TIDY.fullmatch(answer):
+        return answer
+    # A writer that forgot to escape its backslashes leaves control characters in \frac and \text.
+    text = answer.replace("\frac", r"\frac").replace("\text", r"\text").replace("\times", r"\times")
+    text = text.strip().removesuffix(".").translate(_SYMBOLS)
+    # A dollar sign that is escaped or has no partner is money; the others delimit math.
+    if text.count("$") == 1 and re.match(r"-?\$ ?[-\d.]", text):
+        text = text.replace("$", r"\$")
+    text = re.sub(r"(?<!\\)\$", "", text).strip()
+    if len(text) > 4 and text.startswith("**") and text.endswith("**"):
+        text = text[2:-2]
+    while (wrapper := _WRAPPER.search(text)) and (end := closing_brace(text, wrapper.end())) is not None:
+        text = f"{text[: wrapper.start()]} {text[wrapper.end() : end]} {text[end + 1 :]}"
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    text = text.strip().removesuffix(".").strip()
+    while text.startswith("{") and closing_brace(text, 1) == len(text) - 1:
+        text = text[1:-1].strip()
+    return text
+
+
+def squeezed(text: str) -> str:
+    """Without the spaces that mean nothing."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=\d), (?=\d{3})", ";", text))
+
+
+@lru_cache(maxsize=4096)
+def plain_number(text: str) -> Fraction | None:
+    """The exact value of an integer, a decimal, a fraction or a mixed number."""
+    match = _PLAIN.fullmatch(text)
+    if not match:
+        return None
+    if match["decimal"]:
+        value = Fraction(re.sub("[, ]", "", match["decimal"])) * Fraction(10) ** int(match["power"] or 0)
+    elif match["cycle"]:
+        places = len(match["head"].partition(".")[2])
+        cycle = Fraction(int(match["cycle"]), (10 ** len(match["cycle"]) - 1) * 10**places)
+        value = Fraction(f"0{match['head']}0") + cycle
+    elif denominator := int(match["b"] or match["d"]):
+        value = int(match["whole"] or 0) + Fraction(int(match["a"] or match["c"]), denominator)
+    else:
+        return None
+    return -value if match["sign"] == "-" else value
+
+
+def split_outside_brackets(text: str, separator: re.Pattern[str]) -> list[str]:
+    parts, start, depth, position = [], 0, 0, 0
+    while position < len(text):
+        if depth == 0 and (match := separator.match(text, position)):
+            parts.append(text[start:position].strip())
+            start = position = match.end()
+            continue
+        depth += (text[position] in _OPENING) - (text[position] in _CLOSING)
+        position += 1
+    return [*parts, text[start:].strip()]
+
+
+def bracketed(text: str) -> tuple[str, str] | None:
+    """The brackets and what is inside them, if one pair holds all of the text."""
+    is_set = text.startswith(r"\{") and text.endswith(r"\}")
+    if not is_set and not (text[:1] in ("(", "[") and text[-1:] in (")", "]")):
+        return None
+    inside = text[2:-2] if is_set else text[1:-1]
+    depth = 0
+    for character in inside:
+        if (depth := depth + (character in _OPENING) - (character in _CLOSING)) < 0:
+            return None
+    return "{}" if is_set else text[0] + text[-1], inside.strip()

@@ -1,0 +1,194 @@
+"""Stopping a run whose rewards come from a failing verifier."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+from rlscale.components.core.errors import RlscaleError, first_line
+from rlscale.components.core.problem import Grade, Problem, Response
+from rlscale.components.core.settings.schema import Grading
+from rlscale.components.system.devices import usable_cores
+from rlscale.components.system.tether import kill_descendants
+from rlscale.components.verifiers.registry import find_verifier
+from rlscale.components.verifiers.verifier import Limits, Verifier
+
+_SECONDS_TO_LOAD = 300.0
+_GRACE_SECONDS = 5.0
+_MOST_WORKERS = 16
+_REMEMBERED = 4096
+_WINDOW = 256
+_FEWEST_TO_JUDGE = 32
+
+
+class GradingProcess:
+    def __init__(self) -> None:
+        (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
+        module = "rlscale.components.verifiers.pool_worker"
+        self._process = subprocess.Popen(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "rlscale.components.system.tether",
+                module,
+                *map(str, (their_requests, their_replies)),
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=(their_requests, their_replies),
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+            start_new_session=True,
+        )
+        os.close(their_requests)
+        os.close(their_replies)
+        self._requests, self._replies = os.fdopen(requests, "w"), os.fdopen(replies)
+        self._loaded: set[str] = set()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def grade(self, name: str, verifier: Verifier, problem: Problem, response: Response, limits: Limits) -> Grade:
+        request = {"verifier": name, "version": verifier.version, "limits": asdict(limits)}
+        if name not in self._loaded:
+            # Apart, so that a slow import is not taken for a hang.
+            if (loading := self._ask(request, _SECONDS_TO_LOAD)).failure:
+                return loading
+            self._loaded.add(name)
+        seconds = limits.seconds + _GRACE_SECONDS * verifier.runs_programs
+        return self._ask({**request, "problem": asdict(problem), "response": asdict(response)}, seconds)
+
+    def kill(self) -> None:
+        if self.alive:
+            kill_descendants(self._process.pid)
+            self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.kill()
+        for stream in (self._requests, self._replies, self._process.stdin):
+            with suppress(OSError):
+                assert stream
+                stream.close()
+
+    def _ask(self, request: dict[str, Any], seconds: float) -> Grade:
+        poll = select.poll()
+        poll.register(self._replies, select.POLLIN)
+        with suppress(OSError, ValueError):
+            print(json.dumps(request), file=self._requests, flush=True)
+            if not poll.poll(1000 * seconds):
+                self.kill()
+                return Grade(0.0, failure="timeout")
+            return Grade(**json.loads(self._replies.readline()))
+        self.kill()
+        return Grade(0.0, failure="error", cause="the verifier's process died")
+
+
+def limits_of(grading: Grading) -> Limits:
+    return Limits(grading.seconds, grading.memory_mb, grading.sandbox)
+
+
+class GradingPool:
+    """Processes start when they are first needed. Each has one thread here, which waits for it."""
+
+    def __init__(self, limits: Limits, workers: int | None = None) -> None:
+        self._limits = limits
+        self._threads = ThreadPoolExecutor(workers or min(usable_cores(), _MOST_WORKERS), "rlscale-grading")
+        self._lock = threading.Lock()
+        self._verifiers: dict[str, Verifier] = {}
+        self._recent: OrderedDict[tuple[str, Problem, Response], Future[Grade]] = OrderedDict()
+        self._processes: dict[int, GradingProcess] = {}
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def verifier(self, name: str) -> Verifier:
+        with self._lock:
+            if name not in self._verifiers:
+                self._verifiers[name] = find_verifier(name)
+            return self._verifiers[name]
+
+    def submit(self, name: str, *, problem: Problem, response: Response) -> Future[Grade]:
+        """A response that was seen since the last `forget` is not graded again."""
+        verifier = self.verifier(name)
+        if response.tokens and not verifier.reads_tokens:
+            response = replace(response, tokens=())
+        key = (name, problem, response)
+        with self._lock:
+            if key not in self._recent:
+                self._recent[key] = self._start(name, verifier, problem, response)
+                if len(self._recent) > _REMEMBERED:
+                    self._recent.popitem(last=False)
+            return self._recent[key]
+
+    def forget(self) -> None:
+        """Between batches, so that one unlucky timeout does not stick."""
+        with self._lock:
+            self._recent.clear()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for process in self._processes.values():
+                process.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for process in self._processes.values():
+            process.close()
+
+    def _start(self, name: str, verifier: Verifier, problem: Problem, response: Response) -> Future[Grade]:
+        try:
+            grade = verifier.quick_grade(problem=problem, response=response)
+        except Exception as error:
+            grade = Grade(0.0, failure="error", cause=f"{type(error).__name__}: {first_line(error)[:300]}")
+        if grade is None:
+            return self._threads.submit(lambda: self._process().grade(name, verifier, problem, response, self._limits))
+        done: Future[Grade] = Future()
+        done.set_result(grade)
+        return done
+
+    def _process(self) -> GradingProcess:
+        with self._lock:
+            if self._closed:
+                raise RlscaleError("Grading was stopped.")
+            process = self._processes.get(threading.get_ident())
+            if process is None or not process.alive:
+                if process:
+                    process.close()
+                process = self._processes[threading.get_ident()] = GradingProcess()
+            return process
+
+
+class FailureWatch:
+    """Each verifier is watched alone, so that a broken one cannot hide in a mixture."""
+
+    def __init__(self, most_share: float) -> None:
+        self._most_share = most_share
+        self._recent: dict[str, deque[Grade]] = {}
+
+    def check(self, verifier: str, grades: Sequence[Grade]) -> None:
+        recent = self._recent[verifier] = deque([*self._recent.get(verifier, ()), *grades], max(_WINDOW, len(grades)))
+        failed = [grade for grade in recent if grade.failure]
+        all_crashed = bool(recent) and all(grade.failure == "error" for grade in recent) and self._most_share < 1
+        if all_crashed or len(failed) > self._most_share * max(len(recent), _FEWEST_TO_JUDGE):
+            errors = [grade.cause for grade in failed if grade.failure == "error"]
+            fix = f"The last error: {errors[-1]}. Correct the verifier" if errors else "Raise grading.seconds"
+            self._recent.clear()
+            raise RlscaleError(
+                f"The verifier {verifier} failed on {len(failed)} of the last {len(recent)} samples "
+                f"({len(failed) - len(errors)} timeouts, {len(errors)} errors), so the run stopped before using them. "
+                f"{fix}, or raise grading.max_failure_share, and run again."
+            )

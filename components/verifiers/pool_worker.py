@@ -1,0 +1,53 @@
+"""A grading process: one JSON request a line in, one reply a line out."""
+
+import json
+import os
+import resource
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from rlscale.components.core.errors import first_line
+from rlscale.components.core.problem import Grade, Problem, Response
+from rlscale.components.verifiers.registry import find_verifier
+from rlscale.components.verifiers.verifier import Limits, Verifier
+
+# An expression that explodes should fail alone, and not take the trainer's memory.
+_MOST_MATH_BYTES = 4 * 2**30
+
+
+def _answer(request: dict[str, Any], verifiers: dict[str, Verifier]) -> Grade:
+    name, limits = request["verifier"], Limits(**request["limits"])
+    if name not in verifiers:
+        verifier = find_verifier(name)
+        if verifier.version != request["version"]:
+            raise RuntimeError(f"{name} was edited during the run")
+        verifier.get_ready(limits)
+        verifiers[name] = verifier
+    if "problem" not in request:
+        return Grade(0.0)
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    if name == "math" and before[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MATH_BYTES, before[1]))
+    try:
+        problem, response = Problem(**request["problem"]), Response(**request["response"])
+        return verifiers[name].grade(problem=problem, response=response, limits=limits)
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def main() -> None:
+    verifiers: dict[str, Verifier] = {}
+    requests, replies = (os.fdopen(int(number), mode) for number, mode in zip(sys.argv[1:], "rw", strict=True))
+    for stream in (requests, replies):
+        os.set_inheritable(stream.fileno(), False)
+    for line in requests:
+        try:
+            grade = _answer(json.loads(line), verifiers)
+        except Exception as error:
+            grade = Grade(0.0, failure="error", cause=f"{type(error).__name__}: {first_line(error)[:300]}")
+        print(json.dumps(asdict(grade)), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()

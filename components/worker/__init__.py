@@ -1,1 +1,0 @@
-"""The child process that holds the model, and its client."""

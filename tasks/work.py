@@ -1,0 +1,43 @@
+"""The ladder's work as Prefect tasks, which name it in the UI and try it again after a crash."""
+
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from rlscale.components.runtime.node import WorkerDied
+from rlscale.components.study.ladder import Work, WorkKind
+from rlscale.components.study.runner import ArmRunner
+
+_NAMES: dict[WorkKind, tuple[str, str]] = {
+    "warm_start": ("Warm start", "Warm start"),
+    "filter": ("Filter problems", "Filter {suite} by difficulty"),
+    "evaluate": ("Evaluate", "Evaluate step {step} on {suite}"),
+    "probe_samples": ("Probe", "Probe step {step}: samples"),
+    "probe_budgets": ("Probe", "Probe step {step}: budgets"),
+    "probe_text": ("Probe", "Probe step {step}: text"),
+    "regrade": ("Regrade", "Regrade step {step} with the strict verifier"),
+    "forecast": ("Forecast", "Fit and forecast from tier {tier}"),
+    "train": ("Train", "Train tier {tier} from step {step}"),
+}
+
+
+def do_as_task(runner: ArmRunner, work: Work) -> None:
+    name, run_name = _NAMES[work.kind]
+
+    # A closure, since Prefect would walk through every step record in an argument.
+    @task(
+        name=name,
+        task_run_name=run_name.format(step=work.checkpoint.step, tier=work.tier, suite=work.suite and work.suite.name),
+        retries=2,
+        retry_condition_fn=_worker_died,
+        cache_policy=NO_CACHE,
+    )
+    def do_work() -> None:
+        runner.do(work)
+
+    do_work()
+
+
+def _worker_died(_task: Any, _run: Any, state: Any) -> bool:
+    return isinstance(state.data, WorkerDied)
