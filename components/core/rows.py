@@ -2,7 +2,6 @@
 
 import ast
 import csv
-import io
 import json
 import re
 import unicodedata
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 from rlscale.components.core.errors import UserError, first_line
@@ -20,7 +20,7 @@ from rlscale.components.core.text_files import check_file, read_text
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
 _OPENS_A_BLOCK = re.compile(r"\[|\{[ \t]*\n")
-_DELIMITERS = ("\t", ";", ",", "|")
+_DELIMITERS = "\t;,|"
 _PROBE_ROWS = 60
 _PROBE_CHARACTERS = 1_000_000
 
@@ -71,12 +71,7 @@ class DelimitedText:
         csv.field_size_limit(2**31 - 1)
         self._text = text
         self._path = path
-        probes = {delimiter: _probe(text, delimiter) for delimiter in _DELIMITERS}
-        self.delimiter = max(probes, key=lambda delimiter: _fitness(probes[delimiter], is_header))
-        rows = probes[self.delimiter]
-        if not rows:
-            raise UserError(f"{path} has no rows. Check that it was saved or copied whole.")
-        self._header_line, header = _header(rows, is_header)
+        self.delimiter, (self._header_line, header) = _find_header(text[:_PROBE_CHARACTERS], path, is_header)
         self.columns = [name.strip() for name in header]
         repeated = [name for name, count in Counter(self.columns).items() if name and count > 1]
         if repeated:
@@ -101,11 +96,30 @@ class DelimitedText:
                 yield line, cells
 
 
+def _find_header(start: str, path: Path, is_header: HeaderTest) -> tuple[str, NumberedRow]:
+    """Look for the header under any title, with each delimiter in turn. Without one, take the first full row."""
+    for delimiter in _DELIMITERS:
+        rows = list(islice(_rows(start, delimiter, None), _PROBE_ROWS))
+        for index, (line, cells) in enumerate(rows):
+            if is_header(cells, [below for _, below in rows[index + 1 :]]):
+                return delimiter, (line, cells)
+    try:
+        delimiter = csv.Sniffer().sniff(start[:5000], _DELIMITERS).delimiter
+    except csv.Error:
+        delimiter = ","
+    if not (rows := list(islice(_rows(start, delimiter, None), _PROBE_ROWS))):
+        raise UserError(f"{path} has no rows. Check that it was saved or copied whole.")
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    return delimiter, next(row for row, count in zip(rows, filled, strict=True) if count >= mode(filled))
+
+
 def _rows(text: str, delimiter: str, path: Path | None) -> Iterator[NumberedRow]:
     """Rows that are not blank. With a path, a quote that never closes is an error."""
     # The extra line comes back as a row of its own unless an open quote swallows it.
     end = "\0end"
-    reader = csv.reader(chain(_lines(text), [end]), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        chain(map(re.Match.group, re.finditer(r".*\n?", text)), [end]), delimiter=delimiter, skipinitialspace=True
+    )
     line = 1
     for cells in reader:
         if cells and cells[-1].endswith(end):
@@ -114,39 +128,6 @@ def _rows(text: str, delimiter: str, path: Path | None) -> Iterator[NumberedRow]
         elif "".join(cells).strip():
             yield line, cells
         line = reader.line_num + 1
-
-
-def _lines(text: str) -> Iterator[str]:
-    """In pieces, since StringIO takes four bytes for each character."""
-    start = 0
-    while start < len(text):
-        end = text.find("\n", start + _PROBE_CHARACTERS) + 1 or len(text)
-        yield from io.StringIO(text[start:end])
-        start = end
-
-
-def _probe(text: str, delimiter: str) -> list[NumberedRow]:
-    return list(islice(_rows(text[:_PROBE_CHARACTERS], delimiter, None), _PROBE_ROWS))
-
-
-def _header(rows: list[NumberedRow], is_header: HeaderTest) -> NumberedRow:
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
-    usual = Counter(filled).most_common(1)[0][0]
-    full = next(row for row, count in zip(rows, filled, strict=True) if count >= usual)
-    return _accepted_header(rows, is_header) or full
-
-
-def _accepted_header(rows: list[NumberedRow], is_header: HeaderTest) -> NumberedRow | None:
-    cells = [row for _, row in rows]
-    return next((row for index, row in enumerate(rows) if is_header(row[1], cells[index + 1 :])), None)
-
-
-def _fitness(rows: list[NumberedRow], is_header: HeaderTest) -> tuple[bool, bool, float]:
-    if not rows:
-        return False, False, 0.0
-    line, header = _header(rows, is_header)
-    below = [len(cells) == len(header) for number, cells in rows if number >= line]
-    return _accepted_header(rows, is_header) is not None, len(header) > 1, sum(below) / len(below)
 
 
 Row = dict[str, Any]

@@ -1,17 +1,17 @@
 """Text as people save it: any common encoding, any line ending."""
 
-import codecs
+import math
+import re
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from rlscale.components.core.errors import UserError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+# Windows-1252 decodes nearly any bytes. Western text has no such runs; other code pages and damaged UTF-8 do.
+_MOJIBAKE = re.compile(r"[\xa1-\xff]{4}|\b[\xc0-\xff]{3}\b|Ã[\xa0-\xbf]|â€")
 
 
 def check_file(path: Path, max_bytes: int) -> None:
@@ -31,38 +31,22 @@ def check_file(path: Path, max_bytes: int) -> None:
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """The file's text, with newlines for line ends and no byte-order mark."""
+    """Return a file's text, with newlines for line ends and no byte-order mark."""
     check_file(path, max_bytes)
     try:
-        text = _decode(path.read_bytes(), path)
+        data = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    encodings = _WIDE_ENCODINGS if data.count(0) > len(data) // 4 else _ENCODINGS
+    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    # Valid UTF-8 always wins: the library's own ranking takes some symbol-heavy maths for Windows-1252.
+    reading = next((each for each in readings if each.encoding == "utf_8"), readings.best())
+    text = str(reading)
+    if reading is None or (reading.encoding == "cp1252" and _MOJIBAKE.search(text)):
+        raise UserError(f"{path} is not text in the UTF-8, UTF-16, UTF-32 or Windows-1252 encoding. Save it as UTF-8.")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path}, line {line}: a NUL byte, so it is damaged or is not text. Remove the byte.")
     if not text or text.isspace():
         raise UserError(f"{path} is empty. Check that it was saved or copied whole.")
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-
-
-def _decode(data: bytes, path: Path) -> str:
-    for encoding in _likely_encodings(data):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    if 0 < data.count(0) < len(data) // 4:
-        line = data.count(b"\n", 0, data.index(0)) + 1
-        raise UserError(f"{path}, line {line}: a NUL byte, so it is damaged or is not text. Remove the byte.")
-    raise UserError(f"{path} is not text in an encoding that can be recognised. Save it as UTF-8.")
-
-
-def _likely_encodings(data: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return [encoding]
-    start = data[:2000]
-    if start.count(0) > len(start) // 4:
-        return ["utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"]
-    # Windows-1252 decodes nearly anything, so it must not hide a damaged UTF-8 file.
-    has_utf8_sequences = not data.isascii() and not data.decode("utf-8", "ignore").isascii()
-    return ["utf-8-sig"] if has_utf8_sequences else ["utf-8-sig", "cp1252"]
+    return text.replace("\r\n", "\n").replace("\r", "\n")

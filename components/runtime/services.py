@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import httpx
 from filelock import FileLock
 
 from rlscale.components.core.errors import UserError
@@ -42,7 +43,7 @@ class Server:
 
     def wait(self) -> None:
         if self.child and self.port:
-            self.child.wait_until_serving(self.port, self.health)
+            self.child.wait_until_serving(self.url + self.health)
 
     def stop(self, grace_seconds: float = 10) -> None:
         if self.child:
@@ -150,8 +151,6 @@ def _seaweed(program: str, port: int) -> Server:
 
 def require_prefect(address: str) -> None:
     """Within seconds; Prefect's own client would wait and retry for minutes."""
-    import httpx
-
     try:
         # Any answer shows that it is there. Prefect's client knows how to sign in.
         httpx.get(f"{address.rstrip('/')}/health", timeout=5)
@@ -184,7 +183,7 @@ def prefect_api() -> Iterator[Callable[[], str]]:
         server = Child("prefect", "uvicorn", [*arguments, "--log-level=error"], environment)
 
         def wait_for_address() -> str:
-            server.wait_until_serving(port, "/api/health")
+            server.wait_until_serving(f"http://{LOOPBACK}:{port}/api/health")
             starting.release()
             return f"http://{LOOPBACK}:{port}/api"
 

@@ -6,7 +6,7 @@ from rlscale.components.core.errors import RlscaleError
 
 # The first pattern that matches a file's key gives the advice.
 _COSTS = {
-    r"/head\.json$": "It only named the arm's newest checkpoint, which is found again from the checkpoints' records.",
+    r"/head\.json$": "It named the arm's newest checkpoint, which is found again from the checkpoints' records.",
     r"/checkpoints/": (
         "It held one checkpoint's record, so the curve lacks that point and the metrics of the steps up to it. "
         "The other checkpoints are kept, and training goes on from the newest sound one."
@@ -20,14 +20,14 @@ _COSTS = {
         "Its scores so far and the other checkpoints are kept."
     ),
     r"/forecasts/": "It held one forecast. The scores are kept, and a forecast is never made after the fact.",
-    r"(study|arm)\.json$": "It held a copy of the study's settings. `rlscale run` writes it again, and repeats no work.",
+    r"(study|arm)\.json$": "It held a copy of the settings. `rlscale run` writes it again, and repeats no work.",
     r"^evaluations/.*\.json$": "It held one checkpoint's scores, which the next `rlscale run` measures again.",
     r"^evaluations/": "It held the text of one evaluation's samples. The scores are kept.",
     r"^models/(files/)?warm-": (
         "It held a warm start. Results so far are kept, but a new arm of that model, or one with LoRA, a critic or a "
         "KL penalty, needs it to train."
     ),
-    r"": "It held prepared input, which `rlscale run` makes again if its source is unchanged. No result is lost.",
+    r"": "It held prepared input, which `rlscale run` makes again from an unchanged source. No result is lost.",
 }
 
 

@@ -8,9 +8,9 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from http.client import HTTPConnection, HTTPException
 from uuid import uuid4
 
+import httpx
 import psutil
 
 from rlscale.components.core.errors import RlscaleError
@@ -49,12 +49,14 @@ class Child:
     def alive(self) -> bool:
         return self.process.poll() is None
 
-    def wait_until_serving(self, port: int, path: str, seconds: float = 300) -> None:
+    def wait_until_serving(self, url: str, seconds: float = 300) -> None:
         deadline = time.monotonic() + seconds
-        while self.alive and time.monotonic() < deadline:
-            if _answers(port, path):
-                return
-            time.sleep(0.1)
+        with httpx.Client(trust_env=False) as client:
+            while self.alive and time.monotonic() < deadline:
+                with suppress(httpx.TransportError):
+                    if client.get(url).is_success:
+                        return
+                time.sleep(0.1)
         raise RlscaleError(f"The {self.name} process did not start. Its log is {self.log}.")
 
     def stop(self, grace_seconds: float = 0) -> None:
@@ -76,14 +78,3 @@ class Child:
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return int(probe.getsockname()[1])
-
-
-def _answers(port: int, path: str) -> bool:
-    connection = HTTPConnection(LOOPBACK, port, timeout=5)
-    try:
-        connection.request("GET", path)
-        return connection.getresponse().status == 200
-    except (OSError, HTTPException):
-        return False
-    finally:
-        connection.close()

@@ -1,13 +1,14 @@
 """This machine's GPUs, and claims on them that end with the process that holds them."""
 
-import fcntl
 import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from rlscale.components.core.errors import UserError
 
@@ -50,14 +51,10 @@ def claim_gpus(count: int, held: ExitStack) -> list[str] | None:
     with ExitStack() as attempt:
         for gpu in visible_gpus():
             # In the machine's temporary folder, so that other studies and users see the claim.
-            path = Path(tempfile.gettempdir(), f"rlscale-gpu-{gpu.replace('/', '-')}.lock")
-            descriptor = os.open(path, os.O_RDONLY | (0 if path.exists() else os.O_CREAT), 0o444)
-            attempt.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            claimed.append(gpu)
+            path = Path(tempfile.gettempdir(), f"rlscale-gpu-{gpu.replace('/', '-')}.claim")
+            with suppress(Timeout):
+                attempt.enter_context(FileLock(path, timeout=0, mode=0o666, thread_local=False))
+                claimed.append(gpu)
             if len(claimed) == count:
                 held.push(attempt.pop_all())
                 return claimed

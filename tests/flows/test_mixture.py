@@ -1,4 +1,4 @@
-import yaml
+import json
 
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
@@ -25,7 +25,7 @@ def test_a_study_trains_on_math_code_and_a_puzzle(tmp_path):
         "tiers": {"unit": "steps", "budgets": [8]},
         "checkpoints": {"first_step": 8},
     }
-    (tmp_path / "mix.yaml").write_text(yaml.safe_dump(study))
+    (tmp_path / "mix.yaml").write_text(json.dumps(study))
     result = cli_json("run", tmp_path / "mix.yaml")
     [arm] = result["arms"]
     suites = {suite["suite"]: suite["curve"] for suite in [arm, *arm["other_suites"]]}

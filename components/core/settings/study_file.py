@@ -1,22 +1,21 @@
 """From a study file and overrides to a validated Study."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
+from ruamel.yaml import YAML, SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from rlscale.components.core.errors import UserError
+from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.plugins import anchor_plugin, is_plugin
 from rlscale.components.core.settings.fields import explain
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import STUDY_FORMAT, Environment, Model, Study, Suite, name_from
 from rlscale.components.core.text_files import read_text
 
-_KEPT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 _TEXT_KEYS = ("prompt", "system", "revision", "force")
 _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
 _SERIES = ("first", "factor", "count")
@@ -25,43 +24,25 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _PLUGIN_KEYS = ("verifier", "strict_verifier", "advantage", "objective")
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2 scalars: 1e-5 is a number, 010 is ten, and `no` is a word. Repeated keys are refused."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
+class _DatesAsText(SafeConstructor):
+    """A study may be named after a day, and no setting is a date."""
 
 
-_Loader.yaml_implicit_resolvers = {
-    first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
-    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-}
-for _tag, _pattern, _first in (
-    ("bool", r"(?i:true|false)$", "tTfF"),
-    ("int", r"[-+]?\d[\d_]*$", "-+0123456789"),
-    ("float", r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$", "-+.0123456789"),
-):
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(_pattern), list(_first))
-_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value.replace("_", "")))
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
 def parse_yaml(text: str, origin: str) -> Any:
+    """Read YAML 1.2, in which 1e-5 is a number and `no` is a word. `origin` names the text in an error."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _DatesAsText
     try:
-        return _unshared(yaml.load(text, _Loader), [100_000])
-    except yaml.MarkedYAMLError as error:
+        return _unshared(yaml.load(text), [100_000])
+    except MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
-        raise UserError(f"{origin}{where}: {error.problem}. {hint}") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise UserError(f"{origin} is not usable YAML: {str(error)[:200]}. Correct it and try again.") from error
+        raise UserError(f"{origin}{where}: {str(error.problem)[:200]}. {hint}") from error
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"{origin} is not usable YAML: {first_line(error)[:200]}. Correct it and try again.") from error
 
 
 def _unshared(value: Any, allowance: list[int]) -> Any:

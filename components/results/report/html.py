@@ -1,10 +1,11 @@
 """The report: one HTML file that needs no network and runs no script."""
 
 import base64
+import io
 
 import jinja2
-import yaml
 from matplotlib.figure import Figure
+from ruamel.yaml import YAML
 
 from rlscale.components.core import units
 from rlscale.components.results.analyses.section import TITLES, Cell
@@ -44,7 +45,8 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
 
 
 def study_as_yaml(manifest: Manifest) -> str:
-    return yaml.safe_dump(manifest.study.model_dump(exclude_none=True), sort_keys=False, allow_unicode=True)
+    YAML().dump(manifest.study.model_dump(exclude_none=True), text := io.StringIO())
+    return text.getvalue()
 
 
 def _image(figure: Figure) -> str:

@@ -1,6 +1,5 @@
 """The servers that a study's settings call for."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -8,11 +7,10 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, Request, build_opener
+
+import httpx
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import RlscaleError, first_line
@@ -43,6 +41,12 @@ class VllmServer:
         self._weights: tuple[Path, int] | None = None
         self._lives = 0
         self._lock = threading.RLock()
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {},
+            # No proxy, and no kept connection: one that the server had just closed would look like a crash.
+            transport=httpx.HTTPTransport(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)),
+            follow_redirects=True,
+        )
 
     def load(self, folder: Path, version: int) -> None:
         with self._lock:
@@ -108,20 +112,18 @@ class VllmServer:
         self._call("/resume", {})
 
     def _call(self, route: str, body: dict[str, Any] | None = None, seconds: float = _SECONDS_FOR_A_REPLY) -> Any:
-        key = os.environ.get("VLLM_API_KEY")
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {})
-        request = Request(self.url + route, None if body is None else json.dumps(body).encode(), headers)
         try:
-            with build_opener(ProxyHandler({})).open(request, timeout=seconds) as reply:
-                return json.loads(reply.read() or "null")
-        except HTTPError as error:
-            message = f"The vLLM server at {self.url} answered {route} with {error.code}: {error.read(300)!r}."
-            if error.code >= 500:
-                raise ServerDown(message) from error
-            fix = " Start it with VLLM_SERVER_DEV_MODE=1." if error.code == 404 else ""
-            raise RlscaleError(message + fix) from error
-        except (OSError, HTTPException) as error:
+            reply = self._client.request(
+                "GET" if body is None else "POST", self.url + route, json=body, timeout=seconds
+            )
+        except httpx.TransportError as error:
             raise ServerDown(f"The vLLM server at {self.url} does not answer ({first_line(error)}).") from error
+        if reply.is_success:
+            return reply.json() if reply.content else None
+        message = f"The vLLM server at {self.url} answered {route} with {reply.status_code}: {reply.content[:300]!r}."
+        if reply.is_server_error:
+            raise ServerDown(message)
+        raise RlscaleError(message + " Start it with VLLM_SERVER_DEV_MODE=1." * (reply.status_code == 404))
 
 
 def server_arguments(arm: Arm, hardware: Hardware) -> list[str]:

@@ -32,7 +32,13 @@ def fit(
     target: float | None = None,
     plot: str | Path | None = None,
 ) -> Fit:
-    """Fit a log's curve and forecast its level at each compute in `at` (by default 2x and 10x the last)."""
+    """Fit a log's score against its compute, and forecast it.
+
+    Args:
+        file: A log, runs:/ID for an MLflow run, or several seeds' logs in a folder or joined by commas.
+        at: A compute to forecast at. By default, twice and ten times the last.
+        target: Find the compute that reaches this score, which is a fraction.
+    """
     if target is not None and not 0 <= target <= 1:
         raise UserError(f"The target {target:g} is not a fraction. Give a score between 0 and 1, such as 0.6.")
     image = _image_path(plot)
@@ -63,7 +69,13 @@ def compare(
     seed_spread: float | None = None,
     plot: str | Path | None = None,
 ) -> Comparison:
-    """Compare two or more logs, or the arms of one study."""
+    """Say whether one recipe's ceiling is higher than another's, or it is only faster.
+
+    Args:
+        sources: One study, or two or more logs, each given as for `fit`.
+        arms: Of a study, compare only the arms whose names contain this.
+        seed_spread: The standard deviation between seeds' ceilings. By default it is 0.015.
+    """
     spread = DEFAULT_SEED_SPREAD if seed_spread is None else seed_spread
     if not 0 <= spread <= 0.5:
         raise UserError(f"A seed spread of {spread:g} is impossible. Give a standard deviation such as 0.015.")
@@ -116,13 +128,22 @@ def backtest(
     where: Sequence[str] = (),
     score_range: tuple[float, float] | None = None,
 ) -> Backtest:
-    """Forecast the end of each run in a folder from its beginning, beside two baselines."""
+    """Forecast the end of each finished run from its beginning, beside two baselines.
+
+    Args:
+        folder: A log for each run, and optionally an INDEX.csv that groups them.
+    """
     runs, notes = read_runs(Path(folder).expanduser(), Selection(x, y, where, score_range))
     return backtest_runs(runs).model_copy(update={"warnings": notes})
 
 
 def passk(file: str | Path, k: Sequence[int]) -> PassAtKs:
-    """pass@k for each k, from a table with the columns problem_id, n and correct."""
+    """Estimate pass@k from counts of correct samples.
+
+    Args:
+        file: A table with the columns problem_id, n and correct.
+        k: One or more numbers of attempts.
+    """
     if not k or not all(1 <= each <= _LARGEST_K for each in k):
         raise UserError("Each k must be a whole number from 1 to 1e15, as in --k 1 10 100.")
     return estimate_pass_at_k(*read_counts(read_log(Path(file).expanduser())), k)

@@ -21,7 +21,16 @@ def grade(
     correct_from: float = 1.0,
     sandbox: bool = True,
 ) -> Graded:
-    """Grade each row's `response` with the code that training uses."""
+    """Grade a file of responses with the code that training uses, and check the verifier against any labels.
+
+    Args:
+        file: Rows with `response`, and either `gold` or the columns of HumanEval or MBPP.
+        verifier: A name such as math, code or choice, or your own as FILE.py:FUNCTION.
+        seconds: The time limit for one response.
+        workers: How many processes grade. By default there is one for each core.
+        correct_from: The lowest reward that counts as correct.
+        sandbox: Run model-written code in a sandbox. With --no-sandbox it has your own rights.
+    """
     try:
         settings = Grading(seconds=seconds, workers=workers, sandbox=sandbox)
     except ValidationError as error:

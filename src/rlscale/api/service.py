@@ -1,7 +1,5 @@
 """The jobs of running a study as a service."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,10 +28,15 @@ def deploy(
     pool: str = POOL,
     max_tiers: int | None = None,
     max_device_hours: float | None = None,
-) -> Deployment:
-    """Register a flow with the server in PREFECT_API_URL, or that of `rlscale up`.
+) -> "Deployment":
+    """Register a flow with the Prefect server in PREFECT_API_URL, or that of `rlscale up`.
 
-    A scheduled study with no budget advances one tier a run.
+    Args:
+        flow: Whether to run the whole study, or only its data preparation, evaluation or report.
+        cron: A schedule, as in '0 2 * * *'. Unless it is given limits, each run then advances one tier.
+        every_seconds: A fixed interval in seconds, in place of a cron schedule.
+        timezone: The time zone of the cron schedule.
+        pool: The work pool.
     """
     loaded, options = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
     if options and flow != "study":
@@ -84,7 +87,12 @@ def sync(study: StudyLike, overrides: Sequence[str] = ()) -> str:
 def gc(
     study: StudyLike, overrides: Sequence[str] = (), *, keep_states: int | None = None, dry_run: bool = False
 ) -> Collected:
-    """Delete old optimizer states, weights that were not evaluated, and what interrupted uploads left."""
+    """Delete old optimizer states, weights that were not evaluated, and what interrupted uploads left.
+
+    Args:
+        keep_states: How many checkpoints stay resumable. By default it is the study's checkpoints.keep_states.
+        dry_run: Only list the files.
+    """
     from rlscale.components.study.manifest import load_manifest
 
     if keep_states is not None and keep_states < 1:

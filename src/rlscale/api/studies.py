@@ -1,16 +1,16 @@
 """The jobs that work on a study."""
 
-from __future__ import annotations
-
+import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import load_study_file, sets_name
+from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import Store, open_store
 from rlscale.components.system.home import home_folder, quiet_libraries
 from rlscale.presets import TEMPLATE, find_study_file, preset_names
@@ -33,7 +33,12 @@ def load_study(study: StudyLike, overrides: Sequence[str] = ()) -> Study:
 
 
 def init(path: str | Path = "study.yaml", preset: str | None = None) -> Path:
-    """Write a commented study file, or a copy of a preset. An existing file is never replaced."""
+    """Write a commented study file. An existing file is never replaced.
+
+    Args:
+        path: Where to write it.
+        preset: Start from a copy of this preset.
+    """
     text = (find_study_file(preset) if preset else TEMPLATE).read_text()
     target = Path(path).resolve()
     if target.exists():
@@ -45,10 +50,12 @@ def init(path: str | Path = "study.yaml", preset: str | None = None) -> Path:
 
 def plan(
     study: StudyLike, overrides: Sequence[str] = (), *, target: float | None = None, queries: float | None = None
-) -> PlanWithTarget:
+) -> "PlanWithTarget":
     """Check a study and price what is left of it. Nothing is trained or stored.
 
-    With a target score, also find the cheapest mix of RL and thinking that serves that many queries at it.
+    Args:
+        target: From the study's results, find the cheapest mix of RL and thinking that reaches this score.
+        queries: How many queries the model will serve at that score.
     """
     if (target is None) != (queries is None) or not (0 <= (target or 0) <= 1 and 0 <= (queries or 0) < 1e30):
         raise UserError(
@@ -83,7 +90,7 @@ def run(
     *,
     max_tiers: int | None = None,
     max_device_hours: float | None = None,
-) -> StudyResult:
+) -> "StudyResult":
     """Run whatever of the study is not in the store yet, or as much as the budget allows."""
     loaded, budget = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
     store = open_store(loaded.store, loaded.name, writable=True)
@@ -106,7 +113,7 @@ def run(
     return result
 
 
-def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
+def status(study: StudyLike, overrides: Sequence[str] = ()) -> "StudyResult":
     """The results so far of the study as it was last run. It can be named by its stored name too."""
     from rlscale.components.results.reading import analyse_study
     from rlscale.components.study.manifest import load_manifest
@@ -116,7 +123,11 @@ def status(study: StudyLike, overrides: Sequence[str] = ()) -> StudyResult:
 
 
 def report(study: StudyLike, overrides: Sequence[str] = (), *, csv: str | Path | None = None) -> Path:
-    """Rebuild the report from the store, without loading a model. `csv` is a folder for its tables."""
+    """Rebuild the HTML report from the store, without loading a model.
+
+    Args:
+        csv: A folder to write the report's tables to.
+    """
     from rlscale.components.results.reading import analyse_study
     from rlscale.components.results.report.csv_tables import write_tables
     from rlscale.components.results.report.html import write_report
@@ -137,8 +148,14 @@ def export(
     *,
     arm: str | None = None,
     step: int | None = None,
-) -> Export:
-    """Write a checkpoint (by default the last) and its tokenizer to a folder that `from_pretrained` loads."""
+) -> "Export":
+    """Write a checkpoint and its tokenizer to a folder that `from_pretrained` loads.
+
+    Args:
+        destination: A new or empty folder.
+        arm: An arm's name or id, which is needed if the study has several.
+        step: The checkpoint's step. By default it is the last.
+    """
     from rlscale.components.study.export import export_checkpoint
 
     return export_checkpoint(
@@ -149,6 +166,18 @@ def export(
 def stored_study_names() -> list[str]:
     everything = open_store(None, "").backend
     return [name for name in everything.children("") if everything.read(f"{name}/study.json")]
+
+
+def stored_results() -> Iterator[tuple[str, "StudyResult"]]:
+    """Yield the name and results of each study in the default store. One that cannot be read costs only a warning."""
+    from rlscale.components.results.reading import analyse_study
+    from rlscale.components.study.manifest import load_manifest
+
+    for name in stored_study_names():
+        try:
+            yield name, analyse_study(store := open_store(None, name), load_manifest(store))
+        except DamagedStore as damage:
+            logging.getLogger("rlscale").warning("Note: %s", damage)
 
 
 def store_of(study: StudyLike, overrides: Sequence[str], *, arm: str | None = None, for_weights: bool = False) -> Store:

@@ -1,30 +1,20 @@
 """The commands that work on curves and counts."""
 
-from __future__ import annotations
+from typing import Any
 
-from argparse import Namespace
-from typing import TYPE_CHECKING, Any
-
-import rlscale
+from rlscale.api import curves as api
+from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.units import compact, count_of
-
-if TYPE_CHECKING:
-    from rlscale.components.scaling.backtest import Difference, Section
-    from rlscale.components.scaling.compare import Comparison
-    from rlscale.components.scaling.fit import Fit
-    from rlscale.components.scaling.forecast import Target
+from rlscale.components.scaling.backtest import Difference, Section
+from rlscale.components.scaling.compare import Comparison
+from rlscale.components.scaling.fit import Fit
+from rlscale.components.scaling.forecast import Target
 
 
-def _selection(arguments: Namespace) -> dict[str, Any]:
-    score_range = tuple(arguments.score_range) if arguments.score_range else None
-    return {"x": arguments.x, "y": arguments.y, "where": arguments.where, "score_range": score_range}
-
-
-def fit(arguments: Namespace, out: Output) -> None:
-    result = rlscale.fit(
-        arguments.file, at=arguments.at, target=arguments.target, plot=arguments.plot, **_selection(arguments)
-    )
+@command(api.fit)
+def fit(out: Output, **options: Any) -> None:
+    result = api.fit(**options)
     out.data(result.model_dump(mode="json"))
     seeds = f", the mean of {result.seeds} seeds" if result.seeds > 1 else ""
     out.line(f"Read {count_of(result.points, 'point')} ({result.format}{seeds}): '{result.y}' against '{result.x}'.")
@@ -60,14 +50,9 @@ def _target_sentence(target: Target) -> str:
     return f"{target.score:g} is reached at {target.compute}; the chance is {chance}."
 
 
-def compare(arguments: Namespace, out: Output) -> None:
-    result = rlscale.compare(
-        arguments.sources,
-        arms=arguments.arm,
-        seed_spread=arguments.seed_spread,
-        plot=arguments.plot,
-        **_selection(arguments),
-    )
+@command(api.compare)
+def compare(out: Output, **options: Any) -> None:
+    result = api.compare(**options)
     out.data(result.model_dump(mode="json"))
     show_comparison(result, out)
     out.warnings(f"{entry.name}: {warning}" for entry in result.entries for warning in entry.warnings)
@@ -93,8 +78,9 @@ def show_comparison(result: Comparison, out: Output) -> None:
     out.warnings(result.warnings)
 
 
-def backtest(arguments: Namespace, out: Output) -> None:
-    result = rlscale.backtest(arguments.folder, **_selection(arguments))
+@command(api.backtest)
+def backtest(out: Output, **options: Any) -> None:
+    result = api.backtest(**options)
     out.data(result.model_dump(mode="json"))
     out.line(f"{count_of(result.runs, 'run')}. Each is forecast at its last tenth, from its beginning.")
     for section in filter(None, [result.protocol, *result.by_reach]):
@@ -129,8 +115,9 @@ def _difference(gap: Difference | None) -> str:
     return f"{gap.value:+.3f}" + ("" if gap.low is None else f" ({gap.low:+.3f} to {gap.high:+.3f})")
 
 
-def passk(arguments: Namespace, out: Output) -> None:
-    result = rlscale.passk(arguments.file, arguments.k)
+@command(api.passk)
+def passk(out: Output, **options: Any) -> None:
+    result = api.passk(**options)
     out.data(result.model_dump(mode="json"))
     out.line(f"{count_of(result.problems, 'problem')}, each with at least {count_of(result.n, 'sample')}.")
     out.table(

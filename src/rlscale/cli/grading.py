@@ -1,23 +1,18 @@
 """The command that grades a file."""
 
-from argparse import Namespace
+from typing import Any
 
 from rlscale.api import grading as api
+from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.units import count_of
 
 _MOST_LISTED = 20
 
 
-def grade(arguments: Namespace, out: Output) -> None:
-    result = api.grade(
-        arguments.file,
-        arguments.verifier,
-        seconds=arguments.seconds,
-        workers=arguments.workers,
-        correct_from=arguments.correct_from,
-        sandbox=not arguments.no_sandbox,
-    )
+@command(api.grade)
+def grade(out: Output, **options: Any) -> None:
+    result = api.grade(**options)
     out.data(result.model_dump(mode="json"))
     counts = ", ".join(f"{count:,} {verdict}" for verdict, count in result.counts.items())
     out.line(f"{count_of(len(result.verdicts), 'response')}: {counts}.")

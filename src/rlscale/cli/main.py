@@ -5,25 +5,71 @@ import json
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from importlib import import_module
+from importlib.metadata import version
 
-from rlscale.cli.arguments import build_parser
+from cyclopts import App, CycloptsError, Parameter
+
+from rlscale.cli.output import Output
 from rlscale.components.core.errors import RlscaleError, UserError
+
+# Each module is imported only when one of its commands runs, which keeps the others' libraries out of the way.
+COMMANDS = {
+    "init": ("studies", "Write a commented study file."),
+    "plan": ("studies", "Check a study and price it, without training."),
+    "run": ("studies", "Run a study, or the part of it that is not done yet."),
+    "status": ("studies", "Show a study's results so far, or all stored studies."),
+    "report": ("studies", "Rebuild a study's HTML report from the store."),
+    "doctor": ("studies", "Try this machine, or a study's hardware settings, on a tiny model."),
+    "export": ("studies", "Write a checkpoint that from_pretrained loads."),
+    "ui": ("service", "Open MLflow on the runs view."),
+    "up": ("service", "Start Prefect, a worker, MLflow and S3 on this machine, until Ctrl-C."),
+    "deploy": ("service", "Register a study with a Prefect server, on a schedule or not."),
+    "sync": ("service", "Rebuild a study's MLflow experiment from the store."),
+    "gc": ("service", "Delete the checkpoint files that the retention rule does not keep."),
+    "fit": ("curves", "Fit a score-against-compute curve from any log, and forecast it."),
+    "compare": ("curves", "Say whether one recipe's ceiling is higher, or it is only faster."),
+    "backtest": ("curves", "Test the forecaster on finished runs, beside simpler methods."),
+    "passk": ("curves", "Estimate pass@k from counts of correct samples."),
+    "grade": ("grading", "Grade a file of responses, and check the verifier against any labels."),
+}
+
+
+def _run_command(words: list[str]) -> int:
+    app = App(
+        name="rlscale",
+        help="Know what an RL run will reach before you pay for it. Start with `rlscale run quickstart`. "
+        "Local state is kept in RLSCALE_HOME (default ~/.rlscale).",
+        help_format="plaintext",
+        version=lambda: f"rlscale {version('rlscale')}",
+        default_parameter=Parameter(allow_repeating=True, json_list=False),
+        name_transform=lambda name: name.replace("_", "-"),
+    )
+    for place, (name, (module, summary)) in enumerate(COMMANDS.items()):
+        app.command(f"rlscale.cli.{module}:{name}", name=name, help=summary, sort_key=place)
+    see_help = f"See `{' '.join(['rlscale', *COMMANDS.keys() & words[:1]])} --help`."
+    if not words:
+        raise UserError(f"Name a command. {see_help}")
+    try:
+        function, bound, _ = app.parse_args(words, print_error=False, exit_on_error=False, verbose=False)
+    except CycloptsError as error:
+        raise UserError(f"{' '.join(str(error).split())} {see_help}") from error
+    if "json" not in bound.signature.parameters:
+        # It is --help or --version.
+        function(*bound.args, **bound.kwargs)
+        return 0
+    bound.apply_defaults()
+    out = Output(sys.stdout, bound.arguments.pop("json"))
+    # Whatever a library prints goes to standard error, so standard output holds only the result.
+    with redirect_stdout(sys.stderr):
+        return function(out, **bound.arguments) or 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    stdout = sys.stdout
-    if isinstance(stdout, io.TextIOWrapper):
-        stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
-        arguments = build_parser().parse_args(words)
-        module, name = arguments.handler.split(":")
-        from rlscale.cli.output import Output
-
-        # Whatever a library prints goes to standard error, so standard output holds only the result.
-        with redirect_stdout(sys.stderr):
-            return getattr(import_module(f"rlscale.cli.{module}"), name)(arguments, Output(stdout, arguments.json)) or 0
+        return _run_command(words)
     except KeyboardInterrupt:
         message, code = "Interrupted. Nothing stored is lost; the same command goes on from there.", 130
     except RlscaleError as error:

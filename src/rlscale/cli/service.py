@@ -1,25 +1,54 @@
 """The commands that run a study as a service."""
 
 import signal
-from argparse import Namespace
+import webbrowser
 from contextlib import suppress
+from typing import Any
 
 from rlscale.api import service as api
+from rlscale.api.studies import load_study, stored_study_names
+from rlscale.cli.command import command
 from rlscale.cli.output import Output
+from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.units import byte_size, count_of
 from rlscale.components.runtime.services import BUCKET
 from rlscale.components.runtime.stack import local_stack
 from rlscale.components.system.home import quiet_libraries
 
 
-def up(arguments: Namespace, out: Output) -> None:
+@command()
+def ui(out: Output, study: str | None = None, port: int = 5000, browser: bool = True) -> None:
+    """Serve MLflow, and open it on a study's runs. By default that is the study with the newest run."""
+    quiet_libraries()
+    from rlscale.components.results.tracking.connection import serve_ui
+
+    name = load_study(study).name if study and study not in stored_study_names() else study
+    with serve_ui(name, port) as (url, server):
+        out.data({"mlflow_url": url})
+        out.line(f"MLflow: {url}")
+        if browser:
+            webbrowser.open(url)
+        if server:
+            out.line("Press Ctrl-C to stop it.")
+            try:
+                server.process.wait()
+            except KeyboardInterrupt:
+                return
+            raise RlscaleError(f"The MLflow server ended by itself. Its log is {server.log}.")
+
+
+@command()
+def up(out: Output, prefect_port: int = 4200, mlflow_port: int = 5000, s3_port: int = 9000, s3: bool = True) -> None:
+    """Start Prefect, a worker, MLflow and S3 on this machine, until Ctrl-C.
+
+    Args:
+        s3: Start an S3 server. With --no-s3 the worker keeps your own AWS settings.
+    """
     quiet_libraries()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     out.line("Starting the servers, which takes up to a minute.")
-    with local_stack(
-        arguments.prefect_port, arguments.mlflow_port, None if arguments.no_s3 else arguments.s3_port
-    ) as stack:
+    with local_stack(prefect_port, mlflow_port, s3_port if s3 else None) as stack:
         urls = {
             f"{name}_url": stack.services[name].url if name in stack.services else None
             for name in ("prefect", "mlflow", "s3")
@@ -29,7 +58,7 @@ def up(arguments: Namespace, out: Output) -> None:
         out.line(f"MLflow:  {urls['mlflow_url']}/#/experiments?workflowType=machine_learning")
         if urls["s3_url"]:
             out.line(f"S3:      {urls['s3_url']} (in a study: `store: s3://{BUCKET}/studies`)")
-        elif not arguments.no_s3:
+        elif s3:
             out.line("S3:      none, since neither SeaweedFS (weed) nor MinIO is installed. Local stores work.")
         out.line(f"In another terminal: source {stack.environment_file}")
         out.line("Press Ctrl-C to stop it all.")
@@ -37,31 +66,24 @@ def up(arguments: Namespace, out: Output) -> None:
             stack.supervise(out.line)
 
 
-def deploy(arguments: Namespace, out: Output) -> None:
-    result = api.deploy(
-        arguments.study,
-        arguments.overrides,
-        flow=arguments.flow,
-        cron=arguments.cron,
-        every_seconds=arguments.every,
-        timezone=arguments.timezone,
-        pool=arguments.pool,
-        max_tiers=arguments.max_tiers,
-        max_device_hours=arguments.max_device_hours,
-    )
+@command(api.deploy)
+def deploy(out: Output, **options: Any) -> None:
+    result = api.deploy(**options)
     out.data(result.model_dump(mode="json"))
     out.line(f"Deployed {result.name} to the pool {result.pool}, {result.schedule or 'with no schedule'}: {result.url}")
     out.line(f"To start a run now: prefect deployment run '{result.name}'")
 
 
-def sync(arguments: Namespace, out: Output) -> None:
-    url = api.sync(arguments.study, arguments.overrides)
+@command(api.sync)
+def sync(out: Output, **options: Any) -> None:
+    url = api.sync(**options)
     out.data({"mlflow_url": url})
     out.line(f"MLflow: {url}")
 
 
-def gc(arguments: Namespace, out: Output) -> None:
-    result = api.gc(arguments.study, arguments.overrides, keep_states=arguments.keep_states, dry_run=arguments.dry_run)
+@command(api.gc)
+def gc(out: Output, **options: Any) -> None:
+    result = api.gc(**options)
     out.data(result.model_dump(mode="json"))
     for removal in result.removed:
         out.line(f"{byte_size(removal.bytes):>8}  {removal.address}")

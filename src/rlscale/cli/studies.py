@@ -1,15 +1,11 @@
 """The commands that work on a study."""
 
-from __future__ import annotations
-
-import webbrowser
-from argparse import Namespace
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from rlscale.api import studies as api
-from rlscale.cli.curves import show_comparison
+from rlscale.cli.command import command
 from rlscale.cli.output import Output
-from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.units import byte_size, compact, count_of, duration
 from rlscale.components.system.home import quiet_libraries
 
@@ -19,14 +15,16 @@ if TYPE_CHECKING:
     from rlscale.components.study.plan import PlannedArm
 
 
-def init(arguments: Namespace, out: Output) -> None:
-    path = api.init(arguments.path, arguments.preset)
+@command(api.init)
+def init(out: Output, **options: Any) -> None:
+    path = api.init(**options)
     out.data({"path": str(path)})
-    out.line(f"Wrote {path}. Edit it, then check it with `rlscale plan {arguments.path}`.")
+    out.line(f"Wrote {path}. Edit it, then check it with `rlscale plan {options['path']}`.")
 
 
-def plan(arguments: Namespace, out: Output) -> None:
-    result = api.plan(arguments.study, arguments.overrides, target=arguments.target, queries=arguments.queries)
+@command(api.plan)
+def plan(out: Output, **options: Any) -> None:
+    result = api.plan(**options)
     out.data(result.model_dump(mode="json"))
     if result.target:
         _show_target(result.target, out)
@@ -46,7 +44,7 @@ def plan(arguments: Namespace, out: Output) -> None:
     out.warnings(result.notes)
 
 
-def _show_target(target: TargetPlan, out: Output) -> None:
+def _show_target(target: "TargetPlan", out: Output) -> None:
     out.line(target.answer, "bold")
     rows = [
         [
@@ -63,7 +61,7 @@ def _show_target(target: TargetPlan, out: Output) -> None:
     out.warnings(target.warnings)
 
 
-def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
+def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
     out.line(f"\n{arm.name} ({arm.parameters:,} parameters, {count_of(arm.steps_done, 'step')} done)", "bold")
     out.table(
         [f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"],
@@ -91,10 +89,9 @@ def _show_planned_arm(arm: PlannedArm, unit: str, out: Output) -> None:
         )
 
 
-def run(arguments: Namespace, out: Output) -> int:
-    result = api.run(
-        arguments.study, arguments.overrides, max_tiers=arguments.max_tiers, max_device_hours=arguments.max_device_hours
-    )
+@command(api.run)
+def run(out: Output, **options: Any) -> int:
+    result = api.run(**options)
     out.data(result.model_dump(mode="json"))
     _show_result(result, out)
     out.line(f"\nTrained {count_of(result.steps_trained, 'step')} in this run.")
@@ -104,9 +101,11 @@ def run(arguments: Namespace, out: Output) -> int:
     return 1 if any(arm.status == "stopped" for arm in result.arms) else 0
 
 
-def status(arguments: Namespace, out: Output) -> None:
-    if arguments.study:
-        result = api.status(arguments.study, arguments.overrides)
+@command()
+def status(out: Output, study: str | None = None, overrides: Sequence[str] = ()) -> None:
+    """Show a study's results so far. With no study, list the arms of every stored one."""
+    if study:
+        result = api.status(study, overrides)
         out.data(result.model_dump(mode="json", exclude={"report", "mlflow_url", "steps_trained", "notes"}))
         _show_result(result, out)
         for arm in result.earlier_arms:
@@ -120,8 +119,8 @@ def status(arguments: Namespace, out: Output) -> None:
             "steps": arm.ledger.steps,
             "score": arm.curve[-1].score if arm.curve else None,
         }
-        for name in api.stored_study_names()
-        for arm in api.status(name, [f"name={name}"]).arms
+        for name, result in api.stored_results()
+        for arm in result.arms
     ]
     out.data({"arms": rows})
     if not rows:
@@ -131,7 +130,7 @@ def status(arguments: Namespace, out: Output) -> None:
     out.table([name.capitalize() for name in rows[0]], cells)
 
 
-def _show_result(result: StudyResult, out: Output) -> None:
+def _show_result(result: "StudyResult", out: Output) -> None:
     for arm in result.arms:
         out.line(f"\n{arm.name}: {arm.status}", "bold")
         headings = [f"Tier ({result.tier_unit})", "Step", "FLOPs", "Forecast (90%)", f"Score on {arm.suite}"]
@@ -142,13 +141,16 @@ def _show_result(result: StudyResult, out: Output) -> None:
         if arm.reason:
             out.line(f"This arm stopped: {arm.reason}", "red")
     if result.comparison:
+        from rlscale.cli.curves import show_comparison
+
         out.line()
         show_comparison(result.comparison, out)
+    out.warnings(result.damage)
     for group in result.analyses:
         out.warnings(f"{group.name}: {warning}" for warning in group.sections["hacking"].warnings)
 
 
-def _tier_row(tier: TierResult) -> list[str]:
+def _tier_row(tier: "TierResult") -> list[str]:
     forecast = str(tier.forecast or "-")
     score = "-" if tier.score is None else f"{tier.score:.3f}"
     return [compact(tier.budget), _figure(tier.step), _figure(tier.flops), forecast, score]
@@ -158,47 +160,28 @@ def _figure(value: float | None) -> str:
     return "-" if value is None else compact(value)
 
 
-def report(arguments: Namespace, out: Output) -> None:
-    path = api.report(arguments.study, arguments.overrides, csv=arguments.csv)
+@command(api.report)
+def report(out: Output, **options: Any) -> None:
+    path = api.report(**options)
     out.data({"report": str(path)})
     out.line(f"Report: {path}")
 
 
-def doctor(arguments: Namespace, out: Output) -> int:
+@command()
+def doctor(out: Output, study: str = "smoke", overrides: Sequence[str] = ()) -> int:
+    """Try a study's hardware settings, store and sandbox with one update of a tiny model."""
     quiet_libraries()
     from rlscale.components.study.doctor import examine
 
     marks = {True: "ok", False: "FAILED", None: "skipped"}
-    study = api.load_study(arguments.study or "smoke", arguments.overrides)
-    result = examine(study, lambda check: out.line(f"{marks[check.passed]:8}{check.name}: {check.detail}"))
+    loaded = api.load_study(study, overrides)
+    result = examine(loaded, lambda check: out.line(f"{marks[check.passed]:8}{check.name}: {check.detail}"))
     out.data(result.model_dump(mode="json"))
     return 0 if result.healthy else 1
 
 
-def export(arguments: Namespace, out: Output) -> None:
-    result = api.export(
-        arguments.study, arguments.destination, arguments.overrides, arm=arguments.arm, step=arguments.step
-    )
+@command(api.export)
+def export(out: Output, **options: Any) -> None:
+    result = api.export(**options)
     out.data(result.model_dump())
     out.line(f"Wrote step {result.step} of {result.arm} to {result.path}.")
-
-
-def ui(arguments: Namespace, out: Output) -> None:
-    quiet_libraries()
-    from rlscale.components.results.tracking.connection import serve_ui
-
-    name = arguments.study
-    if name and name not in api.stored_study_names():
-        name = api.load_study(name).name
-    with serve_ui(name, arguments.port) as (url, server):
-        out.data({"mlflow_url": url})
-        out.line(f"MLflow: {url}")
-        if not arguments.no_browser:
-            webbrowser.open(url)
-        if server:
-            out.line("Press Ctrl-C to stop it.")
-            try:
-                server.process.wait()
-            except KeyboardInterrupt:
-                return
-            raise RlscaleError(f"The MLflow server ended by itself. Its log is {server.log}.")

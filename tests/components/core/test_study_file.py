@@ -27,7 +27,16 @@ def test_a_minimal_file_gets_names_and_defaults(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "value"),
-    [("1e-5", 1e-5), ("3E16", 3e16), ("010", 10), ("1_000", 1000), ("no", "no"), ("1:30", "1:30"), ("True", True)],
+    [
+        ("1e-5", 1e-5),
+        ("3E16", 3e16),
+        ("010", 10),
+        ("1_000", 1000),
+        ("no", "no"),
+        ("1:30", "1:30"),
+        ("True", True),
+        ("2026-01-02", "2026-01-02"),
+    ],
 )
 def test_scalars_mean_what_they_look_like(text, value):
     parsed = parse_yaml(text, "test")
@@ -79,7 +88,7 @@ def test_mistakes_name_their_cause(tmp_path, override, message):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (MINIMAL + "models: other\n", "line 4: the key 'models' is given twice"),
+        (MINIMAL + "models: other\n", 'line 4: found duplicate key "models"'),
         (MINIMAL + "format: 2\n", "Upgrade rlscale"),
         ("tiers:\n\tunit: steps\n", "spaces, not tabs"),
         ("- a\n", "not a study"),

@@ -1,0 +1,69 @@
+"""Giving a command the arguments and the help of the Python function that it calls."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+from cyclopts import Parameter, Token
+
+from rlscale.presets import preset_names
+
+_POSITIONAL = ("study", "path", "destination", "file", "folder", "sources")
+# What a signature cannot say: flags that are not named as their argument, and help that many commands share.
+_FLAGS = {
+    "study": Parameter(help=f"A YAML file, or a preset: {', '.join(preset_names())}."),
+    "overrides": Parameter("--set", help="Change a setting, as in --set recipes.lr=1e-5 or --set 'seeds=[0,1,2]'."),
+    "max_tiers": Parameter(help="Advance the study by this many tiers, then stop."),
+    "max_device_hours": Parameter(help="Pause after about this much device time."),
+    "every_seconds": Parameter("--every"),
+    "arms": Parameter("--arm"),
+    "k": Parameter(consume_multiple=True),
+    "x": Parameter(help="The column of compute. By default it is guessed from the names."),
+    "y": Parameter(help="The column of scores. By default it is guessed from the names."),
+    "where": Parameter(help="Keep only some rows, as in type=eval or 'step>=100'."),
+    "score_range": Parameter("--range", help="The lowest and highest possible reward, if not 0 and 1."),
+    "plot": Parameter(help="Also write a plot, as .png or .svg."),
+    "json": Parameter(help="Print one JSON object and nothing else."),
+}
+
+Command = Callable[..., int | None]
+
+
+def command(source: Callable[..., object] | None = None) -> Callable[[Command], Command]:
+    """Make a command of a function that takes an Output and then keywords: those of `source`, or else its own."""
+
+    def decorate(function: Command) -> Command:
+        parameters = [each for each in inspect.signature(source or function).parameters.values() if each.name != "out"]
+        parameters.append(inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool))
+        parameters = list(map(_for_command_line, parameters))
+        function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        function.__annotations__ = {each.name: each.annotation for each in parameters}
+        function.__doc__ = (source or function).__doc__
+        return function
+
+    return decorate
+
+
+def _for_command_line(parameter: inspect.Parameter) -> inspect.Parameter:
+    is_positional = parameter.name in _POSITIONAL
+    kind: Any = parameter.annotation
+    if is_positional:
+        # Python may pass a path or a loaded study here, but a command line has only text.
+        kind = list[str] if parameter.name == "sources" else str | None
+    settings = [_FLAGS.get(parameter.name, Parameter())]
+    if kind in (int, int | None, Sequence[int]):
+        settings.append(Parameter(converter=_whole_numbers))
+    if parameter.default is not True:
+        settings.append(
+            Parameter(negative=(), show_default=bool(parameter.default) and parameter.default is not parameter.empty)
+        )
+    return parameter.replace(
+        kind=parameter.POSITIONAL_ONLY if is_positional else parameter.KEYWORD_ONLY,
+        annotation=Annotated[kind, *settings],
+    )
+
+
+def _whole_numbers(kind: Any, tokens: Sequence[Token]) -> int | list[int]:
+    """Cyclopts would round 1.5 to 2."""
+    numbers = [int(token.value) for token in tokens]
+    return numbers if kind == Sequence[int] else numbers[-1]
