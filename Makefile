@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: run test test-service test-faults test-vllm bench lint install
+.PHONY: run test test-released test-service test-faults test-vllm bench lint install
 
 run: install
 	$(BIN)/rlscale run quickstart
 
 test: install
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+test-released: install
+	$(BIN)/pytest -n 2 tests/released
 
 # These two need SeaweedFS or MinIO and docker-compose on PATH, and the second PostgreSQL too.
 test-service: install

@@ -54,7 +54,7 @@ def make_schedule(cron: str | None, every_seconds: float | None, timezone: str) 
 def register(
     study: Study, kind: str, options: dict[str, Any], schedule: Schedule | None, pool: str, ui: str
 ) -> Deployment:
-    """Deploying again replaces the study and the schedule."""
+    """Create a flow's deployment for a study. Deploying again replaces the study and the schedule."""
     flow = FLOWS[kind]
     environment = {name: value for name, value in QUIET_ENVIRONMENT.items() if "CONSOLE" not in name}
     with get_client(sync_client=True) as client:
@@ -89,7 +89,7 @@ def _require_pool(client: Any, pool: str) -> None:
 
 
 def _mark_silent_runs_crashed(client: Any, deployment_id: str) -> None:
-    """Otherwise a run whose worker was killed shows as running for ever."""
+    """Have Prefect mark a run as crashed when its heartbeats stop."""
     name = f"rlscale: crashed runs of {deployment_id}"
     if client.read_automations_by_name(name):
         return

@@ -1,4 +1,4 @@
-"""Pointing Prefect at a server for the length of a run."""
+"""Pointing Prefect at a server for the length of a run, and logging to it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

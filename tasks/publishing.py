@@ -10,9 +10,9 @@ from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
+from rlscale.components.core.units import compact
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import write_report
-from rlscale.components.results.report.markdown import markdown_summary
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.results.tracking.connection import without_credentials
@@ -47,3 +47,21 @@ def publish_artifacts(result: StudyResult) -> None:
         create_markdown_artifact(markdown_summary(result), key, "The study's answer and forecasts")
         if result.mlflow_url:
             create_link_artifact(result.mlflow_url, "The runs in MLflow", f"{key}-mlflow")
+
+
+def markdown_summary(result: StudyResult) -> str:
+    """Write the results as Markdown for Prefect's UI, with none of the data's or the model's text."""
+    lines = [f"# {result.study}", ""]
+    if result.mlflow_url:
+        lines += [f"[Curves and the report in MLflow]({result.mlflow_url})", ""]
+    if result.comparison:
+        lines += [f"**{result.comparison.advice}**", ""]
+    for arm in result.arms:
+        lines += [f"## {arm.name}: {arm.status}", "", " ".join(filter(None, [arm.answer, arm.reason])), ""]
+        lines += [f"| Tier ({result.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]
+        for tier in arm.tiers:
+            score = "" if tier.score is None else f"{tier.score:.3f}"
+            cells = [compact(tier.budget), compact(tier.flops) if tier.flops else "", str(tier.forecast or ""), score]
+            lines.append(f"| {' | '.join(cells)} |")
+        lines.append("")
+    return "\n".join(lines)

@@ -1,7 +1,5 @@
 """The ladder's work as Prefect tasks, which name it in the UI and try it again after a crash."""
 
-from typing import Any
-
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
@@ -30,14 +28,10 @@ def do_as_task(runner: ArmRunner, work: Work) -> None:
         name=name,
         task_run_name=run_name.format(step=work.checkpoint.step, tier=work.tier, suite=work.suite and work.suite.name),
         retries=2,
-        retry_condition_fn=_worker_died,
+        retry_condition_fn=lambda _task, _run, state: isinstance(state.data, WorkerDied),
         cache_policy=NO_CACHE,
     )
     def do_work() -> None:
         runner.do(work)
 
     do_work()
-
-
-def _worker_died(_task: Any, _run: Any, state: Any) -> bool:
-    return isinstance(state.data, WorkerDied)

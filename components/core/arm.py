@@ -14,12 +14,14 @@ EVALUATION_VERSION = 1
 
 
 class LockedModel(Record):
+    """A model as the first run found it. Later runs use this, even if the hub has moved on."""
+
     fingerprint: str
     source: str
     revision: str | None
-    """The hub commit; None for a folder or a scratch model."""
+    """The commit on the hub, or None for a folder or a scratch model."""
     weights: Files | None
-    """Only for a scratch model, which exists nowhere else."""
+    """Only a scratch model has its weights in the store, since it exists nowhere else."""
     tokenizer: Files
     shape: Shape
     parameters: int
@@ -28,7 +30,7 @@ class LockedModel(Record):
     width: int
     vocabulary: int
     cache_width: int
-    """Numbers in the KV cache for each token."""
+    """How many numbers the KV cache holds for each token."""
     end_tokens: list[int]
     has_chat_template: bool
 
@@ -50,7 +52,7 @@ class SuiteProblems(GradedProblems):
     max_new_tokens: int
     chance: float = 0.0
     strict: tuple[str, str] | None = None
-    """A stricter verifier, and its identity."""
+    """The name and identity of a stricter verifier, which shows reward hacking."""
 
 
 class TrainingProblems(GradedProblems):
@@ -84,10 +86,10 @@ class Arm(Record):
     precision: Precision
     warm_start: WarmStart | None
     plugins: dict[str, str]
-    """For each part of the recipe that is the user's own, the identity of its source."""
+    """The identity of the source of each part of the recipe that the user wrote."""
     environments: list[TrainingProblems]
     suites: list[SuiteProblems]
-    """The first is the main one."""
+    """The first is the main suite."""
     probes: ArmProbes
 
     @property
@@ -97,7 +99,7 @@ class Arm(Record):
 
     @property
     def start_id(self) -> str:
-        """Names the weights that RL starts from."""
+        """Identify the weights that RL starts from, which are the base model's or its warm start's."""
         if self.warm_start is None:
             return self.model.fingerprint
         data = [
@@ -108,9 +110,9 @@ class Arm(Record):
         )
 
     def identity(self) -> dict[str, Any]:
-        """All that changes an arm's training, and nothing else.
+        """Return everything that changes the arm's training, and nothing else.
 
-        Settings at their defaults stay out, so that a new one does not start every stored arm again.
+        Settings at their defaults are left out, so that adding a setting does not start every stored arm again.
         """
         return {
             "training_version": TRAINING_VERSION,
@@ -131,6 +133,7 @@ class Arm(Record):
 
 
 def suite_id(suite: SuiteProblems, arm: Arm) -> str:
+    """Identify a suite's problems, verifier and sampling. With a weights id, this names an evaluation."""
     precision = arm.precision + ", float32 head" * (arm.recipe.fp32_head and arm.precision != "float32")
     sampling = [suite.samples, suite.temperature, suite.max_new_tokens, precision]
     return content_id([EVALUATION_VERSION, suite.identity(), sampling])

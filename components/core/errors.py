@@ -24,7 +24,7 @@ class ArmStopped(RlscaleError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that points from a wrong name to the right ones."""
+    """Return a sentence that points from a wrong name to the right ones."""
     names = list(choices)
     close = get_close_matches(word, names, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(names)}."

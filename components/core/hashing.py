@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def digest(value: object) -> str:
-    """SHA-256 of a JSON value, whatever the order of its keys."""
+    """Return the SHA-256 of a JSON value, whatever the order of its keys."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -26,5 +26,5 @@ def open_file_digest(file: BufferedReader) -> str:
 
 
 def seed_for(*key: str | int) -> int:
-    """A 63-bit seed that depends on nothing but the key."""
+    """Return a 63-bit seed that depends on nothing but the key."""
     return int(digest(key)[:16], 16) >> 1

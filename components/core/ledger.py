@@ -14,7 +14,7 @@ FORWARD_AND_BACKWARD = 3
 
 
 class Shape(Record):
-    """All that the formula knows of a model."""
+    """These two sizes are all that the FLOP formula knows of a model."""
 
     matmul_weights: int
     """Weights that multiply each token: the output head included, embedding look-ups not."""
@@ -25,12 +25,14 @@ class Shape(Record):
         return 2 * self.matmul_weights * tokens + 4 * self.attention_width * tokens * tokens
 
     def generation(self, prompt: int, completions: Sequence[int]) -> int:
-        """The prompt once, then each new token against the tokens up to it."""
+        """Count the FLOPs of reading a prompt once and then sampling completions of these lengths."""
         attended = sum(length * prompt + length * (length + 1) // 2 for length in completions)
         return self.forward(prompt) + 2 * self.matmul_weights * sum(completions) + 4 * self.attention_width * attended
 
 
 class Ledger(Record):
+    """A ledger counts the compute that some work took. Ledgers add up."""
+
     steps: int = 0
     samples: int = 0
     prompt_tokens: int = 0
@@ -96,14 +98,14 @@ def sampling_cost(shape: Shape, groups: Sequence[GroupLengths]) -> Ledger:
 
 
 def update_passes(recipe: Recipe) -> int:
-    """In forward passes. LoRA needs no gradient for the frozen weights."""
+    """Return an update's cost in forward passes. With LoRA, the frozen weights need no gradient."""
     return FORWARD_AND_BACKWARD - bool(recipe.lora)
 
 
 def step_cost(
     shape: Shape, recipe: Recipe, sampled: Sequence[GroupLengths], trained: Sequence[GroupLengths] | None = None
 ) -> Ledger:
-    """What the recipe calls for, whatever the trainer skipped or shared. Filtered groups are only sampled."""
+    """Price a step as its recipe calls for, whatever the trainer skipped. Filtered groups cost only their sampling."""
     groups = sampled if trained is None else trained
     forward = sum(shape.forward(prompt + length) for prompt, lengths in groups for length in lengths)
     passes = {"update": update_passes(recipe) * recipe.epochs * forward}

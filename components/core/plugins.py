@@ -30,7 +30,7 @@ def is_plugin(reference: str) -> bool:
 
 
 def anchor_plugin(reference: str, folder: Path) -> str:
-    """With an absolute path, if it names a file or a module that is in the folder."""
+    """Make a reference's path absolute, if it names a file, or a module that lies in the folder."""
     place, _, name = reference.rpartition(":")
     path = folder / Path(place if place.endswith(".py") else f"{place.replace('.', '/')}.py").expanduser()
     return f"{path.resolve()}:{name}" if place.endswith(".py") or path.is_file() else reference

@@ -6,6 +6,8 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rlscale.components.core.errors import first_line
+
 Failure = Literal["timeout", "error"]
 Verdict = Literal["correct", "wrong", "timeout", "error"]
 
@@ -23,7 +25,7 @@ class Problem:
 
     @property
     def id(self) -> str:
-        """The same for questions that differ only in case or spacing."""
+        """Identify the question, ignoring its case and spacing."""
         words = unicodedata.normalize("NFC", self.question).casefold().split()
         return hashlib.sha256(" ".join(words).encode()).hexdigest()[:20]
 
@@ -46,6 +48,10 @@ class Grade:
     """The final answer in a standard form, for majority votes. None if the response gives none."""
     failure: Failure | None = None
     cause: str = ""
+
+    @classmethod
+    def of_error(cls, error: Exception) -> "Grade":
+        return cls(0.0, failure="error", cause=f"{type(error).__name__}: {first_line(error)[:300]}")
 
     def verdict(self, correct_from: float = 1.0) -> Verdict:
         return self.failure or ("correct" if self.reward >= correct_from else "wrong")

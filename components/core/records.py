@@ -1,4 +1,4 @@
-"""x"""
+"""The base of every stored record, and the records that name stored files."""
 
 from pydantic import BaseModel, ConfigDict
 
@@ -21,6 +21,8 @@ class Dropped(Record):
 
 
 class ProblemSet(Record):
+    """A stored table of problems. One that has prompts is ready for one model."""
+
     fingerprint: str
     count: int
     files: Files

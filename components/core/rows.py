@@ -1,4 +1,4 @@
-"""Any supported file as rows of named values."""
+"""Reading CSV, JSON and Parquet files as rows of named values."""
 
 import ast
 import csv
@@ -18,7 +18,7 @@ from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.text_files import check_file, read_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff\x1a]*")
+_START_OF_VALUE = re.compile(r"[^\s\ufeff\x1a]")
 _OPENS_A_BLOCK = re.compile(r"\[|\{[ \t]*\n")
 _DELIMITERS = "\t;,|"
 _PROBE_ROWS = 60
@@ -26,7 +26,7 @@ _PROBE_CHARACTERS = 1_000_000
 
 
 def structured(cell: Any) -> Any:
-    """A list or mapping that a flat file saved as JSON or as Python text. Anything else comes back as it is."""
+    """Read a list or mapping that a cell holds as JSON or as Python text. Return any other cell as it is."""
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
         for read in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings(action="ignore"):
@@ -35,10 +35,11 @@ def structured(cell: Any) -> Any:
 
 
 def json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object, with the line on which it (or its array) starts."""
+    """Yield each JSON object, with the line on which it or its array starts."""
     decoder = json.JSONDecoder(strict=False)
     position, line, counted = 0, 1, 0
-    while (position := _skip_blanks(text, position)) < len(text):
+    while start := _START_OF_VALUE.search(text, position):
+        position = start.start()
         line += text.count("\n", counted, position)
         counted = position
         try:
@@ -55,14 +56,9 @@ def json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             yield line, row
 
 
-def _skip_blanks(text: str, position: int) -> int:
-    match = _BETWEEN_VALUES.match(text, position)
-    return match.end() if match else position
-
-
 NumberedRow = tuple[int, list[str]]
 HeaderTest = Callable[[list[str], list[list[str]]], bool]
-"""Given a row and the rows below it, whether it is the header."""
+"""Says whether a row is the header, given the rows below it."""
 
 
 class DelimitedText:
@@ -78,7 +74,7 @@ class DelimitedText:
             raise UserError(f"{path} has two columns named '{repeated[0]}'. Rename one of them.")
 
     def __iter__(self) -> Iterator[NumberedRow]:
-        """Each data row, as wide as the header, with its line number."""
+        """Yield each row below the header with its line number, padded to the header's width."""
         width = len(self.columns)
         first_name = self.columns[0]
         for line, cells in _rows(self._text, self.delimiter, self._path):
@@ -114,7 +110,7 @@ def _find_header(start: str, path: Path, is_header: HeaderTest) -> tuple[str, Nu
 
 
 def _rows(text: str, delimiter: str, path: Path | None) -> Iterator[NumberedRow]:
-    """Rows that are not blank. With a path, a quote that never closes is an error."""
+    """Yield the rows that are not blank. If a path is given, a quote that never closes is an error."""
     # The extra line comes back as a row of its own unless an open quote swallows it.
     end = "\0end"
     reader = csv.reader(
@@ -134,7 +130,7 @@ Row = dict[str, Any]
 
 
 def column_key(name: str) -> str:
-    """Column names match whatever their case and spacing."""
+    """Normalise a column's name, so that names match whatever their case and spacing."""
     return "_".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").replace("-", " ").split())
 
 
@@ -151,7 +147,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_rows(path: Path, is_header: HeaderTest, max_bytes: int) -> Iterator[tuple[str, Row]]:
-    """Each row, after a phrase such as 'line 3' that says where it is."""
+    """Yield each row of a file, with a phrase such as 'line 3' that says where it is."""
     check_file(path, max_bytes)
     if is_parquet(path):
         return ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))

@@ -1,4 +1,4 @@
-"""Text as people save it: any common encoding, any line ending."""
+"""Reading a text file in any of the encodings and line endings that people save it with."""
 
 import math
 import re

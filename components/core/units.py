@@ -6,7 +6,7 @@ def count_of(count: int, noun: str) -> str:
 
 
 def compact(value: float) -> str:
-    """Three significant digits; large and small values get a short exponent, as in 1.2e15."""
+    """Write a number to three significant digits, with a short exponent if it is large or small, as in 1.2e15."""
     if value == 0 or 1e-3 <= abs(value) < 1e6:
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
     mantissa, exponent = f"{value:.2e}".split("e")

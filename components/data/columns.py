@@ -1,4 +1,4 @@
-"""From a data set's rows to problems."""
+"""Finding the question and the answer in a data set's rows."""
 
 import json
 import math
@@ -14,16 +14,8 @@ from rlscale.components.core.settings.schema import Columns
 from rlscale.components.verifiers.markup import last_box
 
 QUESTIONS = ("question", "problem", "prompt", "query", "text", "input")
-ANSWERS = (
-    "reward_model.ground_truth",
-    "final_answer",
-    "answer",
-    "ground_truth",
-    "gold",
-    "target",
-    "solution",
-    "answerKey",
-)
+_PLAIN_ANSWERS = ("final_answer", "answer", "ground_truth", "gold", "target", "solution", "answerKey")
+ANSWERS = ("reward_model.ground_truth", *_PLAIN_ANSWERS)
 _TRACES = ("trace", "solution")
 _ROWS_TO_SEE_COLUMNS = 100
 
@@ -39,7 +31,7 @@ def names_a_problem(cells: list[str], columns: Columns, needs_answer: bool) -> b
 def to_problems(
     rows: Iterable[Row], columns: Columns, origin: str, needs_answer: bool
 ) -> Iterator[tuple[Problem, Row]]:
-    """One problem a row. A question or answer that is absent or not text comes back empty."""
+    """Make a problem of each row. A question or answer that is absent, or is not text, comes back empty."""
     rows = iter(rows)
     first = list(islice(rows, _ROWS_TO_SEE_COLUMNS))
     if not first:
@@ -99,7 +91,7 @@ def text_of(value: Any) -> str:
 
 
 def _question(value: Any) -> tuple[str, str]:
-    """verl and TRL keep a list of chat messages here; the last is the question."""
+    """Return the question and any earlier messages, since verl and TRL keep a whole chat in this column."""
     if not (isinstance(value, list) and value and all(isinstance(item, dict) for item in value)):
         return text_of(value), ""
     messages = [{"role": text_of(item.get("role")), "content": text_of(item.get("content"))} for item in value]
@@ -108,7 +100,7 @@ def _question(value: Any) -> tuple[str, str]:
 
 
 def gold_of(answer: str) -> str:
-    """GSM8K puts the final answer after ####, and MATH in the solution's last box."""
+    """Take the final answer from a solution: GSM8K puts it after ####, and MATH in the last box."""
     if (boxed := last_box(answer)) is not None:
         return boxed.strip()
     return answer.rpartition("####")[2].strip()

@@ -34,7 +34,7 @@ class DropTally:
 def save_problems(
     store: Store, problems: Sequence[Problem], dropped: DropTally, prompts: pyarrow.ChunkedArray | None = None
 ) -> ProblemSet:
-    """With prompts, the set is ready for one model, and the fingerprint covers their token ids."""
+    """Store a set of problems. If it has a model's prompts, its fingerprint covers their token ids too."""
     columns = {"id": pyarrow.array([problem.id for problem in problems], pyarrow.string())}
     for name in _FIELDS:
         columns[name] = pyarrow.array([getattr(problem, name) for problem in problems], pyarrow.large_string())
@@ -64,7 +64,7 @@ def save_problems(
 
 
 class ProblemTable:
-    """A stored set, opened. Rows stay in Arrow's compact form until they are asked for."""
+    """Opens a stored set of problems. Rows stay in Arrow's compact form until they are asked for."""
 
     def __init__(self, store: Store, problems: ProblemSet) -> None:
         self._table = pyarrow.parquet.ParquetFile(store.open_files(problems.files) / _FILE).read()

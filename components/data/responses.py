@@ -17,16 +17,7 @@ from rlscale.components.verifiers.verifier import Limits
 MAX_GRADED_BYTES = 500_000_000
 _RESPONSES = ("response", "completion")
 _LABELS = ("correct", "is_correct", "label")
-_TRUTH = {
-    "true": True,
-    "1": True,
-    "yes": True,
-    "correct": True,
-    "false": False,
-    "0": False,
-    "no": False,
-    "wrong": False,
-}
+_TRUTH = dict.fromkeys(("true", "1", "yes", "correct"), True) | dict.fromkeys(("false", "0", "no", "wrong"), False)
 
 
 class Graded(BaseModel):
@@ -49,7 +40,8 @@ def grade_file(path: Path, verifier_name: str, limits: Limits, workers: int | No
             raise UserError(f"{path} has no rows. Give each response a line.")
         responses = [_response(where, row) for where, row in rows]
         labels = [_label(where, row) for where, row in rows]
-        problems = list(verifier.complete((_problem(row), row) for _, row in rows))
+        read = ((text_of(_first(row, QUESTIONS)), text_of(_first(row, ("gold", *ANSWERS))), row) for _, row in rows)
+        problems = list(verifier.complete((Problem(question, gold_of(gold)), row) for question, gold, row in read))
         for (where, _), problem in zip(rows, problems, strict=True):
             if fault := verifier.fault(problem):
                 raise UserError(f"{where} has {fault}. Correct the row, or choose another verifier.")
@@ -75,10 +67,6 @@ def grade_file(path: Path, verifier_name: str, limits: Limits, workers: int | No
 
 def _first(row: Row, names: tuple[str, ...]) -> Any:
     return next((cell for name in names if (cell := cell_at(row, name)) is not None), None)
-
-
-def _problem(row: Row) -> Problem:
-    return Problem(text_of(_first(row, QUESTIONS)), gold_of(text_of(_first(row, ("gold", *ANSWERS)))))
 
 
 def _response(where: str, row: Row) -> Response:

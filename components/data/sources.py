@@ -1,4 +1,4 @@
-"""Reading problems from a file, a hub data set or a generator."""
+"""Reading problems from a file, a hub data set or a function of the user's."""
 
 from collections.abc import Iterator
 from functools import partial

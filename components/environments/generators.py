@@ -5,7 +5,6 @@ import math
 import random
 from abc import abstractmethod
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
@@ -32,7 +31,7 @@ class Generator(Settings):
 
 
 class Arithmetic(Generator):
-    """What is 35 + 10?"""
+    """Asks questions such as "What is 35 + 10?"."""
 
     low: Whole = 0
     high: Whole = 99
@@ -52,7 +51,7 @@ class Arithmetic(Generator):
 
 
 class LargestDigit(Generator):
-    """max 3 8 1 4: easy enough for a model with random weights to learn."""
+    """Asks "max 3 8 1 4", which is easy enough for a model with random weights to learn."""
 
     digits: Annotated[Count, Field(le=1000)] = 4
 
@@ -62,7 +61,7 @@ class LargestDigit(Generator):
 
 
 class DigitSum(Generator):
-    """The sum of some digits, modulo 10. Its traces add one digit a step, and often stop early: 3519 gives 819 99."""
+    """Asks for the sum of some digits, modulo 10. A trace adds one digit a step, as in 3519, 819, 99."""
 
     fewest: Annotated[Count, Field(ge=2)] = 2
     most: Annotated[Count, Field(le=100)] = 7
@@ -101,10 +100,6 @@ def find_generator(source: str, options: dict[str, Any]) -> Generator:
         raise UserError(f"In the options of {source}: {explain(error, _GENERATORS[name])}") from error
 
 
-def describe_puzzle(source: str, options: dict[str, Any]) -> dict[str, Any]:
-    return {"puzzle": source, "options": options, "reasoning_gym": version("reasoning-gym")}
-
-
 def draw_puzzles(source: str, options: dict[str, Any], count: int) -> Iterator[Problem]:
     task = source.removeprefix(PUZZLE_PREFIX)
     settings = {name: value for name, value in options.items() if name != "seed"}
@@ -121,7 +116,7 @@ def draw_puzzles(source: str, options: dict[str, Any], count: int) -> Iterator[P
 
 
 def _literal(value: Any) -> Any:
-    """Kept as Python text, since JSON would turn the tuples that some checks compare into lists."""
+    """Reduce a value to Python literals. JSON would turn the tuples that some checks compare into lists."""
     if isinstance(value, dict):
         return {_literal(key): _literal(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):

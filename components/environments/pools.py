@@ -1,7 +1,8 @@
 """From a study's environments and suites to their clean, separate pools of problems."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from statistics import fmean
 from typing import Any
 
@@ -11,16 +12,10 @@ from rlscale.components.core.plugins import is_plugin
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import Dropped, ProblemSet, Record
 from rlscale.components.core.settings.schema import Environment, Source, Study, Suite
+from rlscale.components.data.decontamination import suite_problems, training_problems
 from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
 from rlscale.components.data.sources import check_problem_count, describe_data_set, read_data_set
-from rlscale.components.data.split import clean, suite_problems, training_problems
-from rlscale.components.environments.generators import (
-    DEFAULT_DRAWS,
-    GENERATOR_PREFIX,
-    describe_puzzle,
-    draw_puzzles,
-    find_generator,
-)
+from rlscale.components.environments.generators import DEFAULT_DRAWS, GENERATOR_PREFIX, draw_puzzles, find_generator
 from rlscale.components.storage.store import Store
 from rlscale.components.verifiers.pool import limits_of
 from rlscale.components.verifiers.puzzles import PUZZLE_PREFIX
@@ -49,7 +44,7 @@ class Pool:
 
 
 def prepare_pools(store: Store, study: Study) -> list[Pool]:
-    """The environments' pools, then the suites'."""
+    """Read, split and decontaminate a study's problems. Returns the environments' pools, then the suites'."""
     named = [name for each in study.environments for name in (each.verifier, each.strict_verifier)]
     for name in set(filter(None, named + [each.verifier for each in study.suites])):
         if (verifier := find_verifier(name)).runs_programs:
@@ -67,26 +62,12 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
                 _require_gradable(store, held_out, suite, other)
             candidates.append((environment.source, held_out.count, held_out))
 
-    pools = []
+    pools, in_suites = [], [problems for *_, problems in candidates]
     for each in study.environments:
-        split = splits[each.name]
-        kept = training_problems(
-            store, split.rest, [problems for *_, problems in candidates], each.name, _uses_grams(each)
-        )
-        dropped = split.rest.dropped + kept.dropped
-        pools.append(
-            Pool(
-                "training",
-                each.name,
-                each,
-                each.source,
-                split.rows_read,
-                each.held_out,
-                dropped,
-                split.rest.flagged,
-                kept,
-            )
-        )
+        rows, rest = splits[each.name].rows_read, splits[each.name].rest
+        kept = training_problems(store, rest, in_suites, each.name, _uses_grams(each))
+        dropped = rest.dropped + kept.dropped
+        pools.append(Pool("training", each.name, each, each.source, rows, each.held_out, dropped, rest.flagged, kept))
     training = [(pool.problems, _uses_grams(pool.environment)) for pool in pools]
     for suite, (source, rows, problems) in zip(study.suites, candidates, strict=True):
         kept = suite_problems(store, problems, training, suite.name, suite.problems)
@@ -104,7 +85,7 @@ class Split(Record):
 
 
 def split_source(store: Store, source: Source, verifier: str, held_out: int) -> Split:
-    """Clean problems in the order of their hashes, so that the order of a file's rows does not matter."""
+    """Clean a source and hold some problems out. They are ordered by hash, so the order of rows does not matter."""
 
     def make() -> Split:
         dropped, flagged, checker = DropTally(), DropTally(), find_verifier(verifier)
@@ -129,11 +110,17 @@ def split_source(store: Store, source: Source, verifier: str, held_out: int) -> 
 
 def describe_source(store: Store, source: Source) -> dict[str, Any]:
     """Return everything that decides which problems a source gives, without reading them."""
+    draws = source.limit or DEFAULT_DRAWS
     if source.source.startswith(GENERATOR_PREFIX):
         options = find_generator(source.source, source.options).model_dump(exclude_defaults=True)
-        return {"generator": source.source, "options": options, "draws": source.limit or DEFAULT_DRAWS}
+        return {"generator": source.source, "options": options, "draws": draws}
     if source.source.startswith(PUZZLE_PREFIX):
-        return {**describe_puzzle(source.source, source.options), "draws": source.limit or DEFAULT_DRAWS}
+        return {
+            "puzzle": source.source,
+            "options": source.options,
+            "reasoning_gym": version("reasoning-gym"),
+            "draws": draws,
+        }
     return describe_data_set(store, source)
 
 
@@ -152,7 +139,7 @@ def read_problems(store: Store, source: Source, verifier: Verifier) -> Iterator[
 
 
 def _uses_grams(environment: Environment) -> bool:
-    """Generated problems share a template by design."""
+    """Say whether near copies count as overlap. By default not for generated problems, which share a template."""
     is_templated = is_generated(environment) or is_plugin(environment.source)
     return environment.decontaminate == "n-gram" or (environment.decontaminate == "auto" and not is_templated)
 
@@ -166,3 +153,24 @@ def _environment_for(study: Study, suite: Suite) -> Environment:
     return study.environment_of(suite).model_copy(
         update=suite.model_dump(include={"prompt", "verifier"}, exclude_none=True)
     )
+
+
+def clean(problems: Iterable[Problem], verifier: Verifier, dropped: DropTally) -> list[Problem]:
+    """Drop the problems that cannot be graded, and all but one of each duplicate."""
+    copies: dict[str, list[Problem]] = {}
+    for problem in problems:
+        if not problem.question:
+            dropped.add("no question", problem)
+        elif fault := verifier.fault(problem):
+            dropped.add(fault, problem)
+        else:
+            copies.setdefault(problem.id, []).append(problem)
+    kept = []
+    for _, same in sorted(copies.items()):
+        agree = len({problem.answer for problem in same}) == 1
+        if agree:
+            same.sort(key=lambda problem: (problem.question, problem.history, problem.details, problem.trace))
+            kept.append(same.pop(0))
+        for problem in same:
+            dropped.add("a duplicate" if agree else "the same question with different answers", problem)
+    return kept

@@ -1,4 +1,4 @@
-"""Problems as one model's token ids. They are made once and never tokenised again."""
+"""Turning problems into one model's token ids, which is done once and locked in the store."""
 
 import json
 from dataclasses import asdict, dataclass

@@ -14,7 +14,7 @@ from rlscale.components.core.episode import GroupLengths, lengths_of
 from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger, sampling_cost
 from rlscale.components.data.problem_sets import ProblemTable
-from rlscale.components.evaluation.stored import SAMPLE_COLUMNS, SAMPLES_FILE, Evaluation, evaluation_key
+from rlscale.components.evaluation.measurements import SAMPLE_COLUMNS, SAMPLES_FILE, Evaluation, evaluation_key
 from rlscale.components.rollouts.collector import Assignment, Group, RolloutCollector
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.store import Store
@@ -30,7 +30,7 @@ def evaluate(
     devices: int,
     on_progress: Callable[[int, int], None],
 ) -> None:
-    """All of the collector's ranks sample, and its leader writes."""
+    """Sample and grade a suite, and store the result. Every rank of the collector samples, and its leader writes."""
     started = time.perf_counter()
     key = evaluation_key(arm, suite, weights_id)
     table = ProblemTable(store, suite.problems)

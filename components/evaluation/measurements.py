@@ -1,15 +1,121 @@
-"""An arm's curve on a suite, read from the store."""
+"""The stored results of evaluations and probes, which are named by their content, and the curve that they make."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 
-from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.evaluation.stored import Evaluation, evaluation_key
+from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
+from rlscale.components.core.hashing import content_id
+from rlscale.components.core.ledger import Ledger
+from rlscale.components.core.records import Files, Record
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
+
+SAMPLES_FILE = "samples.parquet"
+SAMPLE_COLUMNS = pyarrow.schema(
+    {
+        "problem_id": pyarrow.string(),
+        "sample": pyarrow.int32(),
+        "question": pyarrow.string(),
+        "gold": pyarrow.string(),
+        "response": pyarrow.string(),
+        "tokens": pyarrow.list_(pyarrow.int32()),
+        "finish_reason": pyarrow.string(),
+        "verdict": pyarrow.string(),
+        "reward": pyarrow.float64(),
+        "answer": pyarrow.string(),
+    }
+)
+PROBE_VERSION = 1
+
+
+class Evaluation(Record):
+    weights_id: str
+    suite_id: str
+    time: float
+    samples_per_problem: int
+    correct: list[int]
+    """The number of correct samples of each problem, in the suite's order."""
+    answered: list[int]
+    """The number of samples of each problem with an answer that the verifier could read."""
+    tokens: list[int]
+    truncated: int
+    timeouts: int
+    errors: int
+    ledger: Ledger
+    files: Files
+
+
+def evaluation_key(arm: Arm, suite: SuiteProblems, weights_id: str) -> str:
+    return f"evaluations/{suite_id(suite, arm)}/{weights_id}.json"
+
+
+def read_samples(store: Store, evaluation: Evaluation, columns: list[str]) -> Any:
+    """Return an evaluation's samples as an Arrow table, in the order of its problems."""
+    return pyarrow.parquet.ParquetFile(store.open_files(evaluation.files) / SAMPLES_FILE).read(columns)
+
+
+def first_samples(store: Store, evaluation: Evaluation, problems: int) -> list[dict[str, Any]]:
+    """Return the first sample of each of the suite's first problems."""
+    file = pyarrow.parquet.ParquetFile(store.open_files(evaluation.files) / SAMPLES_FILE)
+    rows: list[dict[str, Any]] = []
+    for batch in file.iter_batches(512, columns=[name for name in SAMPLE_COLUMNS.names if name != "tokens"]):
+        rows += [row for row in batch.to_pylist() if row["sample"] == 0]
+        if len(rows) >= problems:
+            break
+    return rows[:problems]
+
+
+class BudgetProbe(Record):
+    """The scores at each thinking budget. The last budget is no limit."""
+
+    correct: list[list[int]]
+    """Correct samples, by budget and then by problem."""
+    mean_tokens: list[float]
+    ledger: Ledger
+    files: Files
+
+
+class TextProbe(Record):
+    loss: list[float]
+    """For each passage, in nats a token."""
+    ledger: Ledger
+
+
+class Regrade(Record):
+    """The main suite's samples under its strict verifier. Counts are for each problem."""
+
+    correct: list[int]
+    hacked: list[int]
+    answered: list[int]
+    offenders: list[tuple[str, str, str]]
+
+
+def _key(kind: str, inputs: object, weights_id: str) -> str:
+    return f"evaluations/{kind}-{content_id([PROBE_VERSION, inputs])}/{weights_id}.json"
+
+
+def budget_key(arm: Arm, weights_id: str) -> str:
+    probes = arm.probes
+    assert probes.suite
+    settings = [probes.budgets, probes.budget_samples, probes.force, probes.answer_tokens]
+    return _key("budgets", [suite_id(probes.suite, arm), settings], weights_id)
+
+
+def text_key(arm: Arm, weights_id: str) -> str:
+    assert arm.probes.text
+    return _key("text", [arm.probes.text.fingerprint, arm.precision, arm.recipe.fp32_head], weights_id)
+
+
+def regrade_key(arm: Arm, weights_id: str) -> str:
+    assert arm.suites[0].strict
+    return _key("strict", [suite_id(arm.suites[0], arm), arm.suites[0].strict[1]], weights_id)
+
 
 Measured = tuple[Checkpoint, Evaluation]
 
@@ -19,6 +125,7 @@ def find_evaluation(store: Store, arm: Arm, suite: SuiteProblems, checkpoint: Ch
 
 
 def measurements(store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint]) -> list[Measured]:
+    """Pair each evaluated checkpoint with its evaluation on a suite, leaving out those that have none."""
     found = ((each, find_evaluation(store, arm, suite, each)) for each in line if each.evaluated)
     return [(checkpoint, evaluation) for checkpoint, evaluation in found if evaluation]
 
@@ -28,7 +135,7 @@ def problem_scores(evaluation: Evaluation) -> Floats:
 
 
 def sampling_error(evaluation: Evaluation) -> float:
-    """How far the score would move if the same problems were sampled again."""
+    """Estimate how far the score would move if the same problems were sampled again."""
     scores, samples = problem_scores(evaluation), evaluation.samples_per_problem
     if samples == 1:
         # One sample cannot tell hard problems from bad luck, so this is an upper bound.

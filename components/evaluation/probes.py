@@ -1,4 +1,4 @@
-"""Log-loss on held-out text, which shows forgetting where no verifier can."""
+"""The probes that need the model: its score at each thinking budget, and its log-loss on held-out text."""
 
 import time
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from rlscale.components.core.episode import Episode, lengths_of
 from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger, sampling_cost
 from rlscale.components.data.problem_sets import ProblemTable
-from rlscale.components.evaluation.stored import (
+from rlscale.components.evaluation.measurements import (
     SAMPLES_FILE,
     BudgetProbe,
     Evaluation,
@@ -41,6 +41,7 @@ def probe_budgets(
     devices: int,
     on_progress: Callable[[int, int], None],
 ) -> None:
+    """Cut stored samples at each thinking budget, make the model answer from there, and store the scores."""
     started, probes = time.perf_counter(), arm.probes
     assert probes.suite
     table, per_problem = ProblemTable(store, probes.suite.problems), probes.budget_samples
@@ -88,7 +89,7 @@ def probe_budgets(
 def _forced(
     arm: Arm, table: ProblemTable, row: int, sample: dict[str, Any], collector: RolloutCollector, weights_id: str
 ) -> Assignment | None:
-    """None if the sample stopped, or stopped thinking, within the budget."""
+    """Make the request that forces an answer at the budget, or return None if the thinking ended within it."""
     budget, prompt = sample["budget"], table.prompt(row)
     if len(sample["tokens"]) <= budget + 1 and sample["finish_reason"] == "stop":
         return None
@@ -104,7 +105,7 @@ def _forced(
 
 
 def probe_text(store: Store, arm: Arm, weights_id: str, network: Network, tokenizer: Any) -> None:
-    """A problem's trace is scored after its prompt. A passage has no prompt, so its first token serves as one."""
+    """Store the log-loss of each passage. A trace is scored after its prompt, and plain text after its first token."""
     assert arm.probes.text
     started, table = time.perf_counter(), ProblemTable(store, arm.probes.text)
     episodes = []

@@ -5,7 +5,7 @@ import numpy as np
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.problem import Response
 from rlscale.components.data.problem_sets import ProblemTable
-from rlscale.components.evaluation.stored import Evaluation, Regrade, read_samples, regrade_key
+from rlscale.components.evaluation.measurements import Evaluation, Regrade, read_samples, regrade_key
 from rlscale.components.storage.store import Store
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 

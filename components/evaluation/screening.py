@@ -3,7 +3,7 @@
 from rlscale.components.core.arm import Arm, TrainingProblems
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.records import Dropped
-from rlscale.components.evaluation.stored import Evaluation, evaluation_key
+from rlscale.components.evaluation.measurements import Evaluation, evaluation_key
 from rlscale.components.storage.store import Store
 
 
@@ -21,6 +21,7 @@ def screened_out(screening: Evaluation, environment: TrainingProblems) -> list[D
 
 
 def rows_to_train_on(store: Store, arm: Arm, environment: TrainingProblems) -> list[int]:
+    """Return the rows of an environment's problems that its filter keeps."""
     if environment.screen is None:
         return list(range(environment.problems.count))
     screening = store.get(evaluation_key(arm, environment.screen, arm.start_id), Evaluation)

@@ -14,7 +14,7 @@ _NOT_TEXT = ("vision", "visual", "audio", "multi_modal")
 
 
 def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
-    """The tokenizer, and the fields of a LockedModel that come from the model's files."""
+    """Return a model's tokenizer, and those fields of a LockedModel that come from its files."""
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.device("meta"):
@@ -27,10 +27,13 @@ def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
             "Choose one that transformers loads with AutoModelForCausalLM, without remote code."
         ) from error
     text_config = config.get_text_config()
-    if config.is_encoder_decoder or _is_encoder(config):
+    is_encoder = any(name.endswith(("MaskedLM", "PreTraining")) for name in config.architectures or [])
+    if config.is_encoder_decoder or is_encoder:
         raise UserError(f"'{source}' is not a decoder-only model. Choose a causal language model.")
     if not tokenizer.encode("1", add_special_tokens=False):
         raise UserError(f"'{source}' has no tokenizer. Save one beside the weights with save_pretrained.")
+    heads = _first_set(text_config, "num_attention_heads") or 1
+    key_heads = _first_set(text_config, "num_key_value_heads") or heads
     return tokenizer, {
         "shape": shape_of(model),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
@@ -38,7 +41,7 @@ def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
         "layers": text_config.num_hidden_layers,
         "width": text_config.hidden_size,
         "vocabulary": text_config.vocab_size,
-        "cache_width": _cache_width(text_config),
+        "cache_width": 2 * _attention_width(text_config) * key_heads // heads,
         "end_tokens": end_tokens,
         "has_chat_template": bool(tokenizer.chat_template),
     }
@@ -66,22 +69,13 @@ def _attention_width(config: Any) -> int:
     return int(heads * head_size * sum("attention" in kind and "linear" not in kind for kind in kinds))
 
 
-def _cache_width(config: Any) -> int:
-    heads = _first_set(config, "num_attention_heads") or 1
-    return 2 * _attention_width(config) * (_first_set(config, "num_key_value_heads") or heads) // heads
-
-
-def _is_encoder(config: Any) -> bool:
-    return any(name.endswith(("MaskedLM", "PreTraining")) for name in config.architectures or [])
-
-
 def _first_set(config: Any, *names: str) -> int | None:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int) and value > 0), None)
 
 
 def _end_tokens(folder: Path, config: Any, tokenizer: Any) -> list[int]:
-    """Chat models often end a turn with another token than the one that ends a document."""
+    """Gather every end token, since chat models often end a turn and a document with different ones."""
     listed = [getattr(config, "eos_token_id", None), tokenizer.eos_token_id]
     generation = folder / "generation_config.json"
     if generation.is_file():

@@ -1,4 +1,4 @@
-"""A model's warm start, which all of its arms share."""
+"""Pinning a model in the store, and finding its weights and tokenizer again."""
 
 import json
 from pathlib import Path
@@ -19,6 +19,7 @@ _PICKLE_FIX = "Pickled weights are never loaded: save the model again with save_
 
 
 def lock_model(store: Store, model: Model) -> LockedModel:
+    """Return a model as the store has pinned it, pinning it first if it is new."""
     content: object
     if model.source == "scratch":
         content = ["scratch", model.scratch.model_dump()]
@@ -30,7 +31,7 @@ def lock_model(store: Store, model: Model) -> LockedModel:
 
 
 def base_folder(store: Store, model: LockedModel) -> Path:
-    """A local folder with the base model's weights."""
+    """Return a local folder with the base model's weights, downloading them if need be."""
     if model.weights:
         return store.open_files(model.weights)
     if model.revision:
@@ -124,7 +125,3 @@ class WarmStarted(Record):
 
 def warm_start_key(arm: Arm) -> str:
     return f"models/warm-{arm.start_id}.json"
-
-
-def find_warm_start(store: Store, arm: Arm) -> WarmStarted | None:
-    return store.find(warm_start_key(arm), WarmStarted) if arm.warm_start else None

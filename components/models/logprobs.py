@@ -15,7 +15,7 @@ from rlscale.components.models.policy import Policy, shared_length
 @dataclass
 class MicroBatch:
     indices: list[int]
-    """Empty for a batch that only keeps a rank in step with the others."""
+    """Where its episodes lie in the whole batch. It is empty if the rank only keeps in step with the others."""
     episodes: list[Episode]
     packed: bool
     tokens: int
@@ -26,14 +26,13 @@ class MicroBatch:
         return [len(episode.scored) for episode in self.episodes]
 
 
-def padding_batch() -> MicroBatch:
-    return MicroBatch([], [Episode([0], [0])], packed=False, tokens=1)
-
-
 def micro_batches(
     policy: Policy, episodes: Sequence[Episode], budget: int, most_unshared: int | None = None
 ) -> list[MicroBatch]:
-    """`most_unshared` caps a batch's tokens before sharing, to spread a small batch over ranks."""
+    """Cut episodes into batches of at most `budget` tokens.
+
+    `most_unshared` caps a batch's tokens before equal beginnings are shared, which spreads few episodes over ranks.
+    """
     inputs = [episode.inputs for episode in episodes]
     # A pack needs a dense mask, which repays itself only if several sequences fit.
     packed = policy.mask_driven and 2 * max(map(len, inputs), default=0) <= budget
@@ -63,7 +62,7 @@ Layout = tuple[torch.Tensor, dict[str, Any], list[int]]
 
 
 def completion_logprobs(policy: Policy, batch: MicroBatch, temperature: float) -> torch.Tensor:
-    """[token]: the batch's episodes end to end."""
+    """Return the log-probability of each scored token, with the batch's episodes end to end."""
     targets = policy.tensor([episode.completion[position] for episode in batch.episodes for position in episode.scored])
 
     def pick(logits: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
@@ -75,7 +74,7 @@ def completion_logprobs(policy: Policy, batch: MicroBatch, temperature: float) -
             return pick(policy.logits(states), rows, tokens)
 
     if not policy.has_plain_head:
-        tokens, options, predictors = _layout(policy, batch)
+        tokens, options, predictors = (_packed if batch.packed else _padded)(policy, batch.episodes)
         with policy.autocast():
             logits = policy.forward(tokens, **options).logits
         return pick(logits.flatten(0, 1), policy.tensor(predictors), targets)
@@ -93,16 +92,12 @@ def completion_logprobs(policy: Policy, batch: MicroBatch, temperature: float) -
 
 
 def completion_states(policy: Policy, batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:
-    """Hidden states [row, width], and the row that comes before each scored token."""
-    tokens, options, predictors = _layout(policy, batch)
+    """Return the hidden states [row, width], and for each scored token the row that predicts it."""
+    tokens, options, predictors = (_packed if batch.packed else _padded)(policy, batch.episodes)
     with policy.autocast():
         states = policy.hidden_states(tokens, **options).flatten(0, 1)
     needed, rows = policy.tensor(predictors).unique(return_inverse=True)
     return states[needed], rows
-
-
-def _layout(policy: Policy, batch: MicroBatch) -> Layout:
-    return (_packed if batch.packed else _padded)(policy, batch.episodes)
 
 
 def _padded(policy: Policy, episodes: list[Episode]) -> Layout:
@@ -117,9 +112,9 @@ def _padded(policy: Policy, episodes: list[Episode]) -> Layout:
 
 
 def _packed(policy: Policy, episodes: list[Episode]) -> Layout:
-    """One tree of tokens, in which equal beginnings are computed once.
+    """Lay episodes out as one tree of tokens, in which equal beginnings are computed once.
 
-    Sorted sequences list the tree depth first, so a node's descendants are the nodes up to its `end`.
+    Sorted sequences list the tree depth first, so a node's descendants are the nodes up to its entry in `ends`.
     """
     tokens: list[int] = []
     positions: list[int] = []

@@ -8,13 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rlscale.components.core.episode import Episode
-from rlscale.components.models.logprobs import (
-    MicroBatch,
-    completion_logprobs,
-    completion_states,
-    micro_batches,
-    padding_batch,
-)
+from rlscale.components.models.logprobs import MicroBatch, completion_logprobs, completion_states, micro_batches
 from rlscale.components.models.policy import Policy
 from rlscale.components.system.ranks import ONE_RANK, Ranks
 
@@ -58,15 +52,15 @@ class Network:
         policy.device = ranks.device
 
     def share_of(self, episodes: Sequence[Episode]) -> list[MicroBatch]:
-        """This rank's micro-batches. All ranks get equally many, because each pass is a collective."""
+        """Return this rank's micro-batches. All ranks get equally many, because each pass is a collective."""
         size = self.ranks.size
         even_share = -(-sum(len(episode.inputs) for episode in episodes) // size)
         batches = micro_batches(self.policy, episodes, self._token_budget, even_share if size > 1 else None)
-        batches += [padding_batch()] * (-len(batches) % size)
+        batches += [MicroBatch([], [Episode([0], [0])], packed=False, tokens=1)] * (-len(batches) % size)
         return batches[self.ranks.rank :: size]
 
     def score(self, batch: MicroBatch, temperature: float) -> torch.Tensor:
-        """[token]: the batch's episodes end to end."""
+        """Score a micro-batch's tokens, with its episodes end to end."""
 
         def work() -> torch.Tensor:
             if self.root.value_head is None:
@@ -80,7 +74,7 @@ class Network:
 
     @torch.no_grad()
     def score_all(self, episodes: Sequence[Episode], temperature: float) -> list[torch.Tensor]:
-        """For each episode, on every rank's CPU."""
+        """Score whole episodes without a gradient. Every rank gets a tensor for each, on its CPU."""
         found: dict[int, list[float]] = {}
         for batch in self.share_of(episodes):
             parts = self.score(batch, temperature).cpu().split(batch.lengths)

@@ -34,7 +34,7 @@ class Policy:
 
     @classmethod
     def load(cls, folder: Path, precision: Precision, *, fp32_head: bool = False) -> Self:
-        """Onto the CPU. Weights are always float32; bfloat16 is applied to the arithmetic alone."""
+        """Load a model onto the CPU. Its weights are always float32; bfloat16 applies only to the arithmetic."""
         try:
             model, loading = AutoModelForCausalLM.from_pretrained(
                 folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
@@ -63,11 +63,11 @@ class Policy:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bfloat16")
 
     def forward(self, tokens: torch.Tensor, **options: Any) -> Any:
-        """Options that this architecture does not take are left out."""
+        """Run the model, leaving out any option that its architecture does not take."""
         return self.model(tokens, **{name: value for name, value in options.items() if name in self._arguments})
 
     def hidden_states(self, tokens: torch.Tensor, **options: Any) -> torch.Tensor:
-        """What the output head would have been given. No logits are computed."""
+        """Return the input of the output head, without computing any logits."""
         captured = []
 
         def capture(_: Any, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
@@ -79,7 +79,7 @@ class Policy:
         return captured[0]
 
     def logits(self, hidden_states: torch.Tensor) -> torch.Tensor:
-        """Right only if `has_plain_head`."""
+        """Apply the output head. The result is the model's logits only if `has_plain_head` is true."""
         logits: torch.Tensor = self.head(hidden_states)
         return torch.tanh(logits / self._soft_cap) * self._soft_cap if self._soft_cap else logits
 
@@ -87,7 +87,7 @@ class Policy:
         return torch.as_tensor(values, device=self.device)
 
     def padded(self, sequences: list[list[int]], *, left: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """Token ids and their mask. The mask comes from lengths, since the pad id may be an end token."""
+        """Return padded token ids and their mask, which comes from lengths since the pad id may be an end token."""
         width = max(map(len, sequences))
         fill = [[0] * (width - len(sequence)) for sequence in sequences]
         rows = [pad + row if left else row + pad for row, pad in zip(sequences, fill, strict=True)]
@@ -97,7 +97,7 @@ class Policy:
 
     @torch.no_grad()
     def _logits_follow_from_hidden_states(self) -> bool:
-        """Some architectures scale or mask their logits after the head."""
+        """Try whether the head alone gives the logits; some architectures scale or mask them afterwards."""
         seen: list[torch.Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             expected = self.forward(self.tensor([[5, 6]]), use_cache=False).logits
@@ -114,6 +114,6 @@ class Policy:
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
-    """How many tokens two sequences have in common at their start."""
+    """Count the tokens that two sequences have in common at their start."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

@@ -1,22 +1,52 @@
-"""A policy's weights on disk: whole, or as a LoRA adapter beside its base."""
+"""Loading and saving a checkpoint's weights, whole or as a LoRA adapter beside its base."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import GenerationConfig
 
+from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.core.settings.recipe import Lora
+from rlscale.components.models.locking import WarmStarted, base_folder, warm_start_key
+from rlscale.components.models.network import Network
+from rlscale.components.models.policy import Policy
+from rlscale.components.storage.history import Checkpoint
+from rlscale.components.storage.store import Store
+from rlscale.components.system.ranks import Ranks
 
 ADAPTER_FILE = "adapter.safetensors"
 State = dict[str, torch.Tensor]
 
 
+def load_policy(store: Store, arm: Arm, checkpoint: Checkpoint | None) -> Policy:
+    """Load a checkpoint. Given none, load the model that RL starts from, without any adapter."""
+    saved = store.open_files(checkpoint.weights) if checkpoint and checkpoint.weights else None
+    lora = arm.recipe.lora if checkpoint else None
+    if saved and not lora:
+        folder = saved
+    elif arm.warm_start:
+        folder = store.open_files(store.get(warm_start_key(arm), WarmStarted).weights)
+    else:
+        folder = base_folder(store, arm.model)
+    policy = Policy.load(folder, arm.precision, fp32_head=arm.recipe.fp32_head)
+    if lora:
+        add_adapter(policy.model, lora, arm.seed, saved)
+    return policy
+
+
+def network_for(policy: Policy, hardware: Hardware, ranks: Ranks, *, critic: bool = False) -> Network:
+    return Network(
+        policy, hardware.micro_batch_tokens, ranks, recompute=hardware.activation_checkpointing, critic=critic
+    )
+
+
 def add_adapter(model: Any, lora: Lora, seed: int, saved: Path | None = None) -> None:
-    """Afterwards only the adapter trains."""
+    """Add a new or a saved LoRA adapter to a model, and freeze the rest."""
     from peft import LoraConfig, inject_adapter_in_model
 
     targets = "all-linear" if lora.targets == ["all-linear"] else lora.targets
@@ -35,7 +65,7 @@ def add_adapter(model: Any, lora: Lora, seed: int, saved: Path | None = None) ->
 
 
 def whole_state(model: Any, *, keep: bool = True, trained_only: bool = False) -> State:
-    """Every rank must call this for a sharded model, and only those that `keep` get it. Tied weights stay tied."""
+    """Gather a model's weights, keeping tied ones tied. Every rank must call this; those that `keep` get them."""
     gathered: dict[int, torch.Tensor] = {}
     state = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -54,7 +84,7 @@ def unsharded(tensor: Any) -> torch.Tensor:
 
 
 def merged(model: Any, state: State) -> State:
-    """With any adapter folded in, under the plain model's names."""
+    """Fold any adapter into the weights, and give them the plain model's names."""
     plain = {name.replace(".base_layer.", "."): tensor for name, tensor in state.items() if ".lora_" not in name}
     for name, module in model.named_modules():
         if f"{name}.lora_A.default.weight" in state:
@@ -62,10 +92,6 @@ def merged(model: Any, state: State) -> State:
             change = change.T if module.fan_in_fan_out else change
             plain[f"{name}.weight"] = plain[f"{name}.weight"] + module.scaling["default"] * change
     return plain
-
-
-def save_adapter(state: State, folder: Path) -> None:
-    save_file(state, folder / ADAPTER_FILE)
 
 
 def save_model(model: Any, state: State, folder: Path, end_tokens: list[int]) -> None:

@@ -27,16 +27,13 @@ def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
             f"No gain was seen. The score went {change}, which this suite cannot tell from no change ({margin}). "
             "That says little about what much more compute would do."
         )
-    return f"The score rose {change}, a gain of {result.gain.score:.3f} ({margin}). {_outlook(result, diagnoses)}"
-
-
-def _outlook(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
+    rise = f"The score rose {change}, a gain of {result.gain.score:.3f} ({margin})."
     if not result.outlook:
-        return " ".join(diagnoses.values()).replace("No gain stands", "But over all checkpoints no gain stands")
-    ceiling = (
-        f"The fitted curve levels off at {result.ceiling}." if result.ceiling else "The ceiling is not identified yet."
-    )
-    return f"At ten times the compute, expect {result.outlook[-1]}. {ceiling}"
+        return " ".join([rise, *diagnoses.values()]).replace(
+            "No gain stands", "But over all checkpoints no gain stands"
+        )
+    ceiling = f"fitted curve levels off at {result.ceiling}" if result.ceiling else "ceiling is not identified yet"
+    return f"{rise} At ten times the compute, expect {result.outlook[-1]}. The {ceiling}."
 
 
 def warnings_for(result: SuiteResult) -> list[str]:

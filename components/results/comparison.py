@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
 from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
 from rlscale.components.scaling.compare import DEFAULT_SEED_SPREAD, Comparison, Entry, compare_entries
@@ -15,8 +14,11 @@ from rlscale.components.study.manifest import Manifest
 
 
 def arm_entries(store: Store, manifest: Manifest, containing: Sequence[str] = ()) -> tuple[list[Entry], list[str]]:
-    """The entries on the main suite, and notes on the arms that could not be used."""
-    arms = _chosen(manifest, containing)
+    """Return an entry for each model and recipe on the main suite, and notes on the arms that were left out."""
+    for part in containing:
+        if not any(part in arm.name for arm in manifest.arms):
+            raise UserError(f"No arm's name contains '{part}'. The arms: {', '.join(a.name for a in manifest.arms)}.")
+    arms = [arm for arm in manifest.arms if not containing or any(part in arm.name for part in containing)]
     seeds: dict[str, list[list[Measured]]] = {}
     notes = []
     for arm in arms:
@@ -46,10 +48,3 @@ def compare_arms(
     ladder = manifest.study.tiers.ladder
     comparison = compare_entries(entries, seed_spread, ladder[-1] / ladder[-2] if len(ladder) > 1 else 2.0)
     return comparison.model_copy(update={"warnings": notes})
-
-
-def _chosen(manifest: Manifest, containing: Sequence[str]) -> list[Arm]:
-    for part in containing:
-        if not any(part in arm.name for arm in manifest.arms):
-            raise UserError(f"No arm's name contains '{part}'. The arms: {', '.join(a.name for a in manifest.arms)}.")
-    return [arm for arm in manifest.arms if not containing or any(part in arm.name for part in containing)]

@@ -1,4 +1,4 @@
-"""A suite's results in plain words."""
+"""Reading a study's results from the store: its curves, tiers, forecasts and spending."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from rlscale.components.core.settings.schema import Tiers
 from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
 from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
+from rlscale.components.results.analyses.inference import ks_up_to
 from rlscale.components.results.analyses.questions import run_analyses
 from rlscale.components.results.answers import answer_for, warnings_for
 from rlscale.components.results.comparison import compare_arms
@@ -27,11 +28,11 @@ from rlscale.components.results.study_result import (
 )
 from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
-from rlscale.components.storage.history import ArmHistory, Checkpoint, Head
+from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
 from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
 from rlscale.components.study.ladder import tier_ends, work_called_for
-from rlscale.components.study.manifest import DataNote, Manifest, stored_arms
+from rlscale.components.study.manifest import DataNote, Manifest, load_manifest, stored_arms
 
 _OUTLOOK_POINTS = 40
 
@@ -42,7 +43,9 @@ class _Cost(Record):
     ledger: Ledger = Ledger()
 
 
-def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
+def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult:
+    """Read and fit everything that a study has measured. By default the study is the one that was last run."""
+    manifest = manifest or load_manifest(store)
     current = {arm.id for arm in manifest.arms}
     return StudyResult(
         study=manifest.study.name,
@@ -62,7 +65,7 @@ def analyse_study(store: Store, manifest: Manifest) -> StudyResult:
 
 
 def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
-    """As the model's first arm saw it; a recipe that samples differently has its own filter."""
+    """Add the difficulty filter's drops to a note, as the model's first arm saw them."""
     arm = next(arm for arm in manifest.arms if arm.model_name == note.model)
     for environment in arm.environments if note.role == "training" else []:
         if environment.name == note.name and (screening := find_screening(store, arm, environment)):
@@ -102,18 +105,10 @@ def analyse_arm(store: Store, arm: Arm, tiers: Tiers) -> ArmResult:
     )
     if arm.warm_start and training.steps and not warm_start.steps:
         store.note_missing(warm_start_key(arm))
-    state = {"status": _status(head, finished), "reason": None if finished else head.stopped}
+    is_running = head.lease and head.lease.is_live()
+    status = "stopped" if head.stopped else "running" if is_running else "paused" if head.checkpoint else "waiting"
+    state = {"status": "finished", "reason": None} if finished else {"status": status, "reason": head.stopped}
     return ArmResult(**dict(main) | state, name=arm.name, id=arm.id, ledger=spending, other_suites=others)
-
-
-def _status(head: Head, finished: bool) -> str:
-    if finished:
-        return "finished"
-    if head.stopped:
-        return "stopped"
-    if head.lease and head.lease.is_live():
-        return "running"
-    return "paused" if head.checkpoint else "waiting"
 
 
 def _suite_result(
@@ -150,12 +145,9 @@ def _suite_result(
         ceiling=diagnosed.ceiling if rose else None,
         outlook=outlook,
         diagnoses=list(diagnosed.diagnoses),
-        answer="",
-        warnings=[],
     )
-    return result.model_copy(
-        update={"answer": answer_for(result, diagnosed.diagnoses), "warnings": warnings_for(result)}
-    )
+    result.answer, result.warnings = answer_for(result, diagnosed.diagnoses), warnings_for(result)
+    return result
 
 
 def _curve_point(point: Measured) -> CurvePoint:
@@ -163,7 +155,7 @@ def _curve_point(point: Measured) -> CurvePoint:
     samples = evaluation.samples_per_problem
     passes = [
         PassAtK(k=k, **dict(mean_score(pass_at_k(samples, evaluation.correct, k), samples / k)))
-        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))})
+        for k in ks_up_to(samples)
     ]
     return CurvePoint(
         **passes[0].model_dump(exclude={"k"}),

@@ -60,8 +60,8 @@ class SuiteResult(BaseModel):
     outlook: list[Forecast]
     """The run's level from its first step to ten times its compute, as now fitted."""
     diagnoses: list[Kind]
-    answer: str
-    warnings: list[str]
+    answer: str = ""
+    warnings: list[str] = []
 
 
 class Spending(BaseModel):

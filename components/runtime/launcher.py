@@ -1,4 +1,4 @@
-"""Where an arm's processes run. A launcher starts the nodes, and leaves their clean-up on the stack."""
+"""Choosing where an arm's processes run, and starting them there."""
 
 import os
 import time
@@ -13,14 +13,11 @@ from rlscale.components.system.scratch import scratch_folder
 
 
 def launch(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+    """Start an arm's nodes, on Ray or on this machine, and leave their clean-up in `resources`."""
     if hardware.launcher == "ray":
         from rlscale.components.runtime.on_ray import launch_on_ray
 
         return launch_on_ray(hardware, resources, waiting)
-    return _launch_locally(hardware, resources, waiting)
-
-
-def _launch_locally(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
     ranks = hardware.ranks[0] // hardware.nodes
     if hardware.device == "gpu" and not visible_gpus():
         raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")

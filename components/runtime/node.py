@@ -28,10 +28,10 @@ class NodeSpec:
 
 class Node(Protocol):
     def send(self, line: str) -> None:
-        """To every rank, as soon as it is there."""
+        """Send a line to every rank, including those that connect later."""
 
     def receive(self, seconds: float) -> list[str]:
-        """Any lines that the ranks write within that time."""
+        """Return any lines that the ranks write within that time."""
 
     def log(self) -> str: ...
 

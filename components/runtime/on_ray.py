@@ -23,7 +23,7 @@ _connecting = threading.Lock()
 
 
 class _Host:
-    """The actor. Ray has set CUDA_VISIBLE_DEVICES to the GPUs of its bundle."""
+    """This actor runs one node. Ray has set its CUDA_VISIBLE_DEVICES to the GPUs of its bundle."""
 
     def place(self) -> tuple[str, int]:
         return ray.util.get_node_ip_address(), free_port()
@@ -67,18 +67,13 @@ def _get(reference: Any) -> Any:
         raise WorkerDied(f"A Ray node was lost, or lacks rlscale ({first_line(error)}). Run again.") from error
 
 
-def _connect() -> None:
-    with _connecting:
-        try:
-            if not ray.is_initialized():
-                address = os.environ.get("RAY_ADDRESS", "auto")
-                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-        except ConnectionError as error:
-            raise UserError("No Ray cluster answers. Start one, or set RAY_ADDRESS to its head.") from error
-
-
 def launch_on_ray(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
-    _connect()
+    try:
+        with _connecting:
+            if not ray.is_initialized():
+                ray.init(os.environ.get("RAY_ADDRESS", "auto"), logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise UserError("No Ray cluster answers. Start one, or set RAY_ADDRESS to its head.") from error
     ranks = hardware.ranks[0] // hardware.nodes
     on_gpus = hardware.device == "gpu" or (hardware.device == "auto" and ray.cluster_resources().get("GPU", 0) > 0)
     # The leader is on the first node, and so are the sampler's GPUs.
@@ -99,11 +94,7 @@ def launch_on_ray(hardware: Hardware, resources: ExitStack, waiting: Waiting) ->
         resources.callback(node.stop)
     host, port = _get(actors[0].place.remote())
     for index, actor in enumerate(actors):
-        arguments = [
-            f"--nnodes={hardware.nodes}",
-            f"--node-rank={index}",
-            f"--master-addr={host}",
-            f"--master-port={port}",
-        ]
+        arguments = [f"--nnodes={hardware.nodes}", f"--node-rank={index}"]
+        arguments += [f"--master-addr={host}", f"--master-port={port}"]
         _get(actor.start.remote(NodeSpec(ranks, arguments, "env://", {} if on_gpus else {"CUDA_VISIBLE_DEVICES": ""})))
     return nodes

@@ -63,19 +63,19 @@ COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discrimina
 
 class Progress(BaseModel):
     done: float
-    """Budget spent when training; problems finished when evaluating."""
+    """When training, this is the budget spent; when evaluating, the problems finished."""
     total: float
     step: int | None = None
     reward: float | None = None
     seconds_left: float | None = None
     warning: str | None = None
     is_waiting: bool = False
-    """For devices, so the time so far has cost nothing."""
+    """Whether the command is waiting for devices, in which case its time so far has cost nothing."""
     facts: dict[str, Any] = {}
 
 
 class Reply(BaseModel):
-    """Progress, or else the end of a command."""
+    """A reply reports progress or, if it has none, that the command has ended."""
 
     progress: Progress | None = None
     error_kind: str | None = None

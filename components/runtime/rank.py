@@ -16,13 +16,13 @@ import torch
 
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.evaluation.evaluate import evaluate
+from rlscale.components.evaluation.measurements import Evaluation, evaluation_key
 from rlscale.components.evaluation.probes import probe_budgets, probe_text
 from rlscale.components.evaluation.screening import rows_to_train_on
-from rlscale.components.evaluation.stored import Evaluation, evaluation_key
-from rlscale.components.models.loading import load_policy, network_for
 from rlscale.components.models.locking import WarmStarted, base_folder, load_tokenizer, warm_start_key
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
+from rlscale.components.models.weights import load_policy, network_for
 from rlscale.components.rollouts.collector import RolloutCollector
 from rlscale.components.runtime.protocol import (
     COMMANDS,
@@ -46,10 +46,9 @@ from rlscale.components.system.child import LOOPBACK
 from rlscale.components.system.devices import usable_cores
 from rlscale.components.system.ranks import ONE_RANK, Ranks
 from rlscale.components.training.batches import Position, ProblemStream
-from rlscale.components.training.checkpoints import CheckpointWriter, train_until, write_weights
+from rlscale.components.training.checkpoints import CheckpointWriter, load_state, train_until, write_weights
 from rlscale.components.training.learner import Learners
 from rlscale.components.training.loop import Trainer
-from rlscale.components.training.state import load_state
 from rlscale.components.training.warm_start import train_on_traces
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool, limits_of
 

@@ -1,7 +1,4 @@
-"""A temporary Prefect server for runs that have no server of their own.
-
-It is Prefect's ephemeral application. Prefect's own launcher would leave it running after a kill -9.
-"""
+"""The servers that rlscale can start on this machine: Prefect, its worker, MLflow and S3."""
 
 import json
 import os
@@ -97,7 +94,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def s3_keys() -> dict[str, str]:
-    """Made at random the first time, and kept beside the data that they open."""
+    """Return the local S3 server's keys, which are made at random once and kept beside its data."""
     path = home_folder("stack") / "keys.json"
     if not path.is_file():
         keys = {"AWS_ACCESS_KEY_ID": secrets.token_hex(10), "AWS_SECRET_ACCESS_KEY": secrets.token_hex(20)}
@@ -106,7 +103,7 @@ def s3_keys() -> dict[str, str]:
 
 
 def s3_server(port: int) -> Server | None:
-    """SeaweedFS or MinIO, whichever is installed."""
+    """Describe a SeaweedFS or MinIO server, whichever is installed."""
     if weed := shutil.which("weed"):
         return _seaweed(weed, port)
     if minio := shutil.which("minio"):
@@ -150,7 +147,7 @@ def _seaweed(program: str, port: int) -> Server:
 
 
 def require_prefect(address: str) -> None:
-    """Within seconds; Prefect's own client would wait and retry for minutes."""
+    """Refuse a Prefect server that does not answer within seconds. Prefect's own client would wait for minutes."""
     try:
         # Any answer shows that it is there. Prefect's client knows how to sign in.
         httpx.get(f"{address.rstrip('/')}/health", timeout=5)
@@ -164,7 +161,11 @@ def require_prefect(address: str) -> None:
 
 @contextmanager
 def prefect_api() -> Iterator[Callable[[], str]]:
-    """Gives a function that waits for the server in PREFECT_API_URL, or for ours, and returns its address."""
+    """Yield a function that returns the address of the server in PREFECT_API_URL, or of a temporary one.
+
+    The temporary server is Prefect's ephemeral application. Prefect's own launcher would leave it running after a kill
+    -9.
+    """
     if address := os.environ.get("PREFECT_API_URL"):
         require_prefect(address)
         yield lambda: address

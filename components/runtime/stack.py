@@ -21,11 +21,11 @@ _SHORTEST_HEALTHY_LIFE = 60.0
 class Stack:
     services: dict[str, Server]
     environment: dict[str, str]
-    """What a client needs. It holds the S3 keys, so it goes only into a private file."""
+    """The variables that a client needs. They hold the S3 keys, so they go only into a private file."""
     environment_file: Path
 
     def supervise(self, say: Callable[[str], None]) -> None:
-        """Until interrupted, start again whatever ends."""
+        """Restart any process that ends, until interrupted."""
         restarted: dict[str, float] = {}
         while True:
             time.sleep(1)

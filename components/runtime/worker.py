@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.2
 
 
 class Worker:
-    """Starts on first use, and again after a crash or for other hardware."""
+    """A worker starts its ranks on first use, and again after a crash or for other hardware."""
 
     def __init__(self) -> None:
         self.cancelled = False

@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
+from rlscale.components.core.episode import FinishReason
 from rlscale.components.core.errors import ArmStopped
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
 from rlscale.components.models.weights import unsharded
-from rlscale.components.sampling.decoding import CachedDecoder, Decoder, PlainDecoder, is_faithful
+from rlscale.components.sampling.decoding import CachedDecoder, Decoder, PlainDecoder, SharedDecoder, is_faithful
 from rlscale.components.sampling.sampler import OnSample, Request, Sample
-from rlscale.components.sampling.shared_prompts import SharedDecoder
 
 # Over most of this range MKL is faster with the weights on the left, on both an EPYC and a Xeon.
 _FASTER_ROWS = range(2, 49)
@@ -94,11 +94,8 @@ class TorchSampler:
                 if token not in self._end_tokens and length < max_new_tokens:
                     unfinished[sample] = branches.setdefault((row, token), len(branches))
                 else:
-                    stopped = token in self._end_tokens
-                    yield (
-                        sample,
-                        Sample(tokens[sample], logprobs[sample], "stop" if stopped else "length", self.weights_version),
-                    )
+                    reason: FinishReason = "stop" if token in self._end_tokens else "length"
+                    yield sample, Sample(tokens[sample], logprobs[sample], reason, self.weights_version)
             if not (row_of := unfinished):
                 break
             logits = decoder.extend([row for row, _ in branches], [token for _, token in branches])
@@ -107,7 +104,7 @@ class TorchSampler:
 def draw(
     logits: torch.Tensor, rows: list[int], uniforms: list[float], temperature: float
 ) -> tuple[list[int], list[float]]:
-    """For each (row, uniform), the token at that point of the row's distribution, and its log-probability."""
+    """Pick the token at each uniform number's point of its row's distribution. Returns log-probabilities too."""
     chances = torch.softmax(logits.float() if temperature in (0, 1) else logits.float() / temperature, dim=-1)
     # First a block, then a token in it: a running sum over a whole vocabulary costs as much as a layer.
     spare = -chances.shape[1] % _BLOCK
@@ -124,7 +121,7 @@ def draw(
 
 
 def _pick(weights: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The entry of each row that holds that share of its total, and how far into the entry the point lies."""
+    """Find the entry of each row that holds a point of its total weight, and how far into that entry the point lies."""
     ends = weights.cumsum(-1, dtype=torch.float64)
     # Capped so that rounding cannot carry a point past the last entry with any weight.
     target = points.clamp(0, 1 - 1e-12)[:, None] * ends[:, -1:]
@@ -133,7 +130,7 @@ def _pick(weights: torch.Tensor, points: torch.Tensor) -> tuple[torch.Tensor, to
 
 
 class BuiltinEngine:
-    """One rank samples from the weights that it trains. Several each keep a whole copy, and share out the prompts."""
+    """A lone rank samples from the weights that it trains. Several ranks each keep a whole copy to sample from."""
 
     is_remote = False
     own_devices = 0

@@ -1,4 +1,4 @@
-"""Which engine samples."""
+"""The interface of a sampler, and the choice between vLLM and the built-in one."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from rlscale.components.system.devices import visible_gpus
 class Request:
     prompt: list[int]
     seeds: list[int]
-    """One for each sample wanted. A sample's randomness comes from its seed alone."""
+    """A seed for each sample wanted. A sample's randomness comes from its seed alone."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Sampler(Protocol):
     def sample(
         self, requests: Sequence[Request], *, max_new_tokens: int, temperature: float, on_sample: OnSample | None = None
     ) -> list[list[Sample]]:
-        """One list of samples for each request. Temperature 0 is greedy."""
+        """Return a list of samples for each request. A temperature of 0 is greedy."""
 
 
 class Engine(Protocol):

@@ -37,7 +37,7 @@ class Case:
 
 
 class Difference(BaseModel):
-    """Ours less a baseline's, so below 0 is better. The 90% interval resamples whole groups, and needs three."""
+    """Our figure less a baseline's, so below 0 is better. The 90% interval resamples groups, and needs three."""
 
     value: float
     low: float | None
@@ -101,7 +101,7 @@ _METHODS: dict[str, Callable[[Case], Sequence[float]]] = {
 
 
 def grade_forecasts(forecasts: Floats, truth: Floats) -> Floats:
-    """From [case, (score, low, high)] to [case, (absolute error, covered, interval score)]."""
+    """Grade forecasts [case, (score, low, high)] as [case, (absolute error, covered, interval score)]."""
     score, low, high = forecasts.T
     miss = np.maximum(0, np.maximum(low - truth, truth - high))
     covered = np.where(np.isnan(miss), np.nan, miss == 0)

@@ -36,6 +36,8 @@ class Entry:
 
 
 class Contender:
+    """Draws an entry's ceiling, speed and level from its posterior, widened by the spread between seeds."""
+
     def __init__(self, entry: Entry, number: int, seed_spread: float) -> None:
         self.entry = entry
         self.name = entry.name
@@ -54,11 +56,11 @@ class Contender:
         return np.asarray((self.forecaster.ceiling_draws + self._seed_error * shocks(2))[self._order])
 
     def slowness(self) -> Floats:
-        """A factor on the compute that the recipe needs for any score."""
+        """Draw a factor on the compute that the recipe needs for any score."""
         return np.asarray(np.exp(_SPEED_SPREAD_FACTOR * self._seed_error * shocks(3))[self._order])
 
     def levels(self, compute: Floats, *, with_future_drift: bool) -> Floats:
-        """[draw, compute]. Seeds start level, and part as the gain arrives."""
+        """Draw the recipe's level as [draw, compute]. Seeds start level, and part as the gain arrives."""
         levels = self.forecaster.draws(compute) if with_future_drift else self.forecaster.trend(compute)
         arrived = np.clip((np.median(levels, axis=0) - self.first_level) / max(self.gain, 1e-9), 0, 1)
         return np.asarray((levels + self._seed_error * np.outer(shocks(2), arrived))[self._order])
@@ -79,7 +81,7 @@ class Pair(BaseModel):
     answer: str
     probability_a_higher: float
     ceiling_difference: Estimate
-    """A's less B's."""
+    """A's ceiling less B's."""
     multiplier: Amount | None
     """B's compute over A's at `multiplier_score`; None if there is no score that both rose through."""
     multiplier_score: float | None
@@ -93,7 +95,7 @@ class Standing(BaseModel):
     ceiling: Estimate | None
     next_tier: Estimate
     probability_best: float
-    """At the next tier's compute."""
+    """The chance of being the best at the next tier's compute."""
     warnings: list[str]
 
 
@@ -148,8 +150,11 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
     )
     levels_a = a.levels(grid, with_future_drift=False) + other_problems[:, None]
     levels_b = b.levels(grid, with_future_drift=False)
-    score, ratio, crossing = _shared_score(a, b), None, None
-    if score is not None:
+    score = ratio = crossing = None
+    low, high = max(a.first_level, b.first_level), min(a.last_level, b.last_level)
+    if a.diagnosed.rose and b.diagnosed.rose and low < high:
+        # Speed is compared in the middle of the scores that both have risen through.
+        score = float(low + high) / 2
         needs_a, needs_b = (np.minimum(first_crossing(grid, each - score), grid[-1]) for each in (levels_a, levels_b))
         ratio = needs_b * b.slowness() / (needs_a * a.slowness())
         crossing = _crossing(grid, levels_a - levels_b, float(np.median(np.minimum(needs_a, needs_b))), ratio)
@@ -170,16 +175,10 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
 
 
 def _problem_error(a: Entry, b: Entry) -> float:
-    """How far the difference would move on other problems."""
+    """Estimate how far the difference between two entries would move on other problems."""
     if a.problem_scores is None or b.problem_scores is None or len(a.problem_scores) < 2:
         return float(np.hypot(a.curve.suite_error, b.curve.suite_error))
     return float(np.std(a.problem_scores - b.problem_scores, ddof=1) / np.sqrt(len(a.problem_scores)))
-
-
-def _shared_score(a: Contender, b: Contender) -> float | None:
-    """The middle of the scores that both have risen through."""
-    low, high = max(a.first_level, b.first_level), min(a.last_level, b.last_level)
-    return float(low + high) / 2 if a.diagnosed.rose and b.diagnosed.rose and low < high else None
 
 
 def _crossing(grid: Floats, lead_of_a: Floats, from_compute: float, ratio: Floats) -> Amount | None:

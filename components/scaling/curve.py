@@ -15,9 +15,9 @@ MIN_POINTS = 6
 @dataclass(frozen=True)
 class Curve:
     compute: Floats
-    """Rising, and not negative."""
+    """It rises, and is not negative."""
     score: Floats
-    """Between 0 and 1."""
+    """Each is between 0 and 1."""
     sampling_error: Floats | None = None
     """Known when there are results for each problem."""
     suite_error: float = 0.0
@@ -30,7 +30,7 @@ class Curve:
         return len(self.compute)
 
     def in_own_units(self, compute: Floats) -> Floats:
-        """As a share of the curve's last compute, rounded so that the unit leaves no trace."""
+        """Express compute as a share of the curve's last, rounded so that its unit leaves no trace."""
         mantissa, exponent = np.frexp(compute / self.compute[-1])
         return np.asarray(np.ldexp(np.round(mantissa * 2**32) / 2**32, exponent))
 
@@ -51,7 +51,7 @@ class Bins:
 
 
 def bin_curve(curve: Curve, most: int) -> Bins:
-    """Means over stretches that are even in the square root of compute, so the quick early rise keeps its shape."""
+    """Average a curve in bins that are even in the square root of compute, so that the early rise keeps its shape."""
     x = curve.in_own_units(curve.compute)
     of_point = np.arange(len(x))
     if len(x) > most:
@@ -62,7 +62,7 @@ def bin_curve(curve: Curve, most: int) -> Bins:
 
 
 def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
-    """Repeats of one recipe as one curve, over the compute that all of them cover."""
+    """Average the seeds of one recipe into one curve, over the compute that all of them cover."""
     if len(curves) == 1:
         return curves[0]
     shortest = min(curves, key=lambda curve: curve.compute[-1])

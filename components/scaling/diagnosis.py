@@ -44,6 +44,7 @@ class Diagnosed:
 
 
 def diagnose(curve: Curve) -> Diagnosed:
+    """Fit a curve, and say what it does not allow, such as a ceiling."""
     if len(curve) < MIN_POINTS:
         message = f"Too few points: a forecast needs {MIN_POINTS}, and this curve has {count_of(len(curve), 'point')}."
         return Diagnosed(None, {"too_few_points": message})

@@ -20,7 +20,7 @@ class Estimate(BaseModel):
 
 
 class Amount(BaseModel):
-    """Of compute, or a ratio of compute. None is beyond the horizon that was searched."""
+    """An amount or a ratio of compute, with its interval. None lies beyond the horizon that was searched."""
 
     value: float | None
     low: float | None

@@ -1,4 +1,4 @@
-"""The forecaster's few free settings. benchmarks/forecasts.py chooses them and checks the choice."""
+"""The curve shapes that the forecaster weighs, and its few settings, which benchmarks/forecasts.py chooses."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ class Shapes:
         return Shapes(np.r_[self.family, other.family], np.r_[self.quantiles, other.quantiles], self.lateness)
 
     def rise(self, x: Floats) -> Floats:
-        """[shape, x]"""
+        """Return the share of its gain that each shape has made at each compute, as [shape, x]."""
         scale, form = (
             (prior[self.family, 0] * np.exp(prior[self.family, 1] * ndtri(self.quantiles[:, column])))[:, None]
             for column, prior in enumerate((_SCALES, _FORMS))
@@ -58,13 +58,13 @@ class CurvePrior:
 
 @dataclass(frozen=True)
 class FutureDrift:
-    """What the past cannot show. The first three are standard deviations for each factor of e in compute."""
+    """How far a run may stray from its trend. The first three are standard deviations for a factor of e in compute."""
 
     least: float = 0.035
     share_of_past_drift: float = 1.0
     share_of_noise: float = 0.2
     share_of_gain: float = 0.3
-    """Of the gain that is extrapolated."""
+    """A standard deviation, as a share of the gain that is extrapolated."""
 
 
 DEFAULT_PRIOR = CurvePrior()

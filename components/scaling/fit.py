@@ -1,4 +1,4 @@
-"""A plot in characters, for the terminal."""
+"""The result of `rlscale fit`, and its plot in characters for the terminal."""
 
 from collections.abc import Sequence
 

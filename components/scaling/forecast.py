@@ -24,7 +24,7 @@ _LEAST_FALL_SHARE = 0.15
 class Target(BaseModel):
     score: float
     probability: float
-    """Of reaching the score within TARGET_HORIZON times the compute so far."""
+    """The chance of reaching the score within TARGET_HORIZON times the compute so far."""
     compute: Amount
 
 
@@ -46,7 +46,7 @@ def _find_fall(levels: Floats, compute: Floats) -> Fall | None:
 
 @cache
 def shocks(stream: int, freedom: float = 1e6) -> Floats:
-    """Evenly spread quantiles of Student's t in a fixed random order; each stream is independent of the others."""
+    """Return even quantiles of Student's t in a fixed random order. Each stream is independent of the others."""
     return np.random.default_rng([1, stream]).permutation(stdtrit(freedom, (np.arange(DRAWS) + 0.5) / DRAWS))
 
 
@@ -59,13 +59,13 @@ class Forecaster:
         self.fall = _find_fall(self.past, self.posterior.bin_x * curve.compute[-1])
 
     def trend(self, compute: Floats) -> Floats:
-        """[draw, compute]: the fitted level, with no allowance for what may yet happen."""
+        """Draw the fitted level as [draw, compute], with no allowance for what may yet happen."""
         x = self.curve.in_own_units(compute)
         # No family can turn over, so after a fall their further rise is not believed.
         return self.posterior.level(np.minimum(x, 1) if self.fall else x)
 
     def draws(self, compute: Floats, *, measured: bool = False, drift: FutureDrift = DEFAULT_DRIFT) -> Floats:
-        """[draw, compute]: the run's level, or with `measured` what one evaluation of the same suite would give."""
+        """Draw the run's level as [draw, compute], or with `measured` what one evaluation of it would give."""
         past, level = self.posterior, self.trend(compute)
         reach = np.log(np.maximum(self.curve.in_own_units(compute), 1))
         rate = self._drift_variance(drift)
@@ -76,7 +76,7 @@ class Forecaster:
         return np.asarray(np.clip(level, 0, 1))
 
     def _drift_variance(self, drift: FutureDrift) -> Floats:
-        """[draw]: for each factor of e in compute."""
+        """Return each draw's variance of drift over a factor of e in compute."""
         noise = drift.share_of_noise * np.median(self.posterior.noise)
         return np.asarray(drift.least**2 + (drift.share_of_past_drift * self.posterior.drift) ** 2 + noise**2)
 
@@ -85,18 +85,18 @@ class Forecaster:
 
     @property
     def ceiling_draws(self) -> Floats:
-        """After a fall, the best that the run has been."""
+        """Draw the ceiling. For a run that has fallen, that is the best it has been."""
         return self.past.max(axis=1) if self.fall else self.posterior.ceiling
 
     @cached_property
     def ceiling(self) -> Estimate:
-        """Where the run levels off. It means little unless `ceiling_is_identified`."""
+        """Estimate where the run levels off. This means little unless `ceiling_is_identified`."""
         creep = shocks(0, 4) * np.sqrt(_CREEP * self._drift_variance(DEFAULT_DRIFT))
         return summarise(np.clip(self.ceiling_draws + creep + shocks(1) * self.curve.suite_error, 0, 1))
 
     @cached_property
     def ceiling_width(self) -> float:
-        """Of the trend alone, which is the part of the doubt that more training can remove."""
+        """Measure the ceiling's interval without drift, which is the doubt that more training can remove."""
         ceiling = summarise(self.ceiling_draws)
         return ceiling.high - ceiling.low
 
@@ -105,7 +105,7 @@ class Forecaster:
         return self.ceiling_width <= WIDEST_IDENTIFIED_CEILING
 
     def grid(self, reach: float, points: int = 160) -> Floats:
-        """Compute from the first positive measurement to `reach` times the last, evenly in its logarithm."""
+        """Space compute evenly in its logarithm, from the first positive measurement to `reach` times the last."""
         compute = self.curve.compute
         return np.geomspace(compute[compute > 0][0], reach * compute[-1], points)
 
@@ -116,7 +116,7 @@ class Forecaster:
 
 
 def first_crossing(grid: Floats, excess: Floats) -> Floats:
-    """For each row, the compute at which it first reaches 0; infinity if it never does."""
+    """Find the compute at which each row first reaches 0, or infinity if it never does."""
     after = (excess >= 0).argmax(axis=1)
     before, rows = np.maximum(after - 1, 0), np.arange(len(excess))
     share = -excess[rows, before] / np.maximum(excess[rows, after] - excess[rows, before], 1e-300)

@@ -57,7 +57,7 @@ def noise_grid(curve: Curve, bins: Bins) -> NoiseGrid:
 
 
 def _independent_noise(curve: Curve, bins: Bins) -> tuple[Floats, Floats]:
-    """One measurement's variance in each bin, and the multiples of its deviation that are worth trying."""
+    """Return one measurement's variance in each bin, and the multiples of its deviation that are worth trying."""
     if curve.sampling_error is not None:
         return bins.mean(np.maximum(curve.sampling_error, _LEAST_NOISE) ** 2), np.array([1.0, 1.3, 1.8])
     # As for a share of correct answers, noise shrinks near 0 and 1.
@@ -72,7 +72,7 @@ def _independent_noise(curve: Curve, bins: Bins) -> tuple[Floats, Floats]:
 
 
 def _bends(curve: Curve) -> Floats:
-    """Each point's distance from the line through its neighbours, scaled to the noise of one point."""
+    """Measure each point's distance from the line through its neighbours, scaled to the noise of one point."""
     x, y = np.sqrt(curve.in_own_units(curve.compute)), curve.score
     left = (x[2:] - x[1:-1] + 1e-12) / (x[2:] - x[:-2] + 2e-12)
     return np.asarray((left * y[:-2] + (1 - left) * y[2:] - y[1:-1]) / np.sqrt(1 + left**2 + (1 - left) ** 2))

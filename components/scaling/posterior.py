@@ -39,7 +39,7 @@ class Posterior:
     noise: Floats
 
     def level(self, x: Floats) -> Floats:
-        """[draw, x]: the trend, and the drift up to the last measurement."""
+        """Return the trend, plus the drift up to the last measurement, as [draw, x]."""
         time = walk_time(self.bin_x)
         weights = np.array([np.interp(walk_time(x), time, row) for row in np.eye(len(time))])
         trend = self.start[:, None] + (self.end - self.start)[:, None] * self.shapes.rise(x)
@@ -51,7 +51,7 @@ class Posterior:
 
 
 class _Regression:
-    """The Gaussian part, for every noise hypothesis at once."""
+    """Solves the Gaussian part of the model for every noise hypothesis at once."""
 
     def __init__(self, bins: Bins, noise: NoiseGrid, headroom_share: float) -> None:
         self._x = bins.x
@@ -66,7 +66,7 @@ class _Regression:
         self._constant = noise.log_prior - np.log(np.diagonal(factor, axis1=1, axis2=2)).sum(axis=1)
 
     def solve(self, shapes: Shapes) -> Floats:
-        """[6, hypothesis, shape]: log evidence; mean and deviation of the end; and the start given the end."""
+        """Return [6, hypothesis, shape]: log evidence, the end's mean and deviation, and the start given the end."""
         rise = self.whiten @ shapes.rise(self._x).T
         ones, score = self._ones[:, :, None], self._score[:, :, None]
         gain_precision = self._gain_prior[1] ** -2
@@ -87,6 +87,7 @@ class _Regression:
 
 
 def infer(curve: Curve, settings: CurvePrior) -> Posterior:
+    """Draw curves from the posterior that a measured curve gives."""
     bins = bin_curve(curve, _MOST_BINS)
     noise = noise_grid(curve, bins)
     regression = _Regression(bins, noise, settings.headroom_share)
@@ -105,7 +106,7 @@ def infer(curve: Curve, settings: CurvePrior) -> Posterior:
 
 
 def _refined_grid(regression: _Regression, settings: CurvePrior) -> tuple[Shapes, Floats, Floats]:
-    """The cells' shapes, their solutions, and the posterior mass [hypothesis, cell]."""
+    """Split the cells with the most mass, and return all shapes, their solutions and the mass [hypothesis, cell]."""
     cells = np.array(list(product(np.flatnonzero(settings.family_weights), *map(range, _GRID))))
     shapes = Shapes(cells[:, 0], (cells[:, 1:] + 0.5) / _GRID, settings.lateness)
     side = np.ones(len(cells))
@@ -130,7 +131,7 @@ def _refined_grid(regression: _Regression, settings: CurvePrior) -> tuple[Shapes
 def _drift_paths(
     noise: NoiseGrid, whiten: Floats, hypothesis: NDArray[np.intp], residuals: Floats, rng: np.random.Generator
 ) -> Floats:
-    """Draws from the prior, each moved to agree with its residuals (Matheron's rule)."""
+    """Draw paths from the prior, and move each to agree with its residuals (Matheron's rule)."""
     steps = np.sqrt(np.diff(np.diagonal(noise.walk), prepend=0))
     paths = noise.drift[hypothesis, None] * np.cumsum(steps * rng.standard_normal(residuals.shape), axis=1)
     shocks = rng.standard_normal(residuals.shape)

@@ -1,4 +1,4 @@
-"""pass@k from counts of samples: unbiased up to n, and extrapolated beyond it."""
+"""Scores with their intervals: means over problems, paired gains, and pass@k within and beyond the samples drawn."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _TESTED_REACH = 100
 
 
 def pass_at_k(n: ArrayLike, correct: ArrayLike, k: int) -> Floats:
-    """For each problem, the chance that k of its n samples, drawn without replacement, hold a correct one."""
+    """Return each problem's chance that k of its n samples, drawn without replacement, hold a correct one."""
     total = np.asarray(n, dtype=float)
     wrong = total - np.asarray(correct, dtype=float)
     if k < 1 or np.any(k > total):
@@ -27,10 +27,9 @@ def pass_at_k(n: ArrayLike, correct: ArrayLike, k: int) -> Floats:
 
 
 def mean_score(scores: Floats, most_trials: float = 1.0) -> Estimate:
-    """The mean of per-problem scores, with a Jeffreys interval at the effective number of trials.
+    """Average the problems' scores, with a Jeffreys interval at the effective number of trials.
 
-    Unlike a normal interval it stays within 0..1 and does not vanish at 0. `most_trials` is the most
-    that one problem can count for: its number of samples.
+    Unlike a normal interval, it stays within 0..1 and does not vanish at 0. A problem counts for at most `most_trials`.
     """
     count, mean = len(scores), float(np.mean(scores))
     trials = float(count)
@@ -43,7 +42,7 @@ def mean_score(scores: Floats, most_trials: float = 1.0) -> Estimate:
 
 
 def paired_gain(before: Floats, after: Floats) -> Estimate:
-    """The change in score on the same problems."""
+    """Estimate the change in score on the same problems."""
     differences = after - before
     count, mean = len(differences), float(np.mean(differences))
     if count < 2:
@@ -83,7 +82,7 @@ def estimate_pass_at_k(n: Floats, correct: Floats, ks: Sequence[int]) -> PassAtK
 
 
 def _extrapolate(n: Floats, correct: Floats, k: int) -> Estimate:
-    """-log(pass@k) falls as a power of k (Schaeffer et al. 2025). The line starts from the measured pass@n."""
+    """Extend pass@k from the measured pass@n, taking -log(pass@k) to fall as a power of k (Schaeffer et al. 2025)."""
     fewest = int(n.min())
     ks = np.unique(np.geomspace(max(1, fewest / 10), fewest, 10).round().astype(int))
     kinds, counts = np.unique(np.column_stack([n, correct]), axis=0, return_counts=True)

@@ -34,7 +34,7 @@ def fit_sigmoid(curve: Curve) -> Sigmoid:
 
 
 def bootstrap_sigmoid(curve: Curve, compute: float, refits: int = 300) -> Floats:
-    """The fit's value at a compute, refitted to reshuffled residuals: the usual interval, kept as a baseline."""
+    """Refit to reshuffled residuals, and return each fit's value at a compute. This usual interval is a baseline."""
     bins = bin_curve(curve, _MOST_POINTS)
     fitted = _score(_fit(bins), bins.x)
     repeats = fitted + np.random.default_rng(0).choice(bins.score - fitted, (refits, len(fitted)))
@@ -42,7 +42,7 @@ def bootstrap_sigmoid(curve: Curve, compute: float, refits: int = 300) -> Floats
 
 
 def _score(parameters: Floats, x: Floats) -> Floats:
-    """The parameters are the start, the ceiling, and the logarithms of the midpoint and the exponent."""
+    """Evaluate the sigmoid, given its start, its ceiling, and the logarithms of its midpoint and exponent."""
     start, ceiling, midpoint, exponent = parameters
     with np.errstate(divide="ignore"):
         return np.asarray(start + (ceiling - start) * expit(np.exp(exponent) * (np.log(x) - midpoint)))
@@ -60,7 +60,7 @@ def _fit(bins: Bins) -> Floats:
 
 
 def _best_on_grid(bins: Bins, scores: Floats, size: tuple[int, int]) -> Floats:
-    """[4, row of scores]. For a given midpoint and exponent the rest is a straight-line fit."""
+    """Return the best parameters [4, row of scores] on a grid of midpoints and exponents; the rest is a linear fit."""
     midpoints = np.linspace(np.log(bins.x[bins.x > 0][0]) - 2, 4, size[0])
     midpoint, exponent = (grid.reshape(-1, 1) for grid in np.meshgrid(midpoints, np.linspace(-1.5, 2.2, size[1])))
     rise = _score(np.array([0 * midpoint, 0 * midpoint + 1, midpoint, exponent]), bins.x)

@@ -1,4 +1,4 @@
-"""A store's bytes in a local folder."""
+"""What a store needs of the place that holds its bytes, and a local folder as such a place."""
 
 import os
 import shutil
@@ -19,26 +19,26 @@ class Backend(Protocol):
     """Keys are slash-separated. Every write is all or nothing, and durable when it returns."""
 
     def address(self, key: str) -> str:
-        """Where a person finds the key."""
+        """Return the path or URL at which a person finds the key."""
 
     def read(self, key: str) -> bytes | None: ...
 
     def swap(self, key: str, expected: bytes | None, new: bytes) -> bool:
-        """Write only if the key still holds `expected` (None: only if it is absent)."""
+        """Write only if the key still holds `expected`, where None means that it is absent. Say whether it did."""
 
     def staging_folder(self) -> Path:
-        """A new local folder from which `move_in` is cheap."""
+        """Make a local folder from which `move_in` is cheap."""
 
     def move_in(self, key: str, file: Path) -> None: ...
 
     def fetch(self, prefix: str) -> Path:
-        """A local folder that holds the files under the prefix."""
+        """Return a local folder that holds the files under the prefix."""
 
     def forget(self, prefix: str) -> bool:
-        """Drop the local copy that `fetch` made. False if it makes none."""
+        """Drop any local copy of a key or folder. Returns False if this backend never makes copies."""
 
     def folders_with_files(self, prefix: str) -> list[str]:
-        """Those that an unfinished upload has begun, too."""
+        """List the folders under a prefix, including those that an unfinished upload has begun."""
 
     def size(self, prefix: str) -> int: ...
 

@@ -1,4 +1,4 @@
-"""Holding an arm's lease for as long as a block of work runs."""
+"""An arm's history: its checkpoints, the head that names the newest, and the lease that lets one run advance it."""
 
 import re
 import socket
@@ -44,7 +44,7 @@ class Checkpoint(Record):
     steps: list[StepRecord]
     """The steps since the parent."""
     evaluated: bool
-    """On the grid or at a tier's end. The others exist only to resume from."""
+    """Whether it is on the grid or at a tier's end. The other checkpoints exist only to resume from."""
     weights_id: str
     weights: Files | None
     """None at step 0, which is the base model or its warm start."""
@@ -141,17 +141,11 @@ class ArmHistory:
         self.store.update(self._head_key, Head, take)
         return token
 
-    def renew(self, token: str) -> None:
-        self.change(token, lease=_new_lease(token))
-
     def release(self, token: str) -> None:
         self._change(token, _without_holder)
 
-    def note_unsaved(self, token: str, work: Ledger) -> None:
-        self.change(token, unsaved=work)
-
     def write_off_unsaved(self, token: str) -> None:
-        """After the holder's worker has crashed."""
+        """Count the work since the last checkpoint as lost, as it is after the holder's worker has crashed."""
         self._change(token, lambda head: _without_holder(head).model_copy(update={"lease": head.lease}))
 
     def begin(self, token: str, base_weights_id: str) -> None:
@@ -267,6 +261,7 @@ def _without_holder(head: Head) -> Head:
 
 @contextmanager
 def hold_lease(history: ArmHistory) -> Iterator[str]:
+    """Hold an arm's lease, renewing it in the background, and yield its token."""
     token = history.acquire()
     done = threading.Event()
 
@@ -275,7 +270,7 @@ def hold_lease(history: ArmHistory) -> Iterator[str]:
             while not done.wait(LEASE_SECONDS / 10):
                 # A failed renewal is tried again; it is the commit that enforces the lease.
                 with suppress(OSError, StoreUnavailable):
-                    history.renew(token)
+                    history.change(token, lease=_new_lease(token))
 
     renewer = threading.Thread(target=keep_renewing, daemon=True)
     renewer.start()

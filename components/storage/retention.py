@@ -1,4 +1,4 @@
-"""Applying the retention rule to a whole study."""
+"""Deleting the checkpoint files that are no longer needed, and none that is in doubt."""
 
 from pydantic import BaseModel
 
@@ -16,7 +16,7 @@ class Collected(BaseModel):
     removed: list[Removal]
     bytes: int
     busy_arms: list[str]
-    """Left alone. Their own runs prune them."""
+    """The arms that were left alone because they are training. Their own runs prune them."""
 
 
 def unneeded_files(history: ArmHistory, present: list[str], keep_states: int) -> list[str]:

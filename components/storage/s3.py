@@ -48,7 +48,7 @@ def _client_for(quick: bool, _variables: object) -> Any:
 
 
 def _code(error: BaseException | None) -> tuple[str, int]:
-    """The server's name for the error, and its HTTP status; 0 if no server answered."""
+    """Return the server's name for an error and its HTTP status, which is 0 if no server answered."""
     while error is not None and not isinstance(error, ClientError):
         error = error.__cause__ or error.__context__
     if error is None:
@@ -66,7 +66,7 @@ class S3Backend:
         return f"s3://{self._bucket}/{self._prefix}{key}".rstrip("/")
 
     def check(self, *, writable: bool) -> None:
-        """Within seconds, so that a mistake is not waited out like an outage."""
+        """Try the bucket and the credentials within seconds, so that a mistake is not waited out like an outage."""
         try:
             client = _client(quick=True)
             client.list_objects_v2(Bucket=self._bucket, Prefix=self._prefix, MaxKeys=1)
@@ -105,7 +105,9 @@ class S3Backend:
         folder = self._cached(prefix)
         with FileLock(folder.parent / "lock"):
             if not folder.is_dir():
-                _evict(folder.parent)
+                for old in folder.parent.iterdir():
+                    if old.is_dir() and time.time() - old.stat().st_mtime > _SECONDS_IN_CACHE:
+                        shutil.rmtree(old, ignore_errors=True)
                 partial = self.staging_folder()
                 for key, _ in self._objects(prefix):
                     self._download(key, partial, key.removeprefix(f"{prefix}/"))
@@ -128,7 +130,7 @@ class S3Backend:
         return sorted({name.removeprefix(start).partition("/")[0] for name in names} - {""})
 
     def folders_with_files(self, prefix: str) -> list[str]:
-        """Not from `children`: SeaweedFS goes on listing a folder for a while after its last object is gone."""
+        """List folders by their objects, since SeaweedFS goes on listing an emptied folder for a while."""
         keys = [key for key, _ in self._objects(prefix) if not key.endswith("/")]
         keys += [upload["Key"].removeprefix(self._prefix) for upload in self._unfinished_uploads(prefix)]
         return sorted({key.removeprefix(f"{prefix}/").partition("/")[0] for key in keys})
@@ -173,7 +175,7 @@ class S3Backend:
             yield from ((each["Key"].removeprefix(self._prefix), each["Size"]) for each in page.get("Contents", []))
 
     def _unfinished_uploads(self, prefix: str) -> list[dict[str, str]]:
-        """Their parts are billed, though no listing of objects shows them."""
+        """List the multipart uploads that never finished. They are billed, though no listing of objects shows them."""
         pages = self._pages("list_multipart_uploads", ("AccessDenied",), Prefix=self._folder(prefix))
         return [
             each for page in pages for each in page.get("Uploads", []) if each["Key"].startswith(self._folder(prefix))
@@ -223,14 +225,8 @@ class S3Backend:
             client.delete_object(**probe)
 
 
-def _evict(cache_folder: Path) -> None:
-    for folder in cache_folder.iterdir():
-        if folder.is_dir() and time.time() - folder.stat().st_mtime > _SECONDS_IN_CACHE:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
 def _explain(error: Exception) -> str:
-    """Only codes and kinds: a server's own message can quote the access key."""
+    """Describe an error by its code and kind alone, since a server's own message can quote the access key."""
     (code, status), kind = _code(error), type(error).__name__
     if code == "NoSuchBucket" or status == 404 or kind == "ParamValidationError":
         return "there is no such bucket. Create it, or correct `store`."

@@ -1,4 +1,4 @@
-"""A store whose writes go to a scratch folder, for trying a study without locking anything."""
+"""The store: records with a format version and a checksum, and immutable folders of files."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.hashing import content_id, digest, file_digest, open_file_digest
 from rlscale.components.core.records import Files, Record
-from rlscale.components.core.settings.fields import store_address
+from rlscale.components.core.settings.schema import store_address
 from rlscale.components.storage.backend import Backend, LocalBackend
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.system.home import home, home_folder
@@ -28,8 +28,6 @@ R = TypeVar("R", bound=Record)
 
 
 class Store:
-    """One study's store."""
-
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.damage: dict[str, DamagedStore] = {}
@@ -98,7 +96,7 @@ class Store:
         return folder
 
     def put_staged(self, prefix: str, folder: Path) -> Files:
-        """The folder is used up."""
+        """Move a staged folder's files into the store, and remove the folder."""
         try:
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
             names = [path.relative_to(folder).as_posix() for path in paths]
@@ -108,7 +106,7 @@ class Store:
         return Files(prefix=prefix, sha256=sha256)
 
     def _move_in(self, key: str, path: Path) -> str:
-        """Returns the file's SHA-256, worked out while the disk or the network is busy with it."""
+        """Move a file into the store, and return its SHA-256, which is worked out in the meantime."""
         with path.open("rb") as file, ThreadPoolExecutor(1) as thread:
             checksum = thread.submit(open_file_digest, file)
             self.backend.move_in(key, path)
@@ -191,7 +189,7 @@ def store_at(address: str) -> Store:
 
 
 def open_store(root: str | None, study_name: str, *, writable: bool = False) -> Store:
-    """A remote store is tried first, and refused quickly if it cannot be used."""
+    """Open a study's store. A remote one is tried first, and refused quickly if it cannot be used."""
     root = root or os.environ.get("RLSCALE_STORE") or str(home() / "store")
     try:
         root = store_address(root)
@@ -224,5 +222,6 @@ class _Overlay(LocalBackend):
 
 @contextmanager
 def preview(store: Store) -> Iterator[Store]:
+    """Yield a view of a store whose writes go to a scratch folder, for trying a study without locking anything."""
     with tempfile.TemporaryDirectory(prefix="rlscale-plan-") as scratch:
         yield Store(_Overlay(Path(scratch), store.backend))

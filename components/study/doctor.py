@@ -44,7 +44,7 @@ class Diagnosis(BaseModel):
 
 
 def examine(study: Study, on_check: Callable[[Check], None]) -> Diagnosis:
-    """Of the study, only the hardware, precision, store and grading count. Servers at URLs need its model too."""
+    """Train a tiny model with the study's hardware, precision, store and grading, or its model on given servers."""
     started, checks = time.monotonic(), []
     kept = study.model_dump(include={"hardware", "precision", "grading"})
     kept["hardware"]["ranks"] = [max(study.hardware.ranks)]
@@ -64,7 +64,11 @@ def examine(study: Study, on_check: Callable[[Check], None]) -> Diagnosis:
         finally:
             worker.close()
             store.backend.delete("")
-    checks.append(_sandbox(probe))
+    try:
+        require_sandbox(limits_of(study.grading))
+        checks.append(Check(name="code sandbox", passed=study.grading.sandbox or None, detail="a test program ran"))
+    except RlscaleError as error:
+        checks.append(Check(name="code sandbox", passed=None, detail=str(error)))
     on_check(checks[-1])
     return Diagnosis(
         healthy=all(c.passed is not False for c in checks), seconds=time.monotonic() - started, checks=checks
@@ -97,11 +101,3 @@ def _checks(store: Store, study: Study, worker: Worker) -> Iterator[Check]:
         yield Check(name="vLLM sync", passed=None, detail="not in use; the built-in sampler is")
     detail = f"gradient norm {metrics['grad_norm']:.3g}, sampler within {metrics['sampler_gap']:.1e}, checkpoint stored"
     yield Check(name="one update", passed=metrics["grad_norm"] > 0, detail=detail)
-
-
-def _sandbox(study: Study) -> Check:
-    try:
-        require_sandbox(limits_of(study.grading))
-    except RlscaleError as error:
-        return Check(name="code sandbox", passed=None, detail=str(error))
-    return Check(name="code sandbox", passed=study.grading.sandbox or None, detail="a test program ran")

@@ -47,8 +47,7 @@ def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path)
     if not arm.recipe.lora:
         shutil.copytree(store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
         return
-    from rlscale.components.models.loading import load_policy
-    from rlscale.components.models.weights import merged, save_model, whole_state
+    from rlscale.components.models.weights import load_policy, merged, save_model, whole_state
 
     model = load_policy(store, arm, checkpoint).model
     save_model(model, merged(model, whole_state(model)), folder, arm.model.end_tokens)

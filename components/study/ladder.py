@@ -9,7 +9,7 @@ from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Budget, Ledger
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Tiers
-from rlscale.components.evaluation.stored import budget_key, evaluation_key, regrade_key, text_key
+from rlscale.components.evaluation.measurements import budget_key, evaluation_key, regrade_key, text_key
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.storage.history import ArmHistory, Checkpoint, base_checkpoint

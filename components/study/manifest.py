@@ -1,6 +1,7 @@
 """Recording arms, and saying why one is new."""
 
 import time
+from itertools import groupby
 from typing import Any
 
 from rlscale.components.core.arm import Arm
@@ -41,6 +42,10 @@ class Manifest(Record):
     arms: list[Arm]
     data: list[DataNote]
 
+    def seeds(self) -> dict[str, list[Arm]]:
+        """Group the arms that differ only in their seed, by their model's and recipe's names."""
+        return {name: list(arms) for name, arms in groupby(self.arms, lambda arm: arm.name_without_seed)}
+
     def arm(self, name: str | None) -> Arm:
         if name is None and len(self.arms) == 1:
             return self.arms[0]
@@ -54,7 +59,7 @@ class Manifest(Record):
 
 
 class ArmEntry(Record):
-    """Written once, when an arm first appears. It lets a later run say what changed."""
+    """This is written once, when an arm first appears, so that a later run can say what has changed."""
 
     time: float
     name: str
@@ -69,7 +74,7 @@ def arm_entry_key(arm_id: str) -> str:
 
 
 def stored_arms(store: Store) -> dict[str, ArmEntry]:
-    """Every arm that the study has ever had, oldest first."""
+    """Return every arm that the study has ever had, oldest first."""
     entries = {arm_id: store.find(arm_entry_key(arm_id), ArmEntry) for arm_id in store.backend.children("arms")}
     present = [(arm_id, entry) for arm_id, entry in entries.items() if entry]
     return dict(sorted(present, key=lambda pair: pair[1].time))
@@ -143,7 +148,7 @@ def training_settings(study: Study, arm: Arm) -> dict[str, Any]:
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested mappings as dotted keys."""
+    """Turn nested mappings into one with dotted keys."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         value = dict(enumerate(value))
     if not isinstance(value, dict):

@@ -23,13 +23,13 @@ def device_bytes(hardware: Hardware) -> float:
 
 
 def trained_parameters(arm: Arm) -> int:
-    """For LoRA, as if on every linear layer of a usual block."""
+    """Count the parameters that train. LoRA is taken to be on every linear layer of a usual block."""
     model, lora = arm.model, arm.recipe.lora
     return 20 * lora.rank * model.width * model.layers if lora else model.parameters
 
 
 def memory_by_use(arm: Arm, hardware: Hardware) -> dict[str, float]:
-    """Bytes on one of the trainer's devices, for the hardware of one tier."""
+    """Estimate the bytes that each use takes on one of the trainer's devices, for the hardware of one tier."""
     recipe, model, ranks = arm.recipe, arm.model, hardware.ranks[0]
     weights, number = 4.0 * model.parameters, 2 if arm.precision == "bfloat16" else 4
     longest = max(each.problems.longest_prompt for each in arm.environments) + recipe.max_new_tokens
@@ -63,10 +63,9 @@ def memory_by_use(arm: Arm, hardware: Hardware) -> dict[str, float]:
 
 
 def memory_warnings(manifest: Manifest) -> list[str]:
-    """One for each model and recipe that is expected not to fit."""
+    """Return a warning for each model and recipe that is expected not to fit."""
     warnings: dict[str, str] = {}
-    one_seed_each = {arm.name_without_seed: arm for arm in manifest.arms}
-    for (name, arm), tier in product(one_seed_each.items(), range(1, len(manifest.study.hardware.ranks) + 1)):
+    for (name, [arm, *_]), tier in product(manifest.seeds().items(), range(1, len(manifest.study.hardware.ranks) + 1)):
         hardware = manifest.study.hardware.for_tier(tier)
         use = memory_by_use(arm, hardware)
         is_known = hardware.launcher == "local" or hardware.device_memory_gb

@@ -18,7 +18,6 @@ from rlscale.components.models.locking import load_tokenizer
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store, preview
 from rlscale.components.study.ladder import (
-    ArmState,
     WorkKind,
     budget_of,
     read_state,
@@ -78,19 +77,17 @@ class Plan(BaseModel):
 def plan_study(store: Store, study: Study) -> Plan:
     """Prepare a study in a scratch copy of its store, and price what each arm has left to do."""
     arms: list[PlannedArm] = []
-    prices: dict[str, dict[WorkKind, float]] = {}
     warm_starts_priced: set[str] = set()
     with preview(store) as scratch:
         manifest = prepare_arms(scratch, study, prepare_pools(scratch, study))
         notes = replaced_arms(scratch, manifest) + memory_warnings(manifest)
-        for arm in manifest.arms:
-            if arm.name_without_seed not in prices:
-                prices[arm.name_without_seed] = _full_length_prices(scratch, arm)
-            state = read_state(ArmHistory(store, arm.id), arm, study.tiers)
-            arms.append(_plan_arm(store, study, arm, state, prices[arm.name_without_seed]))
-            if arm.start_id in warm_starts_priced:
-                arms[-1].warm_start_flops_left = 0.0
-            warm_starts_priced.add(arm.start_id)
+        for seeds in manifest.seeds().values():
+            prices = _full_length_prices(scratch, seeds[0])
+            for arm in seeds:
+                # A model's arms share its warm start, so only the first pays for it.
+                shared: dict[WorkKind, float] = {"warm_start": 0.0} if arm.start_id in warm_starts_priced else {}
+                arms.append(_plan_arm(store, study, arm, prices | shared))
+                warm_starts_priced.add(arm.start_id)
     known = all(arm.flops_left is not None for arm in arms)
     return Plan(
         study=study.name,
@@ -103,7 +100,8 @@ def plan_study(store: Store, study: Study) -> Plan:
     )
 
 
-def _plan_arm(store: Store, study: Study, arm: Arm, state: ArmState, prices: dict[WorkKind, float]) -> PlannedArm:
+def _plan_arm(store: Store, study: Study, arm: Arm, prices: dict[WorkKind, float]) -> PlannedArm:
+    state = read_state(ArmHistory(store, arm.id), arm, study.tiers)
     line, remaining = state.checkpoints, remaining_work(arm, study.tiers, state)
     done = line[-1].ledger if line else Ledger()
     pace = done if done.steps else _full_length_step(arm)

@@ -1,18 +1,22 @@
-"""From a study to its arms. Every check that can be made before training is made here."""
+"""Turning a study into its arms. Every check that can be made before training is made here."""
 
 import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from rlscale.components.core.arm import Arm, LockedModel, SuiteProblems, TrainingProblems
+import pyarrow
+
+from rlscale.components.core.arm import Arm, ArmProbes, LockedModel, SuiteProblems, TrainingProblems
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id, file_digest
 from rlscale.components.core.plugins import is_plugin, load_plugin
+from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import ProblemSet
 from rlscale.components.core.settings.recipe import PARTS, Recipe
-from rlscale.components.core.settings.schema import Model, Study
-from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.core.settings.schema import Model, Probes, Study
+from rlscale.components.core.text_files import read_text
+from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
 from rlscale.components.environments.pools import Pool, prepare_pools
 from rlscale.components.environments.prompts import Prompting, prompts_for
 from rlscale.components.models.locking import lock_model
@@ -20,14 +24,18 @@ from rlscale.components.sampling.sampler import uses_vllm, vllm_python
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import Store, store_at
 from rlscale.components.study.manifest import DataNote, Manifest
-from rlscale.components.study.probing import prepare_probes
 from rlscale.components.system.scratch import scratch_folder
 from rlscale.components.verifiers.registry import verifier_identity
 
 _ROOM_FOR_A_TAG = 11
 
 
+_MOST_TEXT_BYTES = 20_000_000
+_PASSAGE_CHARACTERS = 2000
+
+
 def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
+    """Build each model's prompts, and an arm for each model, recipe and seed."""
     if uses_vllm(study.hardware) and not study.hardware.vllm.urls and study.hardware.launcher == "local":
         vllm_python(study.hardware)
     arms: list[Arm] = []
@@ -41,10 +49,16 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
                 f"{model.name} has a warm start, but no training problem has a worked trace. "
                 "Set columns.trace to the column that holds them."
             )
-        prompted = [
-            (pool, prompts_for(store, pool.problems, locked, _prompting(model, locked, pool))) for pool in pools
-        ]
-        notes += [_note(pool, model, problems) for pool, problems in prompted]
+        if model.template == "chat" and not locked.has_chat_template:
+            raise UserError(f"{model.source} has no chat template. Set its template to plain or auto.")
+        chat, prompted = locked.has_chat_template and model.template != "plain", []
+        for pool in pools:
+            prompting = Prompting(
+                chat, pool.environment.prompt, pool.environment.system, pool.environment.max_prompt_tokens
+            )
+            prompted.append((pool, problems := prompts_for(store, pool.problems, locked, prompting)))
+            outcome = {"kept": problems.count, "dropped": pool.dropped + problems.dropped}
+            notes.append(DataNote(**vars(pool) | outcome, model=model.name, fingerprint=problems.fingerprint))
         for recipe in study.recipes:
             template = _arm_without_seed(store, study, model, locked, recipe, prompted)
             identity = template.identity()
@@ -72,28 +86,6 @@ def remake_prepared_file(store: Store, study: Study, damage: DamagedStore) -> bo
                 store.damage.pop(damage.key, None)
                 return True
     return False
-
-
-def _prompting(model: Model, locked: LockedModel, pool: Pool) -> Prompting:
-    if model.template == "chat" and not locked.has_chat_template:
-        raise UserError(f"{model.source} has no chat template. Set its template to plain or auto.")
-    chat = locked.has_chat_template and model.template != "plain"
-    return Prompting(chat, pool.environment.prompt, pool.environment.system, pool.environment.max_prompt_tokens)
-
-
-def _note(pool: Pool, model: Model, problems: ProblemSet) -> DataNote:
-    return DataNote(
-        role=pool.role,
-        name=pool.name,
-        model=model.name,
-        source=pool.source,
-        rows_read=pool.rows_read,
-        held_out=pool.held_out,
-        kept=problems.count,
-        dropped=pool.dropped + problems.dropped,
-        flagged=pool.flagged,
-        fingerprint=problems.fingerprint,
-    )
 
 
 def _arm_without_seed(
@@ -162,4 +154,56 @@ def _require_fit(name: str, longest_prompt: int, new_tokens: int, model: LockedM
         f"The longest prompt of '{name}' has {longest_prompt:,} tokens, and with {new_tokens:,} new ones that is "
         f"longer than the context of {model.source} ({model.context:,}). "
         f"To fit, {', or '.join(fixes) or 'lower max_new_tokens and set environments.max_prompt_tokens'}."
+    )
+
+
+def prepare_probes(store: Store, settings: Probes, main: SuiteProblems) -> ArmProbes:
+    suite = None
+    budgets = sorted(set(settings.budgets or []))
+    if budgets and budgets[-1] >= main.max_new_tokens:
+        raise UserError(
+            f"A thinking budget of {budgets[-1]} is not below the main suite's max_new_tokens, {main.max_new_tokens}. "
+            "Lower it; the sample with no limit is always included."
+        )
+    if settings.samples or budgets:
+        samples = max(settings.samples or 0, settings.budget_samples * bool(budgets))
+        update = {"name": "probe", "samples": samples, "problems": _first(store, main.problems, settings.problems)}
+        # Greedy samples would all be the same.
+        suite = main.model_copy(update=update | {"temperature": main.temperature or 1.0, "strict": None})
+    options = settings.model_dump(include={"budget_samples", "force", "answer_tokens"})
+    return ArmProbes(suite=suite, budgets=budgets, text=_text(store, settings.text, main), **options)
+
+
+def _first(store: Store, problems: ProblemSet, count: int | None) -> ProblemSet:
+    if count is None or count >= problems.count:
+        return problems
+
+    def make() -> ProblemSet:
+        table = ProblemTable(store, problems)
+        prompts = pyarrow.chunked_array([[table.prompt(row) for row in range(count)]], pyarrow.list_(pyarrow.int32()))
+        return save_problems(store, table.problems()[:count], DropTally(), prompts)
+
+    return store.get_or_create(f"data/first-{content_id([problems.fingerprint, count])}.json", ProblemSet, make)
+
+
+def _text(store: Store, source: str | None, main: SuiteProblems) -> ProblemSet | None:
+    if source is None:
+        return None
+    if source == "traces":
+        if not ProblemTable(store, main.problems).rows_with_traces():
+            raise UserError("probes.text is traces, but the main suite has no worked traces. Name a text file instead.")
+        return main.problems
+    # Spaces that nobody can see would count as surprising tokens.
+    lines = read_text(Path(source), _MOST_TEXT_BYTES).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+    paragraphs = (each.strip() for each in re.split(r"\n{2,}", "\n".join(line.rstrip() for line in lines)))
+    passages = [
+        each[start : start + _PASSAGE_CHARACTERS]
+        for each in paragraphs
+        for start in range(0, len(each), _PASSAGE_CHARACTERS)
+    ]
+    if not any(len(passage.split()) > 2 for passage in passages):
+        raise UserError(f"{source} has no passage of more than two words. Give probes.text some running text.")
+    problems = [Problem("", "", trace=passage) for passage in passages]
+    return store.get_or_create(
+        f"data/text-{content_id(passages)}.json", ProblemSet, lambda: save_problems(store, problems, DropTally())
     )

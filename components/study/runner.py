@@ -10,10 +10,9 @@ from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.errors import ArmStopped
 from rlscale.components.core.records import Record
 from rlscale.components.core.units import count_of, duration
-from rlscale.components.evaluation.measurements import find_evaluation, problem_scores
+from rlscale.components.evaluation.measurements import Evaluation, find_evaluation, problem_scores
 from rlscale.components.evaluation.regrade import regrade
 from rlscale.components.evaluation.screening import rows_to_train_on
-from rlscale.components.evaluation.stored import Evaluation
 from rlscale.components.runtime.protocol import Command, Evaluate, Probe, Progress, Train, TrainOnTraces
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.damage import DamagedStore

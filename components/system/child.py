@@ -1,4 +1,4 @@
-"""Starting and stopping a tethered child process."""
+"""Starting and stopping a child process that cannot outlive its parent."""
 
 import os
 import signal
@@ -22,10 +22,10 @@ _LOG_DAYS = 30
 
 
 class Child:
-    """`python -m module`, or with the module `--command` any program. Its output goes to a log file."""
+    """Runs `python -m module`, or any program if the module is `--command`, with its output in a log file."""
 
     def __init__(self, name: str, module: str, arguments: Sequence[str], environment: Mapping[str, str | None]) -> None:
-        """A variable that is None is removed."""
+        """A variable whose value is None is removed from the child's environment."""
         variables = {**os.environ, "PYTHONSAFEPATH": "1", **environment}
         self.name = name
         logs = home_folder("logs")

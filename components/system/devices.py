@@ -15,7 +15,7 @@ from rlscale.components.core.errors import UserError
 
 @cache
 def _gpus() -> list[tuple[str, str, float]]:
-    """Index, UUID and bytes of each. Asked of the driver, since torch takes seconds to import."""
+    """List each GPU's index, UUID and bytes. The driver is asked, since torch takes seconds to import."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
@@ -25,7 +25,7 @@ def _gpus() -> list[tuple[str, str, float]]:
 
 
 def visible_gpus() -> list[str]:
-    """By UUID where it is known, so that two ways of naming a GPU cannot both claim it."""
+    """List the GPUs that may be used, by UUID where it is known, so that none can be claimed under two names."""
     uuids = {index: uuid for index, uuid, _ in _gpus()}
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = list(uuids) if listed is None else [name.strip() for name in listed.split(",")]
@@ -36,17 +36,13 @@ def smallest_gpu_bytes() -> float | None:
     return min((size for _, uuid, size in _gpus() if size and uuid in visible_gpus()), default=None)
 
 
-def require_gpus(count: int) -> None:
+def claim_gpus(count: int, held: ExitStack) -> list[str] | None:
+    """Claim all the GPUs asked for, or return None. Taking only some could leave two arms each waiting with half."""
     if 0 < len(visible_gpus()) < count:
         raise UserError(
             f"An arm needs {count} GPUs on this machine, which has {len(visible_gpus())}. "
             "Lower hardware.ranks or hardware.vllm.gpus, or use the ray launcher."
         )
-
-
-def claim_gpus(count: int, held: ExitStack) -> list[str] | None:
-    """All of them or none, so that two arms cannot each wait with half. None while too few are free."""
-    require_gpus(count)
     claimed: list[str] = []
     with ExitStack() as attempt:
         for gpu in visible_gpus():

@@ -49,7 +49,7 @@ class Display:
             self.say(message)
 
     def begin(self, activity: str) -> None:
-        """Each thread has a line of its own."""
+        """Show what this thread is now doing, on a line of its own."""
         self.end()
         self._lines[get_ident()] = self._bar.add_task(activity, total=None, detail=""), activity
 

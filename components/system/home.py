@@ -44,6 +44,6 @@ def home_folder(*parts: str) -> Path:
 
 
 def quiet_libraries() -> None:
-    """Call before importing the libraries, which read these once. The user's own values win."""
+    """Turn off telemetry and chatter, unless the user has set otherwise. Call it before importing the libraries."""
     for name, value in QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)

@@ -34,7 +34,7 @@ class ProcessId:
         return f"{self.machine}_{self.pid}_{self.started}"
 
     def is_known_dead(self) -> bool:
-        """False for a process on another machine, whose fate cannot be seen from here."""
+        """Say whether the process has surely ended. That is never known of one on another machine."""
         if self.machine != _this_machine():
             return False
         try:

@@ -1,4 +1,4 @@
-"""The ranks that train one arm together. A ranks of one needs no process group."""
+"""The ranks that train one arm together. A lone rank needs no process group."""
 
 import os
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Ranks:
 
     @classmethod
     def join(cls, rendezvous: str = "env://") -> Self:
-        """As torchrun's environment describes it: NCCL on GPUs, Gloo on CPUs."""
+        """Join the process group that torchrun's environment describes, over NCCL on GPUs and Gloo on CPUs."""
         rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         device = torch.device("cpu")
         if torch.cuda.is_available():
@@ -42,14 +42,14 @@ class Ranks:
         return Ranks(self.device)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Give every rank the values of all ranks."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
     def from_leader(self, make: Callable[[], T]) -> T:
-        """Only the leader runs `make`; all get its result."""
+        """Call `make` on the leader alone, and give every rank its result."""
         values: list[Any] = [make() if self.is_leader else None]
         if self.size > 1:
             distributed.broadcast_object_list(values, src=0)

@@ -12,7 +12,7 @@ _PREFIX = "rlscale-"
 
 
 def new_scratch_folder(parent: Path) -> Path:
-    """Named for this process. Those of dead processes are removed first."""
+    """Make a folder named after this process, having first removed those of dead processes."""
     parent.mkdir(parents=True, exist_ok=True)
     for folder in parent.glob(f"{_PREFIX}*"):
         if (owner := ProcessId.parse(folder.name.removeprefix(_PREFIX))) and owner.is_known_dead():

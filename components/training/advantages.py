@@ -23,7 +23,7 @@ def group_std(rewards: torch.Tensor) -> torch.Tensor:
 
 
 def batch_std(rewards: torch.Tensor) -> torch.Tensor:
-    """The deviation is that of the centred rewards, as in ScaleRL; TRL's is that of the raw ones."""
+    """Divide by the deviation of the whole batch's centred rewards, as ScaleRL does. TRL uses the raw rewards'."""
     return group_mean(rewards) / (group_mean(rewards).std() + _SPREAD_GUARD)
 
 
@@ -51,7 +51,7 @@ def find_advantage(name: str) -> Advantage:
 def generalised_advantages(
     rewards: Sequence[torch.Tensor], values: Sequence[torch.Tensor], critic: Critic
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """GAE from each episode's [token] rewards and values: advantages, standardised over the batch, and returns."""
+    """Return GAE's advantages, standardised over the batch, and its returns, from each token's reward and value."""
     advantages = []
     for reward, value in zip(rewards, values, strict=True):
         surprises = reward + critic.gamma * torch.cat([value[1:], value.new_zeros(1)]) - value

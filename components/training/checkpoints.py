@@ -1,11 +1,17 @@
-"""Training up to the next evaluated checkpoint. Those on the way are stored while training goes on."""
+"""Training from one checkpoint to the next, and writing and reading all that resuming needs."""
 
+import json
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import reduce
+from operator import or_
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors.torch import save_file
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.episode import Episode
@@ -15,16 +21,20 @@ from rlscale.components.core.ledger import Budget, Ledger
 from rlscale.components.core.records import Files
 from rlscale.components.core.settings.schema import Checkpoints
 from rlscale.components.models.network import Network
-from rlscale.components.models.weights import save_adapter, save_model, whole_state
+from rlscale.components.models.weights import ADAPTER_FILE, State, save_model, whole_state
 from rlscale.components.storage.history import ArmHistory, Checkpoint, StepRecord, checkpoint_id
 from rlscale.components.storage.retention import prune
-from rlscale.components.training.batches import OutOfProblems
+from rlscale.components.system.ranks import Ranks
+from rlscale.components.training.batches import Batch, OutOfProblems, Position
 from rlscale.components.training.loop import Trainer
 from rlscale.components.training.schedule import next_grid_step
-from rlscale.components.training.state import save_state
 
 _SECONDS_BETWEEN_NOTES = 1.0
 _NOTES = ThreadPoolExecutor(1)
+
+
+_POSITION_FILE = "position.json"
+_SAMPLE_FIELDS = ("logprobs", "finish_reason", "weights_version")
 
 
 def train_until(
@@ -76,7 +86,7 @@ class CheckpointWriter:
         is_free = self._noting is None or self._noting.done()
         if self._trainer.ranks.is_leader and is_free and time.monotonic() - self._noted_at >= _SECONDS_BETWEEN_NOTES:
             self._wait_for_note()
-            self._noting = _NOTES.submit(self._history.note_unsaved, self._lease, self._unsaved)
+            self._noting = _NOTES.submit(self._history.change, self._lease, unsaved=self._unsaved)
             self._noted_at = time.monotonic()
 
     def save(self, *, evaluated: bool) -> None:
@@ -108,7 +118,7 @@ class CheckpointWriter:
 
 
 def require_usable(network: Network) -> None:
-    """The last update has had no step after it to show that it broke the model."""
+    """Stop the arm if the last update broke the model, since no later step has been taken to show that."""
     shards = (getattr(each, "to_local", each.detach)() for each in network.policy.model.parameters())
     finite = all(torch.stack(shard.aminmax()).isfinite().all() for shard in shards if shard.numel())
     if not all(network.ranks.gather(finite)):
@@ -118,16 +128,18 @@ def require_usable(network: Network) -> None:
 
 
 def write_weights(arm: Arm, network: Network, folder: Path, *, as_adapter: bool) -> None:
-    """Every rank calls this, and the leader writes."""
+    """Write the policy's weights to a folder. Every rank must call this, and the leader writes."""
     model = network.policy.model
     state = whole_state(model, keep=network.ranks.is_leader, trained_only=as_adapter)
     if network.ranks.is_leader and as_adapter:
-        save_adapter(state, folder)
+        save_file(state, folder / ADAPTER_FILE)
     elif network.ranks.is_leader:
         save_model(model, state, folder, arm.model.end_tokens)
 
 
 class PendingCheckpoint:
+    """Writes a checkpoint to local disk at once, and uploads it in the background until it is committed."""
+
     def __init__(
         self, history: ArmHistory, trainer: Trainer, parent: str, steps: list[StepRecord], evaluated: bool
     ) -> None:
@@ -157,7 +169,10 @@ class PendingCheckpoint:
 
     def commit(self, lease: str, keep_states: int) -> None:
         started = time.perf_counter()
-        optimizer, weights = (_joined(self._ranks.gather(upload.result())) for upload in self._uploads)
+        shares = [self._ranks.gather(upload.result()) for upload in self._uploads]
+        optimizer, weights = (
+            Files(prefix=each[0].prefix, sha256=reduce(or_, (f.sha256 for f in each))) for each in shares
+        )
         tensors = [sha for file, sha in weights.sha256.items() if file.endswith(".safetensors")]
 
         def advance() -> None:
@@ -174,5 +189,49 @@ class PendingCheckpoint:
         self._ranks.from_leader(advance)
 
 
-def _joined(shares: list[Files]) -> Files:
-    return Files(prefix=shares[0].prefix, sha256={name: sha for share in shares for name, sha in share.sha256.items()})
+def save_state(state: State, position: Position, folder: Path, ranks: Ranks) -> None:
+    """Write the optimizer's state and the place in the data. Its shards load on any number of ranks."""
+    if ranks.is_leader:
+        ahead = [
+            {"rollouts": list(map(_stored_group, batch.groups)), "sampled": batch.sampled, "metrics": batch.metrics}
+            for batch in position.ahead
+        ]
+        (folder / _POSITION_FILE).write_text(json.dumps(vars(position) | {"ahead": ahead}))
+    if ranks.size == 1:
+        # torch.distributed.checkpoint would first copy the whole file into memory.
+        save_file(state, folder / "state.safetensors")
+        return
+    from torch.distributed.checkpoint import HuggingFaceStorageWriter, save  # type: ignore[attr-defined]
+
+    save(state, storage_writer=HuggingFaceStorageWriter(str(folder), save_distributed=True))
+
+
+def load_state(state: State, folder: Path, ranks: Ranks) -> Position:
+    from torch.distributed.checkpoint import HuggingFaceStorageReader, load  # type: ignore[attr-defined]
+
+    with warnings.catch_warnings(action="ignore"):
+        load(state, storage_reader=HuggingFaceStorageReader(str(folder)), no_dist=ranks.size == 1)
+    stored = json.loads((folder / _POSITION_FILE).read_text())
+    ahead = [Batch(list(map(_group, each["rollouts"])), each["sampled"], each["metrics"]) for each in stored["ahead"]]
+    return Position(**stored | {"ahead": ahead})
+
+
+def _stored_group(group: list[Episode]) -> dict[str, Any]:
+    """Write a group as format 1 keeps it, with the one span of forced tokens in place of a mask."""
+    samples = []
+    for episode in group:
+        forced = [position for position, chosen in enumerate(episode.mask) if not chosen]
+        span = (forced[0], forced[0] + len(forced)) if forced else (0, 0)
+        assert not any(episode.mask[slice(*span)]), "several spans need a new format"
+        kept = {name: getattr(episode, name) for name in _SAMPLE_FIELDS}
+        samples.append({"tokens": episode.completion, "forced": span, **kept})
+    return {"prompt": group[0].prompt, "samples": samples, "rewards": [episode.reward for episode in group]}
+
+
+def _group(stored: dict[str, Any]) -> list[Episode]:
+    episodes = []
+    for sample, reward in zip(stored["samples"], stored["rewards"], strict=True):
+        mask = [position not in range(*sample["forced"]) for position in range(len(sample["tokens"]))]
+        kept = {name: sample[name] for name in _SAMPLE_FIELDS}
+        episodes.append(Episode(stored["prompt"], sample["tokens"], mask, reward=reward, **kept))
+    return episodes

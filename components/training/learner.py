@@ -1,4 +1,4 @@
-"""A network with its optimizer."""
+"""Networks with their optimizers."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,7 @@ from rlscale.components.training.advantages import Advantage, find_advantage
 from rlscale.components.training.objectives import find_objective
 
 Loss = Callable[[torch.Tensor, MicroBatch], tuple[torch.Tensor, dict[str, float]]]
-"""From a micro-batch's scores to its share of the loss and of the metrics."""
+"""Maps a micro-batch's scores to its share of the loss and of the metrics."""
 
 
 class Learner:
@@ -31,7 +31,7 @@ class Learner:
         )
 
     def backward(self, episodes: Sequence[Episode], loss_of: Loss) -> dict[str, float]:
-        """Leave the gradient of the whole ranks's loss on the parameters."""
+        """Leave on the parameters the gradient of the loss over all ranks."""
         ranks = self.network.ranks
         self._optimizer.zero_grad()
         mine = []
@@ -63,7 +63,7 @@ class Learner:
         return {**metrics, "grad_norm": norm}
 
     def state(self, *, with_weights: bool) -> State:
-        """The live tensors: saving reads them, and loading writes into them."""
+        """Return the optimizer's live tensors, which saving reads and loading writes into."""
         state: State = {}
         for name, parameter in self.parameters.items():
             moments = self._optimizer.state[parameter]

@@ -30,7 +30,7 @@ class Tokens:
 
 
 Objective = Callable[[Tokens, Recipe], tuple[torch.Tensor, torch.Tensor]]
-"""Each token's term, to be maximised, and whether it was clipped."""
+"""Returns each token's term, which is to be maximised, and whether it was clipped."""
 
 
 def _surrogate(ratio: torch.Tensor, tokens: Tokens, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
@@ -76,29 +76,25 @@ def find_objective(name: str) -> Objective:
 
 
 def token_weights(recipe: Recipe, lengths: Sequence[int], groups: Sequence[int]) -> list[float]:
-    """For each episode of an update, the share of the loss that one of its tokens has.
+    """Return, for each episode of an update, the share of the loss that one of its tokens has.
 
-    Fixed before the update is cut up, so that micro-batches and ranks simply add.
+    The shares are fixed before the update is cut up, so that micro-batches and ranks simply add.
     """
     episodes, tokens = len(lengths), sum(lengths)
     in_group: Counter[int] = Counter()
     for length, group in zip(lengths, groups, strict=True):
         in_group[group] += length
-    return [
-        1
-        / {
-            "sample": length * episodes,
-            "token": tokens,
-            "prompt": in_group[group] * len(in_group),
-            "constant": recipe.max_new_tokens * episodes,
-            "sequence": episodes,
-        }[recipe.normaliser]
-        for length, group in zip(lengths, groups, strict=True)
-    ]
+    match recipe.normaliser:
+        case "sample":
+            return [1 / (length * episodes) for length in lengths]
+        case "prompt":
+            return [1 / (in_group[group] * len(in_group)) for group in groups]
+    same_for_all = {"token": tokens, "constant": recipe.max_new_tokens * episodes, "sequence": episodes}
+    return [1 / same_for_all[recipe.normaliser]] * episodes
 
 
 def k3(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
-    """An estimate of the KL to the reference that is never negative."""
+    """Estimate the KL divergence to the reference, in a way that is never negative."""
     gap = (reference_logprobs - logprobs).clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
     return gap.expm1() - gap
 
@@ -106,6 +102,6 @@ def k3(logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor
 def value_errors(
     values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor, most_change: float
 ) -> torch.Tensor:
-    """PPO's clipped value loss."""
+    """Return PPO's clipped value loss for each token."""
     clipped = old_values + (values - old_values).clamp(-most_change, most_change)
     return torch.maximum((values - returns) ** 2, (clipped - returns) ** 2) / 2

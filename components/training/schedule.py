@@ -13,12 +13,12 @@ from rlscale.components.core.settings.schema import Checkpoints
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:
-    """Steps count from 1."""
+    """Return the learning rate of a step, counted from 1."""
     return recipe.lr * min(1.0, step / max(recipe.warmup_steps, 1))
 
 
 def next_grid_step(grid: Checkpoints, after: int) -> int:
-    """The first evaluated step past `after`, on a grid that is even in log steps."""
+    """Return the first step past `after` that is evaluated, on a grid that is even in log steps."""
     index = max(0, math.floor(grid.per_doubling * math.log2(max(after, 1) / grid.first_step)))
     while (step := round(grid.first_step * 2 ** (index / grid.per_doubling))) <= after:
         index += 1
@@ -28,9 +28,9 @@ def next_grid_step(grid: Checkpoints, after: int) -> int:
 def draw_problems(
     seed: int, sizes: Sequence[int], weights: Sequence[float], drawn: Sequence[int], count: int
 ) -> tuple[list[tuple[int, int]], list[int]]:
-    """The next (environment, row) pairs, and how many each environment has then given.
+    """Return the next (environment, row) pairs, and how many each environment has then given.
 
-    Each draw goes to the environment furthest behind its weight. Each pass over one has its own shuffle.
+    Each draw goes to the environment that is furthest behind its weight. Each pass over one has its own shuffle.
     """
     totals = list(drawn)
     picks = []

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,26 +47,22 @@ def train_on_traces(
         ]
         share = step / settings.steps
         lr = settings.lr * min(1.0, share / _WARM_UP_SHARE, (1 - share) / _DECAY_SHARE + 0.02)
-        _learn(learner, episodes, lr)
+        tokens = sum(len(episode.completion) for episode in episodes)
+        try:
+            learner.update(episodes, partial(_mean_loss, tokens), lr)
+        except ArmStopped as error:
+            raise UserError(f"In the warm start, {error}. Lower warm_start.lr.") from error
         on_step(step, settings.steps)
         forward = sum(arm.model.shape.forward(len(each.prompt) + len(each.completion)) for each in episodes)
         ledger += Ledger(
             steps=1,
             samples=len(episodes),
             prompt_tokens=sum(len(episode.prompt) for episode in episodes),
-            completion_tokens=sum(len(episode.completion) for episode in episodes),
+            completion_tokens=tokens,
             flops_by_pass={"warm_start": FORWARD_AND_BACKWARD * forward},
         )
     return ledger + Ledger(device_seconds=(time.perf_counter() - started) * network.ranks.size)
 
 
-def _learn(learner: Learner, episodes: list[Episode], lr: float) -> None:
-    tokens = sum(len(episode.completion) for episode in episodes)
-
-    def loss_of(logprobs: torch.Tensor, _: object) -> tuple[torch.Tensor, dict[str, float]]:
-        return -logprobs.sum() / tokens, {}
-
-    try:
-        learner.update(episodes, loss_of, lr)
-    except ArmStopped as error:
-        raise UserError(f"In the warm start, {error}. Lower warm_start.lr.") from error
+def _mean_loss(tokens: int, logprobs: torch.Tensor, _: object) -> tuple[torch.Tensor, dict[str, float]]:
+    return -logprobs.sum() / tokens, {}

@@ -61,17 +61,11 @@ class Custom(Verifier):
 
         def reward(*, as_messages: bool) -> Any:
             chat = [*json.loads(problem.history or "[]"), {"role": "user", "content": problem.question}]
-            [value] = self._call(
-                {name: [cell] for name, cell in columns.items() if name != "prompt"}
-                | {
-                    "prompts": [chat if as_messages else problem.question],
-                    "completions": [
-                        [{"role": "assistant", "content": response.text}] if as_messages else response.text
-                    ],
-                    "completion_ids": [list(response.tokens)],
-                    "trainer_state": None,
-                }
-            )
+            reply = [{"role": "assistant", "content": response.text}]
+            prompt, completion = (chat, reply) if as_messages else (problem.question, response.text)
+            cells = columns | {"prompts": prompt, "completions": completion, "completion_ids": list(response.tokens)}
+            batch = {name: [cell] for name, cell in cells.items() if name != "prompt"}
+            [value] = self._call(batch | {"trainer_state": None})
             # In TRL, None means that the function does not apply to this sample.
             return value if value is not None else 0.0
 

@@ -1,4 +1,4 @@
-"""LaTeX's \\boxed{...}."""
+"""Finding a response's thinking tags and LaTeX boxes."""
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ _BRACE = re.compile(r"\\.|[{}]")
 
 
 def after_thinking(text: str) -> str | None:
-    """None if the thinking never ends."""
+    """Return the text after the model's thinking, or None if the thinking never ends."""
     for opening, closing in THINKING_TAGS:
         text = text.rpartition(closing)[2]
         if opening in text:
@@ -18,7 +18,7 @@ def after_thinking(text: str) -> str | None:
 
 
 def open_thinking(text: str) -> tuple[str, str] | None:
-    """The tags of a thought that the text begins and does not end."""
+    """Return the tags of a thought that the text begins and does not end."""
     return next((tags for tags in THINKING_TAGS if text.rfind(tags[0]) > text.rfind(tags[1])), None)
 
 
@@ -31,7 +31,7 @@ class Box:
 
 
 def closing_brace(text: str, start: int) -> int | None:
-    """Where the group that is open at `start` closes."""
+    """Find where the brace group that is open at `start` closes."""
     depth = 1
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace.group(), 0)
@@ -41,7 +41,7 @@ def closing_brace(text: str, start: int) -> int | None:
 
 
 def last_boxes(text: str, most: int = 40) -> list[Box]:
-    """In order, and without boxes that are inside others."""
+    """Return the last boxes in order, without those that lie inside others."""
     boxes: list[Box] = []
     for opening in list(_BOX.finditer(text))[-most:]:
         if boxes and opening.start() < boxes[-1].end:

@@ -14,7 +14,7 @@ _NUMBER = re.compile(
 
 
 def _number(text: str) -> str:
-    """Equal numbers give equal text."""
+    """Write a number so that equal numbers give equal text."""
     plain = f"{Decimal(text.replace(',', '').replace('$', '').replace(chr(0x2212), '-')):f}"
     plain = plain.rstrip("0").rstrip(".") if "." in plain else plain
     return "0" if plain == "-0" else plain
@@ -38,7 +38,7 @@ class LastNumber(QuickVerifier):
 
 
 class Contains(QuickVerifier):
-    """Weak on purpose: listing many answers beats it."""
+    """Passes any response that holds the answer. It is weak on purpose: listing many answers beats it."""
 
     def quick_grade(self, *, problem: Problem, response: Response) -> Grade:
         return Grade(float(problem.answer in response.text))

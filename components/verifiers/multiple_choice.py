@@ -1,4 +1,4 @@
-"""Multiple choice."""
+"""The `choice` verifier, for multiple-choice questions."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def _plain(text: str) -> str:
 
 
 def _chosen(statement: str, texts: list[str], rest: str = "") -> str | None:
-    """One letter, alone or with its own text; or one choice's text."""
+    """Return the letter that a statement picks, by the letter alone, by the choice's text, or by both."""
     letters = ascii_uppercase[: len(texts)]
     statement = _NOTATION.sub("", statement).strip()
     if len(set(_LISTED.findall(rest)) & set(letters)) > 1:
@@ -84,7 +84,7 @@ def _options(problem: Problem, row: Row) -> Options:
 
 
 def _answer_style(rows: list[tuple[str, Options]]) -> Callable[[str, Options], int | None]:
-    """Whether answers are labels, texts or positions is decided over all rows, since one row may fit several."""
+    """Decide whether answers are labels, texts or positions. All rows decide together, since one may fit several."""
 
     def position(of: Callable[[Options], list[str]]) -> Callable[[str, Options], int | None]:
         return lambda answer, options: next(

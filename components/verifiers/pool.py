@@ -1,4 +1,4 @@
-"""Stopping a run whose rewards come from a failing verifier."""
+"""Grading in processes that can be killed, and stopping a run whose verifier keeps failing."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any, Self
 
-from rlscale.components.core.errors import RlscaleError, first_line
+from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.problem import Grade, Problem, Response
 from rlscale.components.core.settings.schema import Grading
 from rlscale.components.system.devices import usable_cores
@@ -32,16 +32,9 @@ _FEWEST_TO_JUDGE = 32
 class GradingProcess:
     def __init__(self) -> None:
         (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
-        module = "rlscale.components.verifiers.pool_worker"
+        modules = ["rlscale.components.system.tether", "rlscale.components.verifiers.pool_worker"]
         self._process = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "rlscale.components.system.tether",
-                module,
-                *map(str, (their_requests, their_replies)),
-            ],
+            [sys.executable, "-P", "-m", *modules, str(their_requests), str(their_replies)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -99,7 +92,7 @@ def limits_of(grading: Grading) -> Limits:
 
 
 class GradingPool:
-    """Processes start when they are first needed. Each has one thread here, which waits for it."""
+    """Grades in processes that start when they are first needed. A thread here waits for each."""
 
     def __init__(self, limits: Limits, workers: int | None = None) -> None:
         self._limits = limits
@@ -123,7 +116,7 @@ class GradingPool:
             return self._verifiers[name]
 
     def submit(self, name: str, *, problem: Problem, response: Response) -> Future[Grade]:
-        """A response that was seen since the last `forget` is not graded again."""
+        """Start grading a response. One that was seen since the last `forget` is not graded again."""
         verifier = self.verifier(name)
         if response.tokens and not verifier.reads_tokens:
             response = replace(response, tokens=())
@@ -136,7 +129,7 @@ class GradingPool:
             return self._recent[key]
 
     def forget(self) -> None:
-        """Between batches, so that one unlucky timeout does not stick."""
+        """Drop the remembered grades between batches, so that one unlucky timeout does not stick."""
         with self._lock:
             self._recent.clear()
 
@@ -153,7 +146,7 @@ class GradingPool:
         try:
             grade = verifier.quick_grade(problem=problem, response=response)
         except Exception as error:
-            grade = Grade(0.0, failure="error", cause=f"{type(error).__name__}: {first_line(error)[:300]}")
+            grade = Grade.of_error(error)
         if grade is None:
             return self._threads.submit(lambda: self._process().grade(name, verifier, problem, response, self._limits))
         done: Future[Grade] = Future()
@@ -173,7 +166,7 @@ class GradingPool:
 
 
 class FailureWatch:
-    """Each verifier is watched alone, so that a broken one cannot hide in a mixture."""
+    """Stops a run if a verifier fails too often. Each is watched alone, so a broken one cannot hide in a mixture."""
 
     def __init__(self, most_share: float) -> None:
         self._most_share = most_share

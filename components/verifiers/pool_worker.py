@@ -7,7 +7,6 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from rlscale.components.core.errors import first_line
 from rlscale.components.core.problem import Grade, Problem, Response
 from rlscale.components.verifiers.registry import find_verifier
 from rlscale.components.verifiers.verifier import Limits, Verifier
@@ -45,7 +44,7 @@ def main() -> None:
         try:
             grade = _answer(json.loads(line), verifiers)
         except Exception as error:
-            grade = Grade(0.0, failure="error", cause=f"{type(error).__name__}: {first_line(error)[:300]}")
+            grade = Grade.of_error(error)
         print(json.dumps(asdict(grade)), file=replies, flush=True)
 
 

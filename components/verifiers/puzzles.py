@@ -1,4 +1,4 @@
-"""reasoning-gym's tasks."""
+"""The `puzzle` verifier, for reasoning-gym's tasks."""
 
 import ast
 import dataclasses
@@ -73,7 +73,7 @@ def _final_answer(response: Response) -> str:
 
 
 def _solves(problem: Problem, answer: str) -> bool:
-    """Partial credit is not given: most tasks grant it to any text that contains the answer."""
+    """Say whether an answer earns full marks. Most tasks give partial credit to any text that contains the answer."""
     facts = problem.facts
     if answer != problem.answer and not _safe(facts["task"], answer):
         return False

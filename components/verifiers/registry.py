@@ -35,6 +35,6 @@ def find_verifier(name: str) -> Verifier:
 
 
 def verifier_identity(name: str) -> str:
-    """A function of the user's own is known by its source, wherever its file lies."""
+    """Identify a verifier and its version. The user's own is known by its source, wherever the file lies."""
     version = find_verifier(name).version
     return version if is_plugin(name) else f"{name} v{version}"

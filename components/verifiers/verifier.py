@@ -21,14 +21,14 @@ class Verifier(ABC):
     needs_answer = True
     reads_tokens = False
     runs_programs = False
-    """If so it keeps its own time, and its sandbox is tried before any work starts."""
+    """If true, it enforces its own time limit, and its sandbox is tried before any work starts."""
 
     @abstractmethod
     def grade(self, *, problem: Problem, response: Response, limits: Limits) -> Grade:
-        """Runs in a process that is killed if it takes too long."""
+        """Grade a response. This runs in a process that is killed if it takes too long."""
 
     def quick_grade(self, *, problem: Problem, response: Response) -> Grade | None:
-        """The grade, if it can be had at once and with no risk of a hang."""
+        """Return the grade if it can be had at once, with no risk of a hang, and otherwise None."""
         return None
 
     def complete(self, read: Iterable[tuple[Problem, Row]]) -> Iterator[Problem]:
@@ -36,15 +36,15 @@ class Verifier(ABC):
         return (problem for problem, _ in read)
 
     def fault(self, problem: Problem) -> str | None:
-        """Why the problem must be dropped."""
+        """Return the reason why a problem must be dropped, if there is one."""
         return "no answer" if self.needs_answer and not problem.answer else None
 
     def doubt(self, problem: Problem) -> str | None:
-        """Why the user should look at a problem that is kept."""
+        """Return a reason for the user to look at a problem that is kept, if there is one."""
         return None
 
     def chance(self, problem: Problem) -> float:
-        """The score of a blind guess."""
+        """Return the score of a blind guess."""
         return 0.0
 
     def get_ready(self, limits: Limits) -> None:  # noqa: B027
@@ -52,7 +52,7 @@ class Verifier(ABC):
 
 
 class QuickVerifier(Verifier):
-    """One that always answers at once."""
+    """A verifier that always answers at once, and so needs no process of its own."""
 
     @abstractmethod
     def quick_grade(self, *, problem: Problem, response: Response) -> Grade: ...

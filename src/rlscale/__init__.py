@@ -33,16 +33,11 @@ __all__ = [
     "sync",
 ]
 
-_HOMES = (
-    "rlscale.components.core.errors",
-    "rlscale.api.studies",
-    "rlscale.api.curves",
-    "rlscale.api.grading",
-    "rlscale.api.service",
-)
+_HOMES = ("components.core.errors", "api.studies", "api.curves", "api.grading", "api.service")
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'rlscale' has no attribute '{name}'")
-    return next(getattr(module, name) for module in map(import_module, _HOMES) if hasattr(module, name))
+    modules = (import_module(f"rlscale.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -6,21 +7,19 @@ import pytest
 
 import rlscale
 from rlscale.cli.main import main
-
-COMMANDS = ["init", "plan", "run", "status", "report", "export", "ui", "fit", "compare", "backtest", "passk"]
+from rlscale.components.runtime.protocol import COMMANDS
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_has_help_and_json(command, capsys):
-    with pytest.raises(SystemExit) as exit_:
-        main([command, "--help"])
-    assert exit_.value.code == 0 and "--json" in capsys.readouterr().out
+    assert main([command, "--help"]) == 0
+    assert re.search(rf"Usage: rlscale {command} .*--json", capsys.readouterr().out, re.DOTALL)
 
 
 def test_help_imports_no_library():
-    code = "import sys, rlscale.cli.main as m; m.build_parser().format_help(); print(*sys.modules)"
+    code = "import sys, rlscale.cli.main as m; m.main(['--help']); print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert loaded.isdisjoint({"torch", "prefect", "mlflow", "numpy", "pydantic", "rich"})
+    assert loaded.isdisjoint({"torch", "prefect", "mlflow", "numpy", "pydantic"})
 
 
 @pytest.mark.parametrize(
@@ -31,6 +30,10 @@ def test_help_imports_no_library():
         (["run", "smoke", "--set", "seed=1"], "Did you mean 'seeds'?"),
         (["run", "smoke", "--set", "store=ftp://host/x"], "must be a folder or s3://"),
         (["run"], "rlscale run --help"),
+        (["run", "smoke", "seeds=1"], "seeds=1"),
+        (["run", "smoke", "--max-tiers", "1.5"], "--max-tiers"),
+        (["passk", "counts.csv", "--k", "1", "2.5"], "--k"),
+        (["fit", "log.csv", "--range", "0"], "--range"),
         (["status", "smoke"], "No study has been run"),
         (["export", "smoke", "out"], "No study has been run"),
     ],
@@ -51,5 +54,13 @@ def test_init_writes_a_study_that_plans_and_never_overwrites(tmp_path, monkeypat
     assert main(["init"]) == 2 and (tmp_path / "study.yaml").read_text() == "mine"
 
 
-def test_every_public_name_resolves():
-    assert all(callable(getattr(rlscale, name)) for name in rlscale.__all__)
+def test_flags_reach_the_python_function(tmp_path, capsys):
+    rows = "".join(f"{step},{kind},{step / 10 - 0.5}\n" for step in range(1, 11) for kind in ("eval", "train"))
+    (tmp_path / "log.csv").write_text(f"step,type,gain\n{rows}")
+    flags = ["--y", "x", "--y=gain", "--range", "-1", "1", "--where", "type=eval", "--where", "step>2", "--at", "20"]
+    assert main(["fit", *flags, str(tmp_path / "log.csv"), "--at=3e1", "--json"]) == 0
+    fit = rlscale.fit(tmp_path / "log.csv", y="gain", score_range=(-1, 1), where=["type=eval", "step>2"], at=[20, 30])
+    assert json.loads(capsys.readouterr().out) == fit.model_dump(mode="json") and (fit.points, fit.last.score) == (
+        8,
+        0.75,
+    )

@@ -48,11 +48,12 @@ def test_the_json_keeps_the_public_contract(results, study_home):
     [arm] = result["arms"]
     assert (arm["name"], arm["suite"], arm["status"]) == ("scratch/grpo/seed0", "held-out", "finished")
     assert [point["step"] for point in arm["curve"]] == [0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 11, 12]
-    assert all(0 <= point["low"] <= point["score"] <= point["high"] <= 1 for point in arm["curve"])
+    assert all(0 <= p["low"] <= p["score"] < p["high"] < p["low"] + 0.3 for p in arm["curve"])
     assert [tier["forecast"] for tier in arm["tiers"][:2]] == [None, None]
     last = arm["tiers"][2]
     assert (last["flops"], last["score"]) == (arm["curve"][-1]["flops"], arm["curve"][-1]["score"])
-    assert last["forecast"]["low"] <= last["forecast"]["score"] <= last["forecast"]["high"]
+    assert last["forecast"]["low"] <= last["forecast"]["score"] < last["forecast"]["high"] < 0.5
+    assert last["forecast"]["from_step"] == 6
 
 
 def test_only_new_work_is_done(runs, results, study_home):

@@ -9,9 +9,9 @@ import torch
 
 from learning import nudged
 from rlscale.components.core.errors import RlscaleError
-from rlscale.components.models.loading import load_policy
 from rlscale.components.models.network import Network
 from rlscale.components.models.scratch_model import character_tokenizer
+from rlscale.components.models.weights import load_policy
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.sampling.sampler import Request

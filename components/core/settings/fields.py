@@ -1,4 +1,4 @@
-"""Pydantic's validation errors as one plain message."""
+"""The types of a study's settings, and plain messages for values that break them."""
 
 import re
 from collections.abc import Sequence
@@ -23,10 +23,6 @@ _OTHER_NAMES = {
 }
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list) else [value]
-
-
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("must be a number, not true or false")
@@ -34,25 +30,16 @@ def _not_boolean(value: Any) -> Any:
 
 
 def _safe_name(name: str) -> str:
-    if not (
-        0 < len(name) <= 60
-        and name.isascii()
-        and name[0].isalnum()
-        and all(character.isalnum() or character in "._-" for character in name)
-    ):
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,59}", name):
         raise ValueError(
             "must be 1 to 60 letters, digits, dots, dashes or underscores, starting with a letter or digit"
         )
     return name
 
 
-def store_address(address: str) -> str:
-    if "://" in address and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", address):
-        raise ValueError("must be a folder or s3://BUCKET/PREFIX, with no credentials in it")
-    return address
-
-
-OneOrMore = Annotated[list[T], BeforeValidator(_as_list), Field(min_length=1)]
+OneOrMore = Annotated[
+    list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value]), Field(min_length=1)
+]
 Name = Annotated[str, AfterValidator(_safe_name)]
 Count = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_not_boolean)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]
@@ -65,6 +52,7 @@ class Settings(BaseModel):
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
+    """Turn Pydantic's validation errors into sentences that name the key and the fix."""
     problems = error.errors()
     # A misspelt key also shows up as a missing one; the misspelling is the cause.
     unknown = [problem for problem in problems if problem["type"] == "extra_forbidden"]

@@ -46,7 +46,7 @@ class Vllm(Settings):
 
 class Hardware(Settings):
     ranks: OneOrMore[Annotated[Count, Field(le=4096)]] = [1]
-    """For each tier; the last goes for the rest."""
+    """The number of ranks for each tier. The last entry holds for any further tiers."""
     nodes: Count = 1
     launcher: Literal["local", "ray"] = "local"
     device: Literal["auto", "gpu", "cpu"] = "auto"
@@ -59,7 +59,7 @@ class Hardware(Settings):
     device_memory_gb: Positive | None = None
 
     def for_tier(self, tier: int) -> "Hardware":
-        """Tiers count from 1."""
+        """Return the settings for one tier, counted from 1."""
         return self.model_copy(update={"ranks": [self.ranks[min(tier, len(self.ranks)) - 1]]})
 
     @model_validator(mode="after")

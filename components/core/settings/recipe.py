@@ -125,7 +125,7 @@ class Recipe(Settings):
 
     @property
     def scores_old_policy(self) -> bool:
-        """Whether the trainer makes a pass of its own before the first update."""
+        """Say whether the trainer scores a batch in a pass of its own before the first update."""
         reuses_batch = self.updates_per_batch * self.epochs > 1
         return self.old_policy == "trainer" and (reuses_batch or (self.kl > 0 and self.kl_in == "reward"))
 

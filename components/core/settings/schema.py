@@ -1,8 +1,8 @@
 """What a study file may say. docs/study-file.md describes every key."""
 
 import math
+import re
 from collections import Counter
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -14,16 +14,7 @@ from pydantic import (
     model_validator,
 )
 
-from rlscale.components.core.settings.fields import (
-    Count,
-    Name,
-    NonNegative,
-    OneOrMore,
-    Positive,
-    Settings,
-    Whole,
-    store_address,
-)
+from rlscale.components.core.settings.fields import Count, Name, NonNegative, OneOrMore, Positive, Settings, Whole
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.core.settings.recipe import Recipe
 
@@ -44,13 +35,8 @@ _PUZZLE = "{question}\n\nPut the final answer between <answer> and </answer>."
 _CHOICE = "{question}\n\nEnd with 'Answer:' and the letter of your choice."
 
 
-def with_place(settings: dict[str, Any]) -> dict[str, Any]:
-    place = _PLACES.get(str(settings.get("source")))
-    return {**place, **settings, "source": place["source"]} if place else settings
-
-
 def usual_grading(source: Any, verifier: Any) -> dict[str, str]:
-    """The prompt and verifier that go with a source, where it implies them."""
+    """Return the prompt and verifier that a source implies, if any."""
     source = str(source.get("source") if isinstance(source, dict) else source)
     if source.startswith("puzzle:"):
         return {"prompt": _PUZZLE, "verifier": "puzzle"}
@@ -63,6 +49,12 @@ Unit = Literal["flops", "tokens", "steps", "device_hours"]
 Precision = Literal["float32", "bfloat16"]
 
 
+def store_address(address: str) -> str:
+    if "://" in address and not re.fullmatch(r"s3://[\w.-]+(/[^?@]*)?", address):
+        raise ValueError("must be a folder or s3://BUCKET/PREFIX, with no credentials in it")
+    return address
+
+
 def _has_question(prompt: str) -> str:
     if "{question}" not in prompt:
         raise ValueError("must contain {question}, which is where each problem goes")
@@ -70,18 +62,11 @@ def _has_question(prompt: str) -> str:
 
 
 def name_from(source: str) -> str:
-    """A usable name from the last part of a path or hub name."""
+    """Make a valid name from the last part of a path or a hub name."""
     last = source.rstrip("/").rsplit("/", 1)[-1].rpartition(":")[2]
     for suffix in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
         last = last.removesuffix(suffix)
-    kept = "".join(c if c.isascii() and (c.isalnum() or c in "._-") else "-" for c in last)
-    return kept.strip("._-")[:60] or "unnamed"
-
-
-def _require_unique(what: str, values: Sequence[object]) -> None:
-    for value, count in Counter(values).items():
-        if count > 1:
-            raise ValueError(f"two {what} are both '{value}'; make each one different")
+    return re.sub(r"[^A-Za-z0-9._-]", "-", last).strip("._-")[:60] or "unnamed"
 
 
 Prompt = Annotated[str, AfterValidator(_has_question)]
@@ -156,7 +141,8 @@ class Source(Settings):
     @classmethod
     def _from_text(cls, value: Any) -> Any:
         value = {"source": value} if isinstance(value, str) else value
-        return with_place(value) if isinstance(value, dict) else value
+        place = isinstance(value, dict) and _PLACES.get(str(value.get("source")))
+        return {**place, **value, "source": place["source"]} if place else value
 
 
 class Screen(Settings):
@@ -304,9 +290,12 @@ class Study(Settings):
             raise ValueError(
                 f"models, recipes and seeds make {arms:,} arms, past the limit of {MAX_ARMS:,}; list fewer"
             )
-        _require_unique("seeds", self.seeds)
-        for group in ("models", "environments", "recipes", "suites"):
-            _require_unique(f"names in {group}", [item.name for item in getattr(self, group)])
+        groups = ("models", "environments", "recipes", "suites")
+        names = {f"names in {group}": [item.name for item in getattr(self, group)] for group in groups}
+        for what, values in {"seeds": self.seeds, **names}.items():
+            [(value, count)] = Counter(values).most_common(1)
+            if count > 1:
+                raise ValueError(f"two {what} are both '{value}'; make each one different")
         for suite in self.suites:
             if self.environment_of(suite).held_out == 0 and suite.data is None:
                 raise ValueError(f"suite '{suite.name}' has no problems; set held_out above 0 or give it data")

@@ -1,4 +1,4 @@
-"""From a study file and overrides to a validated Study."""
+"""Reading a study file and applying `--set` overrides to it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -46,7 +46,7 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def _unshared(value: Any, allowance: list[int]) -> Any:
-    """A copy in which aliases are separate objects, so that an override changes one place only."""
+    """Copy a value so that YAML aliases become separate objects, and an override changes one place only."""
     allowance[0] -= 1
     if allowance[0] < 0:
         raise ValueError("its aliases expand to too many values")
@@ -62,16 +62,11 @@ def apply_override(study: dict[str, Any], override: str) -> None:
         raise UserError(f"--set {override} is not key=value. Write it like --set recipes.lr=1e-5.")
     as_typed = path[-1] in _TEXT_KEYS and text != "null" and text[:1] not in ("'", '"')
     value = text if as_typed else parse_yaml(text, f"--set {key}")
-    _drop_other_tier_form(study, path)
+    if path[0] == "tiers" and len(path) == 2 and isinstance(study.get("tiers"), dict):
+        # Tiers are given either as budgets or as a series, so setting one form drops the other.
+        for name in _SERIES if path[1] == "budgets" else ("budgets",) if path[1] in _SERIES else ():
+            study["tiers"].pop(name, None)
     _assign(study, path, value, key)
-
-
-def _drop_other_tier_form(study: dict[str, Any], path: list[str]) -> None:
-    tiers = study.get("tiers")
-    if path[0] == "tiers" and len(path) == 2 and isinstance(tiers, dict):
-        replaced = _SERIES if path[1] == "budgets" else ("budgets",) if path[1] in _SERIES else ()
-        for name in replaced:
-            tiers.pop(name, None)
 
 
 def _assign(node: Any, path: list[str], value: Any, key: str) -> None:
@@ -122,7 +117,7 @@ def _pick(items: list[Any], path: list[str], key: str) -> tuple[int, list[str]] 
 
 
 def load_study_file(path: Path, overrides: Sequence[str] = ()) -> Study:
-    """Paths in the file are relative to it; paths in overrides, to the working folder."""
+    """Read and validate a study. Its paths are relative to the file, and an override's to the working folder."""
     raw = parse_yaml(read_text(path, MAX_STUDY_BYTES), str(path))
     if not isinstance(raw, dict):
         raise UserError(f"{path} is not a study: it holds no keys. `rlscale init` writes an example.")
@@ -179,7 +174,7 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
 
 
 def _items(parent: dict[str, Any], key: str) -> list[tuple[Any, str | int]]:
-    """Where each item is held, for a key that takes one item or a list."""
+    """Return the container and position of each item, for a key that takes one item or a list."""
     value = parent.get(key)
     if isinstance(value, list):
         return [(value, index) for index in range(len(value))]

@@ -15,9 +15,9 @@ _KINDS = ("both", "base_only", "rl_only", "unclear", "neither")
 
 
 def coverage(base: Floats, trained: Floats, n: int, chance: float) -> Floats:
-    """[kind, ...]: which kind each problem is, from its counts of correct samples.
+    """Sort problems by which model solves them, from their counts of correct samples. Returns [kind, ...].
 
-    Solved is more often than guessing would. It is one model's alone only if luck cannot explain the gap.
+    A model solves a problem if it beats guessing, and solves it alone only if luck cannot explain the gap.
     """
     solved = [(counts > 0) & (bdtrc(counts - 1, n, chance) < _LUCK) for counts in (base, trained)]
     # With equal rates, each correct sample is as likely to be the one model's as the other's.
@@ -49,9 +49,8 @@ def ability(samples: Samples, chance: float) -> Section:
         f"RL leads by {signed(figures['lead_at_1'])} at k = 1 and {signed(figures['lead_at_n'])} at k = {n}"
         + (f"; the base model passes it at k = {crossovers[-1]}. " if crossovers[-1] else ". ")
         + f"Beyond luck{' and guessing' * bool(chance)}, both solve {figures['both'].score:.0%} of the problems, "
-        f"only RL "
-        f"{figures['rl_only'].score:.0%}, only the base model {figures['base_only'].score:.0%}, and neither "
-        f"{figures['neither'].score:.0%}."
+        f"only RL {figures['rl_only'].score:.0%}, only the base model {figures['base_only'].score:.0%}, "
+        f"and neither {figures['neither'].score:.0%}."
     )
     section = Section(
         answer=f"Cannot tell. {details}",
@@ -72,7 +71,7 @@ def ability(samples: Samples, chance: float) -> Section:
 
 
 def _crossover(ks: list[int], lead: Floats) -> int | None:
-    """The first k from which RL is behind, if it surely led at first and surely trails at the end."""
+    """Find the k from which RL is behind, if it surely led at first and surely trails at the end."""
     if surely_positive(lead[0]) and surely_positive(-lead[-1]):
         return ks[int(np.flatnonzero(lead[:, 0] >= 0)[-1]) + 1]
     return None

@@ -7,7 +7,7 @@ from rlscale.components.scaling.estimate import Floats
 
 
 def cost(flops: Floats, query_flops: Floats, pretraining: float | None) -> Section:
-    """`query_flops` is [checkpoint, draw], from the base model on."""
+    """Compare RL's cost with pretraining's, and a query's with the base model's, given as [checkpoint, draw]."""
     serving = [estimate(each / query_flops[0]) for each in query_flops]
     figures = {"deployment_multiple": serving[-1]}
     lines = [Line(name="Cost of a query", x=flops[1:].tolist(), y=serving[1:])]

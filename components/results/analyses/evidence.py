@@ -3,24 +3,26 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.evaluation.measurements import curve_of, find_evaluation, measurements
-from rlscale.components.evaluation.stored import (
+from rlscale.components.evaluation.measurements import (
     BudgetProbe,
     Evaluation,
     Regrade,
     TextProbe,
     budget_key,
+    curve_of,
+    evaluation_key,
+    find_evaluation,
+    measurements,
     read_samples,
     regrade_key,
     text_key,
 )
-from rlscale.components.models.locking import find_warm_start
+from rlscale.components.models.locking import WarmStarted, warm_start_key
 from rlscale.components.results.analyses.hacking import TwoVerifiers
 from rlscale.components.results.analyses.inference import Budgets, Samples, ks_up_to, majority_votes
 from rlscale.components.results.analyses.section import Cell
@@ -30,14 +32,12 @@ from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.store import R, Store
 from rlscale.components.study.ladder import tier_ends
-
-T = TypeVar("T")
 
 
 class Evidence:
-    """Only what every seed has counts. `arms` are those that have an evaluated, trained checkpoint."""
+    """Holds what all seeds of one model and recipe have measured. Seeds with no trained score yet are left out."""
 
     def __init__(self, store: Store, study: Study, arms: Sequence[Arm]) -> None:
         self._store, self._study = store, study
@@ -49,7 +49,7 @@ class Evidence:
 
     @cached_property
     def checkpoints(self) -> list[list[Checkpoint]]:
-        """[seed][checkpoint], from the base model on, that all suites have scored."""
+        """List the checkpoints that every seed has scored on every suite, as [seed][checkpoint]."""
         scored = [
             {
                 c.step: c
@@ -74,8 +74,10 @@ class Evidence:
         return diagnose(mean_of_seeds([curve_of(points) for points in self._measured]))
 
     def per_problem(self, suite: int, counts: Callable[[Evaluation], list[int]]) -> Floats:
-        """[seed, checkpoint, problem], for one sample."""
-        found = self._all(self.checkpoints, lambda arm, c: find_evaluation(self._store, arm, arm.suites[suite], c))
+        """Return a count of the evaluations as a mean for one sample, as [seed, checkpoint, problem]."""
+        found = self._all(
+            self.checkpoints, lambda arm, weights: evaluation_key(arm, arm.suites[suite], weights), Evaluation
+        )
         return np.asarray(
             np.divide([[counts(each) for each in line] for line in found], self.arms[0].suites[suite].samples)
         )
@@ -86,7 +88,7 @@ class Evidence:
         return float(np.interp(tokens, [low, low + 1], [shape.generation(prompt, [n]) for n in (low, low + 1)]))
 
     def serving_flops(self) -> Floats:
-        """[checkpoint, draw]"""
+        """Return the FLOPs of one query, as [checkpoint, draw]."""
         lengths = resample(self.per_problem(0, lambda each: each.tokens)).clip(min=1)
         grid = np.linspace(lengths.min(), lengths.max(), 32)
         return np.asarray(np.interp(lengths, grid, [self.query_flops(each) for each in grid]))
@@ -95,7 +97,7 @@ class Evidence:
         arm = self.arms[0]
         model = next(model for model in self._study.models if model.name == arm.model_name)
         stated = model.pretraining_flops or 6 * arm.model.parameters * (model.pretraining_tokens or 0)
-        warm = find_warm_start(self._store, arm)
+        warm = self._store.find(warm_start_key(arm), WarmStarted)
         return stated + (warm.ledger.flops if warm else 0) if stated or model.source == "scratch" else None
 
     def steps(self) -> list[list[dict[str, float]]]:
@@ -109,12 +111,11 @@ class Evidence:
         ]
 
     def two_verifiers(self) -> tuple[TwoVerifiers, Floats, list[list[Cell]]] | None:
-        """Also the share that the strict verifier can read, and offending samples of the last checkpoint."""
+        """Return both verifiers' scores, the share that the strict one can read, and the last offending samples."""
         suite = self.arms[0].suites[0]
-        found = self._all(
-            self.checkpoints,
-            lambda arm, c: self._store.find(regrade_key(arm, c.weights_id), Regrade) if suite.strict else None,
-        )
+        if not suite.strict:
+            return None
+        found = self._all(self.checkpoints, regrade_key, Regrade)
         if len(found[0]) < len(self.flops):
             return None
         strict, hacked, answered = (
@@ -126,10 +127,7 @@ class Evidence:
 
     def budgets(self) -> Budgets | None:
         probes = self.arms[0].probes
-        found = self._all(
-            self._stages,
-            lambda arm, c: self._store.find(budget_key(arm, c.weights_id), BudgetProbe) if probes.budgets else None,
-        )
+        found = self._all(self._stages, budget_key, BudgetProbe) if probes.budgets else [[]]
         if len(found[0]) < 2:
             return None
         stages = len(found[0])
@@ -144,7 +142,7 @@ class Evidence:
         )
 
     def without_budgets(self) -> Budgets:
-        """Every checkpoint at its own length."""
+        """Present the curve as one budget, in which each checkpoint thinks for as long as it likes."""
         lengths = self.per_problem(0, lambda each: each.tokens).mean(axis=(0, 2))
         scores = self.per_problem(0, lambda each: each.correct)
         return Budgets([str(c.step) for c in self.checkpoints[0]], self.flops, [], scores[:, :, None], lengths[:, None])
@@ -153,7 +151,7 @@ class Evidence:
         suite = self.arms[0].probes.suite
         if suite is None or not self._study.probes.samples:
             return None
-        found = self._all(self._stages, lambda arm, c: find_evaluation(self._store, arm, suite, c))
+        found = self._all(self._stages, lambda arm, weights: evaluation_key(arm, suite, weights), Evaluation)
         if len(found[0]) < 2:
             return None
         votes = None
@@ -164,15 +162,12 @@ class Evidence:
         return Samples(self._stage_names[: len(found[0])], suite.samples, correct, votes)
 
     def text_loss(self) -> Floats | None:
-        found = self._all(
-            self._stages,
-            lambda arm, c: self._store.find(text_key(arm, c.weights_id), TextProbe) if arm.probes.text else None,
-        )
+        found = self._all(self._stages, text_key, TextProbe) if self.arms[0].probes.text else [[]]
         return np.array([[each.loss for each in line] for line in found]) if len(found[0]) > 1 else None
 
     @cached_property
     def _stages(self) -> list[list[Checkpoint]]:
-        """[seed][stage]: the base model, and the end of each tier for which every seed has an evaluated checkpoint."""
+        """List, for each seed, the base model and the end of each tier that all seeds have evaluated."""
         by_tier = []
         for line in self._lines:
             evaluated = {checkpoint.step: checkpoint for checkpoint in line if checkpoint.evaluated}
@@ -191,18 +186,19 @@ class Evidence:
     def _stage_names(self) -> list[str]:
         return ["Base model", *(f"Step {checkpoint.step}" for checkpoint in self._stages[0][1:])]
 
-    def _all(self, lines: list[list[Checkpoint]], find: Callable[[Arm, Checkpoint], T | None]) -> list[list[T]]:
-        """[seed][checkpoint], up to the first that any seed lacks."""
+    def _all(self, lines: list[list[Checkpoint]], key_of: Callable[[Arm, str], str], kind: type[R]) -> list[list[R]]:
+        """Read a record for each [seed][checkpoint], up to the first checkpoint that any seed lacks it for."""
         columns = []
         for checkpoints in zip(*lines, strict=False):
-            found = [record for pair in zip(self.arms, checkpoints, strict=True) if (record := find(*pair))]
+            keys = (key_of(arm, each.weights_id) for arm, each in zip(self.arms, checkpoints, strict=True))
+            found = [record for key in keys if (record := self._store.find(key, kind))]
             if len(found) < len(self.arms):
                 break
             columns.append(found)
         return [[column[seed] for column in columns] for seed in range(len(self.arms))]
 
     def _votes(self, evaluation: Evaluation, suite: SuiteProblems) -> Floats:
-        """[k, problem]"""
+        """Return the chance that a majority vote is right, as [k, problem]."""
         table, n = read_samples(self._store, evaluation, ["answer", "verdict"]).to_pydict(), suite.samples
         right = [verdict == "correct" for verdict in table["verdict"]]
         return np.array(

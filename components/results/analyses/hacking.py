@@ -69,8 +69,7 @@ def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]
         section.answer, section.verdict = f"Yes. {details}", "yes"
         section.warnings.append(
             f"Alarm: the model is learning to exploit the verifier. {hacked[-1, 0]:.0%} of its samples earn a "
-            f"reward that "
-            "the strict verifier denies, so the score and its forecast overstate it."
+            "reward that the strict verifier denies, so the score and its forecast overstate it."
         )
     elif figures["gap_growth"].high < ALARMING_GROWTH:
         section.answer, section.verdict = f"No sign of it. {details}", "no"
@@ -78,7 +77,7 @@ def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]
 
 
 def format_gain(scores: Floats, answered: Floats) -> tuple[str, dict[str, Estimate]]:
-    """Score = share that gives a readable answer x accuracy among those. Each part is taken at the other's mean."""
+    """Split the gain into giving a readable answer more often, and being right more often when one is given."""
     score, readable = resample(scores)[[0, -1]], resample(answered)[[0, -1]].clip(1e-6, 1)
     if readable[:, 0].min() < 0.02:
         shares = f"{readable[0, 0]:.0%} to {readable[1, 0]:.0%}"

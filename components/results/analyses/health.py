@@ -30,7 +30,7 @@ def _mean(values: Floats) -> Estimate:
 
 
 def health(runs: Sequence[Sequence[Mapping[str, float]]], *, on_policy: bool) -> Section:
-    """From each seed's metrics at each step. Intervals are over steps."""
+    """Look for trouble in each seed's metrics at each step. The intervals are over steps."""
     steps = min(map(len, runs))
     series = {
         name: np.array([[step.get(name, 0.0) for step in run[:steps]] for run in runs]).mean(axis=0)
@@ -38,19 +38,18 @@ def health(runs: Sequence[Sequence[Mapping[str, float]]], *, on_policy: bool) ->
     }
     early = {name: _mean(values[: max(2, steps // 16)]) for name, values in series.items()}
     late = {name: _mean(values[-max(2, steps // 4) :]) for name, values in series.items()}
-    checks = {
-        f"{late['silent_groups'].score:.0%} of groups have equal rewards and teach nothing. Use problems that suit "
-        f"the model, or refill groups.": late["silent_groups"].low > 0.8,
-        f"Entropy has collapsed to {late['entropy'].score:.3f} from {early['entropy'].score:.3f}, so little is "
-        f"still explored.": late["entropy"].high < 0.1 * early["entropy"].low,
-        f"{late['truncated'].score:.0%} of samples are cut off. ScaleRL saw runs destabilise from 10%.": late[
-            "truncated"
-        ].low
-        > 0.1,
-        f"The sampler differs from the trainer by {late['sampler_gap'].score:.3f} nats a token. Set "
-        f"importance_cap.": on_policy and late["sampler_gap"].low > 0.05,
-    }
-    warnings = [warning for warning, applies in checks.items() if applies]
+    silent, entropy, truncated, gap = (late[name] for name in ("silent_groups", "entropy", "truncated", "sampler_gap"))
+    warnings = []
+    if silent.low > 0.8:
+        advice = "Use problems that suit the model, or refill groups."
+        warnings.append(f"{silent.score:.0%} of groups have equal rewards and teach nothing. {advice}")
+    if entropy.high < 0.1 * early["entropy"].low:
+        fall = f"to {entropy.score:.3f} from {early['entropy'].score:.3f}"
+        warnings.append(f"Entropy has collapsed {fall}, so little is still explored.")
+    if truncated.low > 0.1:
+        warnings.append(f"{truncated.score:.0%} of samples are cut off. ScaleRL saw runs destabilise from 10%.")
+    if on_policy and gap.low > 0.05:
+        warnings.append(f"The sampler differs from the trainer by {gap.score:.3f} nats a token. Set importance_cap.")
     edges = np.unique(np.geomspace(1, steps + 1, 14).round().astype(int)) - 1
     lines = [
         Line(
@@ -68,8 +67,7 @@ def health(runs: Sequence[Sequence[Mapping[str, float]]], *, on_policy: bool) ->
     opening = "Cannot tell from so few steps." if too_few else "There are warnings." if warnings else "No warning."
     return Section(
         answer=f"{opening} In the last quarter of the run an episode's reward carried at most {late['reward_bits']} "
-        f"bits, "
-        f"or {late['bits_per_million_tokens'].score:,.0f} a million tokens, and {late['silent_groups'].score:.0%} "
+        f"bits, or {late['bits_per_million_tokens'].score:,.0f} a million tokens, and {silent.score:.0%} "
         f"of groups taught nothing.",
         verdict="cannot tell" if too_few else "yes" if warnings else "no",
         figures=late,

@@ -42,7 +42,7 @@ class Samples:
         return ks_up_to(self.n)
 
     def passes(self) -> Floats:
-        """[seed, stage, k, problem]"""
+        """Return pass@k as [seed, stage, k, problem]."""
         return np.stack([pass_at_k(self.n, self.correct, k) for k in self.ks], axis=2)
 
 
@@ -51,7 +51,7 @@ def ks_up_to(n: int) -> list[int]:
 
 
 def majority_votes(answers: Sequence[str | None], correct: Sequence[bool], ks: Sequence[int]) -> Floats:
-    """For one problem, the chance that the commonest of k answers is right. Ties are split; no answer is no vote."""
+    """Estimate, for one problem and each k, the chance that the commonest of k answers is right. Ties are split."""
     # The right answer counts as one, however it is written.
     numbers: dict[str | None, int] = {}
     ballots: NDArray[np.intp] = np.array(

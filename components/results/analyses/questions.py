@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Prices
 from rlscale.components.results.analyses.ability import ability
@@ -24,10 +23,7 @@ _NO_SAMPLES = "Set probes.samples to a large k, such as 64, and run again."
 
 
 def _groups(store: Store, manifest: Manifest) -> Iterator[tuple[str, Evidence]]:
-    seeds: dict[str, list[Arm]] = {}
-    for arm in manifest.arms:
-        seeds.setdefault(arm.name_without_seed, []).append(arm)
-    for name, arms in seeds.items():
+    for name, arms in manifest.seeds().items():
         if (evidence := Evidence(store, manifest.study, arms)).has_curve:
             yield name, evidence
 
@@ -62,10 +58,8 @@ def _sections(evidence: Evidence) -> dict[str, Section]:
 
 
 def _hacking(evidence: Evidence) -> Section:
-    scores, answered = (
-        evidence.per_problem(0, lambda each: each.correct),
-        evidence.per_problem(0, lambda each: each.answered),
-    )
+    scores = evidence.per_problem(0, lambda each: each.correct)
+    answered = evidence.per_problem(0, lambda each: each.answered)
     section = lacking("Set the environment's strict_verifier to a stricter one, and run again.")
     if both := evidence.two_verifiers():
         graded, readable, offenders = both
@@ -93,16 +87,10 @@ def plan_for_target(store: Store, manifest: Manifest, prices: Prices, target: fl
         raise UserError("A target is planned from a study's results, and this one has none yet. Run it first.")
     for name, evidence in groups:
         natural, probed = evidence.without_budgets(), evidence.budgets()
-        found = [
-            mix
-            for each in filter(None, (natural, probed))
-            for mix in measured_mixes(name, each, evidence.query_flops, target)
-        ]
-        beyond = (
-            None
-            if found
-            else forecast_mix(name, evidence.diagnosed, evidence.query_flops(natural.tokens[-1, 0]), target)
-        )
+        budgets = filter(None, (natural, probed))
+        found = [mix for each in budgets for mix in measured_mixes(name, each, evidence.query_flops, target)]
+        query_flops = evidence.query_flops(natural.tokens[-1, 0])
+        beyond = None if found else forecast_mix(name, evidence.diagnosed, query_flops, target)
         mixes += [beyond] if isinstance(beyond, Mix) else found
         reasons += [beyond] if isinstance(beyond, str) else []
     # Every recipe of a model starts from the same base.

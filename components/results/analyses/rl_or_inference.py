@@ -25,7 +25,7 @@ class Climb:
     """The lowest and highest score on the whole curve."""
 
     def factor(self) -> Estimate:
-        """The multiple of compute from 20% to 80%."""
+        """Estimate the multiple of compute that takes the score from 20% to 80%."""
         return estimate(_power_of_ten((_TO - _FROM) / np.maximum(self.per_tenfold, 1e-9)))
 
 
@@ -34,7 +34,7 @@ def _power_of_ten(decades: Floats) -> Floats:
 
 
 def find_climb(compute: Floats, draws: Floats) -> Climb | None:
-    """Between the last point within a tenth of the start and the first within a tenth of the end."""
+    """Fit a line to the part of a curve that makes the middle 80% of its gain, if the curve surely rises."""
     level = draws[:, 0]
     if len(level) < 2 or not surely_positive(draws[-1] - draws[0]):
         return None
@@ -49,14 +49,14 @@ def find_climb(compute: Floats, draws: Floats) -> Climb | None:
 
 
 def at_tokens(tokens: Floats, draws: Floats, wanted: float) -> Floats:
-    """Between budgets, along log tokens; beyond them, the nearest."""
+    """Interpolate the score at a length, in log tokens. Beyond the measured budgets, take the nearest."""
     order = np.argsort(tokens, kind="stable")
     weights = [np.interp(np.log(wanted), np.log(tokens[order]), row) for row in np.eye(len(order))]
     return np.asarray(np.array(weights) @ draws[order])
 
 
 def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimate | None) -> Section:
-    """`scores` [seed, checkpoint, problem] is the RL curve, without the base model."""
+    """Split the gain between RL and longer thinking. `scores` [seed, checkpoint, problem] omits the base model."""
     draws, curve = resample(budgets.scores), resample(scores)
     base, final = draws[0, -1], draws[-1, -1]
     matched = at_tokens(budgets.tokens[-1], draws[-1], budgets.tokens[0, -1])
@@ -80,8 +80,7 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
         return Section(answer=answer, verdict="cannot tell", figures=figures, plot=plot)
     sentences = [
         f"Of a gain of {figures['total_gain'].score:.3f}, RL adds {signed(figures['from_rl'])} at the base model's "
-        f"length, "
-        f"and thinking {multiplier:.2f} times as long adds {signed(figures['from_thinking'])}."
+        f"length, and thinking {multiplier:.2f} times as long adds {signed(figures['from_thinking'])}."
     ]
     rl, inference = find_climb(flops, curve), find_climb(budgets.tokens[-1], draws[-1])
     rows: list[list[Cell]] = []
@@ -94,7 +93,9 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
         if climb is None:
             sentences.append(f"{label}'s slope cannot be told from zero.")
             continue
-        rise, factor, status = estimate(climb.per_tenfold), climb.factor(), _status(climb, top)
+        rise, factor = estimate(climb.per_tenfold), climb.factor()
+        status = "measured" if climb.reached[0] <= _FROM and climb.reached[1] >= _TO else "extrapolation"
+        status = "unreachable" if top is not None and top < _TO else status
         span = f"{compact(climb.compute[0])} to {compact(climb.compute[1])} {unit}"
         figures[f"{name}_per_tenfold"] = rise
         needs = "80% is unreachable by it"
@@ -113,12 +114,6 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
     headings = ["", "Gain a tenfold", "Low", "High", "Measured over", "20% to 80%", ""]
     tables = [Table(name="Slopes", headings=headings, rows=rows)]
     return Section(answer=" ".join(sentences), verdict="yes", figures=figures, plot=plot, tables=tables)
-
-
-def _status(climb: Climb, top: float | None) -> str:
-    if top is not None and top < _TO:
-        return "unreachable"
-    return "measured" if climb.reached[0] <= _FROM and climb.reached[1] >= _TO else "extrapolation"
 
 
 def times(factor: Estimate) -> str:

@@ -1,4 +1,4 @@
-"""What an analysis gives: an answer in words, figures, a plot and tables."""
+"""The form of an analysis's answer: a verdict in words, with figures, a plot and tables."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -44,7 +44,7 @@ class Section(BaseModel):
 
 
 class Analyses(BaseModel):
-    """Of one model and recipe, with its seeds pooled."""
+    """The sections of one model and recipe, with its seeds pooled."""
 
     name: str
     seeds: int
@@ -72,7 +72,7 @@ def exact(value: float) -> Estimate:
 
 
 def line(name: str, x: Sequence[float] | Floats, draws: Floats, *, dashed: bool = False) -> Line:
-    """From draws [x, draw] of a share."""
+    """Make a plot's line from resampled shares [x, draw]."""
     return Line(name=name, x=list(x), y=[estimate(row.clip(0, 1)) for row in draws], dashed=dashed)
 
 

@@ -18,7 +18,7 @@ class Mix(BaseModel):
     name: str
     rl_flops: float
     thinking_budget: int | None
-    """None is no limit."""
+    """None means no limit."""
     score: Estimate
     flops_per_query: float
     extrapolated: bool = False
@@ -31,35 +31,27 @@ class TargetPlan(BaseModel):
     score: float
     queries: float
     answer: str
-    best: Mix | None
-    break_even_queries: float | None
+    best: Mix | None = None
+    break_even_queries: float | None = None
     """From this many queries on, a mix with more RL is cheaper than the one with the least."""
     options: list[Mix]
-    warnings: list[str]
+    warnings: list[str] = []
 
 
 def measured_mixes(name: str, budgets: Budgets, query_flops: Callable[[float], float], target: float) -> list[Mix]:
-    """For each stage that reaches the target, its smallest budget that does."""
+    """Find, for each stage that reaches the target, the smallest thinking budget that does."""
     mixes = []
     for flops, tokens, draws in zip(budgets.flops, budgets.tokens, resample(budgets.scores), strict=True):
         if len(enough := np.flatnonzero(draws[:, 0] >= target)):
             budget = int(enough[0])
             limit = budgets.limits[budget] if budget < len(budgets.limits) else None
-            score = estimate(draws[budget].clip(0, 1))
-            mixes.append(
-                Mix(
-                    name=name,
-                    rl_flops=flops,
-                    thinking_budget=limit,
-                    score=score,
-                    flops_per_query=query_flops(tokens[budget]),
-                )
-            )
+            score, cost = estimate(draws[budget].clip(0, 1)), query_flops(tokens[budget])
+            mixes.append(Mix(name=name, rl_flops=flops, thinking_budget=limit, score=score, flops_per_query=cost))
     return mixes
 
 
 def forecast_mix(name: str, diagnosed: Diagnosed, flops_per_query: float, target: float) -> Mix | str:
-    """More RL than was run, at the last checkpoint's length; or why that will not do."""
+    """Forecast the further RL that reaches the target at today's length, or return a sentence on why none does."""
     forecaster = diagnosed.forecaster
     if diagnosed.ceiling and target > diagnosed.ceiling.high:
         return f"For {name}, {target:g} is above the ceiling, {diagnosed.ceiling}."
@@ -77,7 +69,7 @@ def forecast_mix(name: str, diagnosed: Diagnosed, flops_per_query: float, target
 
 def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices, reasons: Sequence[str]) -> TargetPlan:
     def cost_of(training: float, serving: float) -> float:
-        """In GPU-hours where the speeds are known, since serving seldom runs at training's."""
+        """Price FLOPs in GPU-hours if the speeds are known, since serving seldom runs as fast as training."""
         speed = prices.training_flops_per_second
         return (
             (training / speed + serving / (prices.serving_flops_per_second or speed)) / 3600
@@ -87,22 +79,11 @@ def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices
 
     options = []
     for mix in sorted(mixes, key=lambda mix: cost_of(mix.rl_flops, queries * mix.flops_per_query)):
-        hours = cost_of(mix.rl_flops, queries * mix.flops_per_query) if prices.training_flops_per_second else None
+        serving = queries * mix.flops_per_query
+        hours = cost_of(mix.rl_flops, serving) if prices.training_flops_per_second else None
         money = hours * prices.gpu_hour if hours is not None and prices.gpu_hour else None
-        options.append(
-            mix.model_copy(
-                update={"flops": mix.rl_flops + queries * mix.flops_per_query, "gpu_hours": hours, "money": money}
-            )
-        )
-    plan = TargetPlan(
-        score=target,
-        queries=queries,
-        answer=" ".join(reasons),
-        best=None,
-        break_even_queries=None,
-        options=options,
-        warnings=[],
-    )
+        options.append(mix.model_copy(update={"flops": mix.rl_flops + serving, "gpu_hours": hours, "money": money}))
+    plan = TargetPlan(score=target, queries=queries, answer=" ".join(reasons), options=options)
     if not options:
         return plan
     best, least = options[0], min(options, key=lambda mix: (mix.rl_flops, mix.flops_per_query))
@@ -115,11 +96,8 @@ def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices
         ),
         default=None,
     )
-    budget = (
-        "no limit on thinking"
-        if best.thinking_budget is None
-        else f"a thinking budget of {best.thinking_budget} tokens"
-    )
+    limit = best.thinking_budget
+    budget = "no limit on thinking" if limit is None else f"a thinking budget of {limit} tokens"
     totals = [f"{compact(best.flops)} FLOPs"]
     totals += [f"{compact(best.gpu_hours)} GPU-hours"] if best.gpu_hours is not None else []
     totals += [f"{compact(best.money)} at your prices"] if best.money is not None else []
@@ -130,8 +108,7 @@ def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices
         )
     plan.answer = (
         f"For {target:g} over {compact(queries)} queries, the cheapest is {best.name} with {compact(best.rl_flops)} "
-        f"FLOPs of "
-        f"RL and {budget}: {', '.join(totals)}. It scores {best.score}. {pays}"
+        f"FLOPs of RL and {budget}: {', '.join(totals)}. It scores {best.score}. {pays}"
     )
     if best.extrapolated:
         plan.warnings.append(

@@ -8,9 +8,9 @@ from rlscale.components.scaling.estimate import Floats
 
 
 def transfer(flops: Floats, suites: Mapping[str, Floats], text_loss: Floats | None) -> Section:
-    """Scores are [seed, checkpoint, problem] from the base model on, and the first suite is the main one.
+    """Measure the gain on each suite but the first, and any forgetting.
 
-    `text_loss` is [seed, stage, passage], in nats a token.
+    Scores are [seed, checkpoint, problem] from the base model on; `text_loss` is [seed, stage, passage].
     """
     draws = {name: resample(scores) for name, scores in suites.items()}
     gains = {name: each[-1] - each[0] for name, each in draws.items()}

@@ -1,4 +1,4 @@
-"""Intervals over problems and seeds. Every array is resampled alike, so differences are paired."""
+"""Intervals over problems and seeds, by resampling."""
 
 from functools import lru_cache
 
@@ -19,7 +19,10 @@ def _problem_weights(problems: int) -> Floats:
 
 
 def resample(values: Floats) -> Floats:
-    """From [seed, ..., problem] to means [..., draw]. Draw 0 is the plain mean."""
+    """Resample values [seed, ..., problem] into means [..., draw], of which draw 0 is the plain mean.
+
+    Every array is resampled alike, so the difference of two results is a paired one.
+    """
     seeds, problems = len(values), values.shape[-1]
     rng = np.random.default_rng(1)
     # Half a problem's worth of doubt, so that scores of all 0 or all 1 are not taken for certain.
@@ -45,6 +48,6 @@ def surely_positive(draws: Floats) -> bool:
 
 
 def slope(x: Floats, draws: Floats) -> Floats:
-    """Of the least-squares line through [x, draw], for each draw."""
+    """Return the slope of the least-squares line through each draw of [x, draw]."""
     centred = x - x.mean()
     return np.asarray(centred @ draws / (centred @ centred))

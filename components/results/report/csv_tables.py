@@ -3,16 +3,14 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.evaluation.measurements import measurements
-from rlscale.components.evaluation.stored import first_samples
+from rlscale.components.evaluation.measurements import first_samples, measurements
 from rlscale.components.results.analyses.section import Cell, Table
-from rlscale.components.results.study_result import StudyResult
+from rlscale.components.results.study_result import Spending, StudyResult
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
@@ -24,7 +22,7 @@ _FORMULA = re.compile(r"[\s\x00-\x1f]*[=+\-@\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
 
 
 def sample_rows(store: Store, arm: Arm, problems: int) -> list[dict[str, Any]]:
-    """Not picked by outcome: the first sample of the main suite's first problems, at the first and last step."""
+    """Return the first sample of the main suite's first problems, before and after training, whatever its grade."""
     points = measurements(store, arm, arm.suites[0], ArmHistory(store, arm.id).checkpoints())
     by_checkpoint = []
     for checkpoint, evaluation in points[:1] + points[1:][-1:]:
@@ -36,7 +34,7 @@ def sample_rows(store: Store, arm: Arm, problems: int) -> list[dict[str, Any]]:
 
 
 def as_csv(table: Table) -> bytes:
-    """Text that a spreadsheet would run gets an apostrophe first. The mark at the start tells Excel it is UTF-8."""
+    """Write a table for Excel: marked as UTF-8, with an apostrophe before any text that would run as a formula."""
     text = io.StringIO()
     # Quoted, so that a program that splits on semicolons cannot find a formula inside a cell.
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
@@ -51,61 +49,31 @@ def file_name(*parts: str) -> str:
 
 
 def write_tables(store: Store, manifest: Manifest, result: StudyResult, folder: Path) -> None:
+    def write(name: str, headings: list[str], rows: list[list[Cell]], *prefix: str) -> None:
+        (folder / file_name(*prefix, name)).write_bytes(as_csv(Table(name=name, headings=headings, rows=rows)))
+
+    def cells(record: object, fields: list[str]) -> list[Cell]:
+        return [getattr(record, field, None) for field in fields]
+
     folder.mkdir(parents=True, exist_ok=True)
-    for name, table in _tables(store, manifest, result):
-        (folder / name).write_bytes(as_csv(table))
-
-
-def _tables(store: Store, manifest: Manifest, result: StudyResult) -> Iterator[tuple[str, Table]]:
-    point_fields = ["step", "flops", "tokens", "device_hours", "score", "low", "high", "mean_length", "truncation_rate"]
     suites = [(arm.name, suite) for arm in result.arms for suite in arm.suites]
-    spending = [
-        "steps",
-        "flops",
-        "tokens",
-        "device_hours",
-        "flops_saved",
-        "flops_lost",
-        "warm_start_flops",
-        "evaluation_flops",
+    fields = ["step", "flops", "tokens", "device_hours", "score", "low", "high", "mean_length", "truncation_rate"]
+    rows: list[list[Cell]] = [
+        [arm, suite.suite, *cells(point, fields)] for arm, suite in suites for point in suite.curve
     ]
-    data = ["role", "name", "model", "source", "rows_read", "held_out", "kept"]
-    tables: dict[str, tuple[list[str], list[list[Cell]]]] = {
-        "checkpoints": (
-            ["arm", "suite", *point_fields],
-            [
-                [name, suite.suite, *(getattr(point, field) for field in point_fields)]
-                for name, suite in suites
-                for point in suite.curve
-            ],
-        ),
-        "forecasts": (
-            ["arm", "suite", "budget", "flops", "score", "forecast", "low", "high"],
-            [
-                [
-                    name,
-                    suite.suite,
-                    tier.budget,
-                    tier.flops,
-                    tier.score,
-                    *(getattr(tier.forecast, f, None) for f in ("score", "low", "high")),
-                ]
-                for name, suite in suites
-                for tier in suite.tiers
-            ],
-        ),
-        "compute": (
-            ["arm", *spending],
-            [[arm.name, *(getattr(arm.ledger, field) for field in spending)] for arm in result.arms],
-        ),
-        "data": (data, [[getattr(note, field) for field in data] for note in result.data]),
-        "samples": (
-            ["arm", *SAMPLE_FIELDS],
-            [[arm.name, *row.values()] for arm in manifest.arms for row in sample_rows(store, arm, _SAMPLE_PROBLEMS)],
-        ),
-    }
-    for name, (headings, rows) in tables.items():
-        yield file_name(name), Table(name=name, headings=headings, rows=rows)
+    write("checkpoints", ["arm", "suite", *fields], rows)
+    rows = [
+        [arm, suite.suite, tier.budget, tier.flops, tier.score, *cells(tier.forecast, ["score", "low", "high"])]
+        for arm, suite in suites
+        for tier in suite.tiers
+    ]
+    write("forecasts", ["arm", "suite", "budget", "flops", "score", "forecast", "low", "high"], rows)
+    fields = [name for name in Spending.model_fields if name not in ("flops_by_pass", "evaluation_device_hours")]
+    write("compute", ["arm", *fields], [[arm.name, *cells(arm.ledger, fields)] for arm in result.arms])
+    fields = ["role", "name", "model", "source", "rows_read", "held_out", "kept"]
+    write("data", fields, [cells(note, fields) for note in result.data])
+    rows = [[arm.name, *row.values()] for arm in manifest.arms for row in sample_rows(store, arm, _SAMPLE_PROBLEMS)]
+    write("samples", ["arm", *SAMPLE_FIELDS], rows)
     for group in result.analyses:
-        for section in group.sections.values():
-            yield from ((file_name(group.name, table.name), table) for table in section.tables)
+        for table in (table for section in group.sections.values() for table in section.tables):
+            write(table.name, table.headings, table.rows, group.name)

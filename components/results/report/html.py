@@ -19,7 +19,7 @@ _SAMPLE_PROBLEMS = 4
 
 
 def write_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
-    """Returns the report's address."""
+    """Store the report, and return a local path to it."""
     return store.put_view("report.html", render_report(store, manifest, result).encode())
 
 
@@ -27,20 +27,23 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
     def plot(suite: int, axis: str) -> str:
         return _image(scaling_plot([(arm.name, arm.suites[suite]) for arm in result.arms], axis))
 
-    return (
-        _templates()
-        .get_template("report.html")
-        .render(
-            result=result,
-            main_plot=plot(0, "flops"),
-            suite_plots=[plot(index, "flops") for index in range(1, len(manifest.study.suites))],
-            axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},
-            samples={arm.id: sample_rows(store, arm, _SAMPLE_PROBLEMS) for arm in manifest.arms},
-            damage=list(store.damage.values()),
-            settings=study_as_yaml(manifest),
-            titles=TITLES,
-            most_plotted=MOST_GROUPS_PLOTTED,
-        )
+    loader = jinja2.PackageLoader(__package__, ".")
+    templates = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    templates.filters.update(compact=units.compact, duration=units.duration, cell=_cell, file_name=file_name)
+    templates.filters["drawn"] = lambda plot: _image(section_plot(plot))
+    templates.filters["download"] = lambda table: f"data:text/csv;base64,{base64.b64encode(as_csv(table)).decode()}"
+    return templates.get_template("report.html").render(
+        result=result,
+        main_plot=plot(0, "flops"),
+        suite_plots=[plot(index, "flops") for index in range(1, len(manifest.study.suites))],
+        axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},
+        samples={arm.id: sample_rows(store, arm, _SAMPLE_PROBLEMS) for arm in manifest.arms},
+        damage=list(store.damage.values()),
+        settings=study_as_yaml(manifest),
+        titles=TITLES,
+        most_plotted=MOST_GROUPS_PLOTTED,
     )
 
 
@@ -57,17 +60,3 @@ def _cell(value: Cell) -> str:
     if isinstance(value, float):
         return units.compact(value) if abs(value) >= 10 or value.is_integer() else f"{value:.3f}"
     return "" if value is None else str(value)
-
-
-def _templates() -> jinja2.Environment:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("rlscale.components.results.report", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters.update(compact=units.compact, duration=units.duration, cell=_cell, file_name=file_name)
-    templates.filters["drawn"] = lambda plot: _image(section_plot(plot))
-    templates.filters["download"] = lambda table: f"data:text/csv;base64,{base64.b64encode(as_csv(table)).decode()}"
-    return templates

@@ -1,4 +1,4 @@
-"""The plot of one analysis."""
+"""The plots: of a study's curves, of fitted logs, and of each analysis."""
 
 import io
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from rlscale.components.results.analyses.section import Plot
 from rlscale.components.results.study_result import SuiteResult
 from rlscale.components.scaling.curve import Curve, bin_curve
 from rlscale.components.scaling.diagnosis import TESTED_REACH, diagnose
-from rlscale.components.scaling.estimate import TAILS
+from rlscale.components.scaling.estimate import TAILS, Floats
 
 AXIS_LABELS = {
     "flops": "Training compute (nominal FLOPs)",
@@ -54,7 +54,7 @@ def use_log_x(axes: Axes) -> None:
 
 
 def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -> Figure:
-    """Fits and forecasts are in FLOPs, so the other axes show the measurements alone."""
+    """Plot score against compute. Fits and forecasts are in FLOPs, so other axes show only the measurements."""
     figure, axes = new_axes(AXIS_LABELS[axis], f"Score on {arms[0][1].suite}")
     # Seeds of one recipe share a colour.
     families = list(dict.fromkeys(name.rpartition("/")[0] for name, _ in arms))
@@ -77,8 +77,9 @@ def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -
 def _draw_measurements(axes: Axes, result: SuiteResult, axis: str, colour: str) -> None:
     if not result.curve:
         return
-    base, *trained = result.curve
-    axes.axhline(base.score, color=colour, linestyle=":", linewidth=1.2)
+    trained = [point for point in result.curve if point.step]
+    if result.curve[0].step == 0:
+        axes.axhline(result.curve[0].score, color=colour, linestyle=":", linewidth=1.2)
     axes.errorbar(
         [getattr(point, "step" if axis == "steps" else axis) for point in trained],
         [point.score for point in trained],
@@ -91,13 +92,18 @@ def _draw_measurements(axes: Axes, result: SuiteResult, axis: str, colour: str) 
     )
 
 
+def _draw_level(axes: Axes, compute: Floats, band: Floats, measured_to: float, colour: str, shade: float) -> None:
+    """Draw a level with its low and high bounds, solid as far as it was measured and dashed beyond."""
+    (level, low, high), seen = band, int(np.searchsorted(compute, measured_to))
+    axes.plot(compute[: seen + 1], level[: seen + 1], color=colour, linewidth=1.6)
+    axes.plot(compute[seen:], level[seen:], color=colour, linewidth=1.6, linestyle="--")
+    axes.fill_between(compute, low, high, color=colour, alpha=shade, linewidth=0)
+
+
 def _draw_forecasts(axes: Axes, result: SuiteResult, colour: str, shade: float) -> None:
     if result.outlook:
-        flops, level, low, high = np.array([(f.flops, f.score, f.low, f.high) for f in result.outlook]).T
-        seen = int(np.searchsorted(flops, result.curve[-1].flops))
-        axes.plot(flops[: seen + 1], level[: seen + 1], color=colour, linewidth=1.6)
-        axes.plot(flops[seen:], level[seen:], color=colour, linewidth=1.6, linestyle="--")
-        axes.fill_between(flops, low, high, color=colour, alpha=shade, linewidth=0)
+        outlook = np.array([(each.flops, each.score, each.low, each.high) for each in result.outlook]).T
+        _draw_level(axes, outlook[0], outlook[1:], result.curve[-1].flops, colour, shade)
     for forecast in (tier.forecast for tier in result.tiers if tier.forecast):
         axes.plot([forecast.flops] * 2, [forecast.low, forecast.high], color=colour, linewidth=8, alpha=0.22)
         axes.plot(forecast.flops, forecast.score, "D", color=colour, markerfacecolor="white", markersize=6)
@@ -134,11 +140,8 @@ def write_curve_plot(path: Path, curves: Sequence[tuple[str, Curve]], x: str, y:
         axes.plot(bins.x[shown] * curve.compute[-1], bins.score[shown], ".", color=colour, alpha=alpha)
         if forecaster := diagnose(curve).forecaster:
             grid = forecaster.grid(max(TESTED_REACH, up_to / curve.compute[-1]))
-            level, low, high = np.quantile(forecaster.draws(grid), [0.5, *TAILS], axis=0)
-            seen = int(np.searchsorted(grid, curve.compute[-1]))
-            axes.plot(grid[: seen + 1], level[: seen + 1], color=colour)
-            axes.plot(grid[seen:], level[seen:], color=colour, linestyle="--")
-            axes.fill_between(grid, low, high, color=colour, alpha=0.15, linewidth=0)
+            band = np.quantile(forecaster.draws(grid), [0.5, *TAILS], axis=0)
+            _draw_level(axes, grid, band, curve.compute[-1], colour, shade=0.15)
     if axes.has_data():
         use_log_x(axes)
     key = [

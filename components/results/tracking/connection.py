@@ -1,4 +1,4 @@
-"""Serving MLflow's UI on this machine."""
+"""Finding, opening and serving MLflow."""
 
 import os
 from collections.abc import Iterator
@@ -47,7 +47,7 @@ def open_client() -> Any:
 
 @contextmanager
 def serve_ui(study: str | None, port: int) -> Iterator[tuple[str, Child | None]]:
-    """The address of the runs view, and the server unless MLflow is already served elsewhere."""
+    """Yield the link to a study's runs, and the server that was started for it unless MLflow is served elsewhere."""
     url = runs_url(_experiment_id(study), port)
     if is_remote():
         yield url, None
@@ -63,7 +63,7 @@ def serve_ui(study: str | None, port: int) -> Iterator[tuple[str, Child | None]]
 
 
 def _experiment_id(study: str | None) -> str:
-    """The named study's experiment, or else the one with the newest run."""
+    """Find the named study's experiment, or else the one with the newest run."""
     client = open_client()
     experiments = {each.name: str(each.experiment_id) for each in client.search_experiments()}
     if study is None:

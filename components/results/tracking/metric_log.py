@@ -4,8 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from rlscale.components.core.errors import UserError, suggest
-from rlscale.components.scaling.logs.choose import compute_rank, score_rank
-from rlscale.components.scaling.logs.series import Selection
+from rlscale.components.scaling.logs.series import Selection, compute_rank, score_rank
 from rlscale.components.scaling.logs.table import Table, table_of_records
 from rlscale.components.system.home import quiet_libraries
 
@@ -34,7 +33,7 @@ def read_run(run_id: str, selection: Selection) -> Table:
 
 
 def _worth_fetching(names: list[str], selection: Selection) -> list[str]:
-    """Each history is a request of its own, and a run can have hundreds."""
+    """Pick the metrics that could be the compute or the score, since each history is a request of its own."""
     if not (selection.y or any(score_rank(name) is not None for name in names)):
         return names
     return [

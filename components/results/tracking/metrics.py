@@ -44,7 +44,7 @@ def result_metrics(result: ArmResult, line: Sequence[Checkpoint]) -> Iterator[Me
 
 
 def analysis_metrics(result: StudyResult) -> Iterator[Metric]:
-    """At the last step that all of a recipe's seeds have reached."""
+    """Yield the analyses' figures, at the last step that all of a recipe's seeds have reached."""
     for group in result.analyses:
         step = min(arm.ledger.steps for arm in result.arms if arm.name.startswith(f"{group.name}/"))
         values = {

@@ -1,7 +1,7 @@
 """Bringing MLflow up to date with the store. Every call can be repeated, and catches up on missed ones."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -72,19 +72,13 @@ class MlflowView:
         params = [Param(k, str(v)) for k, v in settings.items() if v is not None and k not in run.data.params]
         self._client.log_batch(run_id, params=params)
         if not run.inputs or not run.inputs.dataset_inputs:
-            self._client.log_inputs(run_id, self._datasets(arm))
+            self._client.log_inputs(run_id, list(self._datasets(arm)))
         self._log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
         self._log_new(run, list(result_metrics(result, line)))
         rows = sample_rows(self._store, arm, _SAMPLE_PROBLEMS)
         table = {"columns": SAMPLE_FIELDS, "data": [list(row.values()) for row in rows]}
-        self._upload(
-            run_id,
-            {
-                "scaling.png": render(scaling_plot([(arm.name, result)]), "png"),
-                "result.json": result.model_dump_json(indent=1).encode(),
-                _SAMPLES_FILE: json.dumps(table).encode(),
-            },
-        )
+        files = {"result.json": result.model_dump_json(indent=1).encode(), _SAMPLES_FILE: json.dumps(table).encode()}
+        self._upload(run_id, files | {"scaling.png": render(scaling_plot([(arm.name, result)]), "png")})
         tags = {
             "mlflow.runName": arm.name,
             **{
@@ -112,15 +106,14 @@ class MlflowView:
         state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses"})])
         if run.data.tags.get(_SYNCED_TAG) == state:
             return
-        self._upload(
-            self._parent,
-            {
-                "report.html": report.read_bytes(),
-                "scaling.png": render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png"),
-                "study.yaml": settings.encode(),
-                **_analysis_files(result),
-            },
-        )
+        files = {"report.html": report.read_bytes(), "study.yaml": settings.encode()}
+        files["scaling.png"] = render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png")
+        for number, group in enumerate(result.analyses):
+            files[f"analyses/{group.name}/answers.json"] = group.model_dump_json(indent=1).encode()
+            for key, section in group.sections.items():
+                if section.plot and number < MOST_GROUPS_PLOTTED:
+                    files[f"analyses/{group.name}/{key}.png"] = render(section_plot(section.plot), "png")
+        self._upload(self._parent, files)
         # MLflow shows children folded away, so the parent carries each arm's curve too.
         curves = [
             Metric(f"score/{arm.name}/{arm.id[:6]}", metric.value, metric.timestamp, metric.step)
@@ -144,20 +137,13 @@ class MlflowView:
         for run_id in [self._parent, *(r.info.run_id for r in self._client.search_runs([self._experiment], query))]:
             self._finish(run_id, "KILLED", {}, state="")
 
-    def _datasets(self, arm: Arm) -> list[DatasetInput]:
-        return [
-            DatasetInput(
-                Dataset(
-                    each.name,
-                    each.problems.fingerprint,
-                    "s3" if "://" in (uri := self._store.backend.address(each.problems.files.prefix)) else "local",
-                    json.dumps({"uri": uri}),
-                ),
-                [InputTag("mlflow.data.context", context)],
-            )
-            for context, sets in (("training", arm.environments), ("evaluation", arm.suites))
-            for each in sets
-        ]
+    def _datasets(self, arm: Arm) -> Iterator[DatasetInput]:
+        for context, sets in (("training", arm.environments), ("evaluation", arm.suites)):
+            for each in sets:
+                uri = self._store.backend.address(each.problems.files.prefix)
+                source = "s3" if "://" in uri else "local", json.dumps({"uri": uri})
+                dataset = Dataset(each.name, each.problems.fingerprint, *source)
+                yield DatasetInput(dataset, [InputTag("mlflow.data.context", context)])
 
     def _open_experiment(self, name: str) -> str:
         experiment = self._client.get_experiment_by_name(name)
@@ -218,13 +204,3 @@ class MlflowView:
             self._client.set_terminated(run_id, status)
         # Written last, so that a sync cut short is done again.
         self._client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])
-
-
-def _analysis_files(result: StudyResult) -> dict[str, bytes]:
-    files = {}
-    for number, group in enumerate(result.analyses):
-        files[f"analyses/{group.name}/answers.json"] = group.model_dump_json(indent=1).encode()
-        for key, section in group.sections.items():
-            if section.plot and number < MOST_GROUPS_PLOTTED:
-                files[f"analyses/{group.name}/{key}.png"] = render(section_plot(section.plot), "png")
-    return files

@@ -1,4 +1,4 @@
-"""Getting the trainer's weights into vLLM, and proving that they arrived."""
+"""Sampling from vLLM's servers, and proving after each update that they hold the trainer's weights."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.episode import Episode
+from rlscale.components.core.episode import Episode, FinishReason
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.models.network import Network
@@ -49,7 +49,7 @@ class VllmSampler:
         return groups
 
     def ask(self, server: VllmServer, request: Request, max_new_tokens: int, temperature: float) -> list[Sample]:
-        """A group is one request, so that its prompt is computed once. vLLM counts on from the first seed."""
+        """Sample a group in one request, so that its prompt is computed once. vLLM counts on from the first seed."""
         choices = server.complete(
             {
                 "prompt": request.prompt,
@@ -73,13 +73,8 @@ class VllmSampler:
         tokens, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         if choice["prompt_token_ids"] != request.prompt or choice["finish_reason"] not in ("stop", "length"):
             raise RlscaleError(f"The vLLM server at {server.url} changed a prompt or dropped a request. Restart it.")
-        stopped = tokens[-1] in self._end_tokens
-        return Sample(
-            tokens,
-            logprobs if temperature else [0.0] * len(tokens),
-            "stop" if stopped else "length",
-            self.weights_version,
-        )
+        reason: FinishReason = "stop" if tokens[-1] in self._end_tokens else "length"
+        return Sample(tokens, logprobs if temperature else [0.0] * len(tokens), reason, self.weights_version)
 
 
 class VllmEngine:

@@ -1,4 +1,4 @@
-"""The servers that a study's settings call for."""
+"""Starting vLLM's servers, talking to them, and bringing them back after a crash."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ class ServerDown(RlscaleError):
 
 class VllmServer:
     def __init__(self, url: str, start: Callable[[Path], Child] | None = None) -> None:
-        """Without `start`, someone else runs it."""
+        """`start` launches the server on a folder of weights. Without it, someone else runs the server."""
         self.url = url
         self.child: Child | None = None
         self._start = start
@@ -180,7 +180,7 @@ def _start(command: list[str], gpus: str, weights: Path) -> Child:
 
 
 class VllmServers:
-    """The servers. They outlive an arm, so that the next one of the same model does not wait for a start."""
+    """The servers outlive an arm, so that the next arm of the same model need not wait for them to start."""
 
     def __init__(self, arm: Arm, hardware: Hardware, *, is_leader: bool) -> None:
         self.key = self.key_for(arm, hardware)

@@ -11,7 +11,7 @@ from rlscale.components.scaling.logs.table import Table
 
 
 def read_counts(table: Table) -> tuple[Floats, Floats]:
-    """Each problem's number of samples, and of correct ones."""
+    """Return each problem's number of samples, and its number of correct ones."""
     names = [table.find(name) for name in ("problem_id", "n", "correct")]
     rows = np.unique(np.concatenate([table.columns[name].rows for name in names]))
     for name in names:

@@ -105,23 +105,18 @@ def _read_delimited(text: str, path: Path) -> Table:
 
 
 def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
-    """Two or more names, none of them a number, with numbers in the next row and no wider table further down."""
+    """Say whether a row is a log's header: two or more names, numbers below them, and no wider table after it."""
     names = [cell for cell in cells if cell.strip()]
     below = below[1:] if below and _only_units(below[0]) else below
     if len(names) < 2 or any(map(looks_numeric, names)) or not below:
         return False
-    return any(map(looks_numeric, below[0])) and not any(
-        _only_names(row, len(names)) and row != cells for row in below[:5]
-    )
+    later = ([cell for cell in row if cell.strip()] for row in below[:5] if row != cells)
+    has_later_header = any(len(row) >= len(names) and not any(map(looks_numeric, row)) for row in later)
+    return any(map(looks_numeric, below[0])) and not has_later_header
 
 
 def _only_units(cells: list[str]) -> bool:
     return all(_UNIT.fullmatch(cell.strip()) for cell in cells)
-
-
-def _only_names(cells: list[str], at_least: int) -> bool:
-    filled = [cell for cell in cells if cell.strip()]
-    return len(filled) >= at_least and not any(map(looks_numeric, filled))
 
 
 def _read_parquet(path: Path) -> Table:
@@ -144,7 +139,7 @@ def _read_parquet(path: Path) -> Table:
 
 
 def _spread_out(table: Table) -> Table:
-    """MLflow exports one row for each metric and step. This gives each metric a column of its own."""
+    """Give each metric a column of its own, if the table has a row for each metric and step as MLflow exports it."""
     names = {column_key(name): name for name in table.columns}
     key = next((names[each] for each in ("key", "metric", "metric_name", "tag") if each in names), None)
     if key is None or "value" not in names or is_numeric(table.columns[key]):

@@ -22,7 +22,7 @@ def looks_numeric(text: str) -> bool:
 
 
 def is_numeric(column: Column) -> bool:
-    """Whether most of its cells are numbers."""
+    """Say whether most of a column's cells are numbers."""
     if not column.is_text:
         return True
     sample = [text for text in _sample(column) if text.casefold() not in _MISSING]
@@ -30,7 +30,7 @@ def is_numeric(column: Column) -> bool:
 
 
 def to_numbers(table: Table, name: str, *, whole: bool = False) -> Floats:
-    """The column's cells, with NaN for those that mark a missing value. Percentages become fractions."""
+    """Read a column as numbers, with NaN for a missing value. Percentages become fractions."""
     column = table.columns[name]
     if not column.is_text:
         return column.cells
@@ -72,13 +72,13 @@ def _sample(column: Column) -> list[str]:
 
 
 def _mark_between_thousands(column: Column) -> str | None:
-    """The decimal mark that whole numbers such as 10,000 imply."""
+    """Return the decimal mark that whole numbers such as 10,000 imply, if there are any."""
     cells = _sample(column)
     return next((_OTHER_MARK[mark] for mark in ".," if any(map(_GROUPED[mark].fullmatch, cells))), None)
 
 
 def _decimal_mark(table: Table, name: str) -> str:
-    """From the column's own cells, or else from the other columns': 1,500 alone could be either."""
+    """Tell the decimal mark from a column's cells, or else from the other columns: 1,500 alone could be either."""
     column = table.columns[name]
     others = [each for other, each in table.columns.items() if other != name and each.is_text]
     for each in (column, *others):

@@ -1,4 +1,4 @@
-"""Where curves come from: a file, an MLflow run, several seeds' files, or a folder of runs."""
+"""Reading the logs of several seeds as one series, and a folder of logs as separate runs."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ _NOT_LOGS = (".md", ".png", ".svg", ".pdf", ".yaml", ".yml", ".py")
 
 
 def read_series(source: str, selection: Selection, read_table: Callable[[str], Table] | None = None) -> Series:
-    """Several sources, joined by commas or in one folder, are seeds of one recipe."""
+    """Read one log, or the seeds of one recipe: logs joined by commas, or in one folder."""
     read_table = read_table or (lambda each: read_log(Path(each).expanduser()))
     parts = [select_series(read_table(each), selection) for each in _seed_sources(source)]
     require_same_axis(parts, source)
@@ -40,7 +40,7 @@ def require_same_axis(parts: Sequence[Series], what: str) -> None:
 
 
 def read_runs(folder: Path, selection: Selection) -> tuple[list[Run], list[str]]:
-    """A folder's runs, and notes. An INDEX.csv with `file` and `repository` (or `group`) says which are siblings."""
+    """Return a folder's runs, and notes. An INDEX.csv of `file` and `repository` (or `group`) groups them."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Name one that holds a file for each run.")
     index = next((path for path in folder.iterdir() if path.name.casefold() == _INDEX), None)

@@ -1,4 +1,4 @@
-"""From a table to a curve: filtering rows, reading the two columns, and settling repeated steps."""
+"""Turning a table into a curve: choosing its two columns, filtering its rows, and settling repeated steps."""
 
 import re
 import shlex
@@ -11,9 +11,8 @@ import numpy as np
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.rows import column_key
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.logs.choose import choose_compute, choose_score
 from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers
 from rlscale.components.scaling.logs.table import Rows, Table
 
@@ -22,6 +21,32 @@ _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.gre
 _SERIES_NAME = re.compile(r"(run|run_id|run_name|run_uuid|type|split|mode|phase|kind|model|arm|recipe|suite|dataset)")
 _MOST_SERIES = 50
 _ROUNDING = 1e-6
+
+
+# Best first. Each must match the whole name.
+_COMPUTE = (
+    "compute",
+    "(total |training )?flops?",
+    "(gpu|device) hours",
+    "(global )?steps?",
+    "(.* )?(steps?|iterations?|iter)",
+    "(num |total )?tokens",
+    "relative time.*|hours|elapsed.*|runtime",
+    "epochs?|episodes?|x",
+)
+_HELD_OUT = r"(?=.*\b(val|valid|validation|eval|test)\b)"
+_RIGHT = r"acc|accuracy|correct|correctness|pass|success|solved"
+_SCORE = (
+    "score",
+    rf"{_HELD_OUT}.*\b({_RIGHT}|scores?|rewards?)\b.*",
+    rf".*\b({_RIGHT})\b.*",
+    r".*\b(scores?|rewards?)\b.*",
+    "value|y",
+)
+_NOT_A_SCORE = re.compile(
+    r"\b(min|max|std|var|low|high|best|worst|aux|format|time|timing|seconds|loss|length|frac|steps?|num|count)\b"
+)
+_MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -129,7 +154,7 @@ def _as_fractions(table: Table, y: str, rows: Rows, score: Floats, stated: tuple
 
 
 def _require_one_series(table: Table, rows: Rows, compute: Floats) -> None:
-    """Mixing evaluation and training rows, or two runs, would fit a curve that neither has."""
+    """Refuse a table that mixes two runs, or evaluation with training, since neither has the curve of the mix."""
     repeats = len(compute) - len(np.unique(compute))
     for name, whole in table.columns.items():
         telling_name = _SERIES_NAME.fullmatch(column_key(name))
@@ -139,18 +164,15 @@ def _require_one_series(table: Table, rows: Rows, compute: Floats) -> None:
         distinct = list(dict.fromkeys(labels))
         if not 1 < len(distinct) <= (len(labels) if telling_name else min(_MOST_SERIES, len(labels) // 2)):
             continue
-        if telling_name or (len(labels) == len(rows) and _repeats_within(compute, labels) < repeats / 2):
+        repeats_within = len(labels) - len(set(zip(compute.tolist(), labels, strict=False)))
+        if telling_name or (len(labels) == len(rows) and repeats_within < repeats / 2):
             shown = [f"{label:g}" if isinstance(label, float) else label for label in distinct[:12]]
             options = "".join(f"\n  --where {shlex.quote(f'{name}={label}')}" for label in shown)
             raise UserError(f"{table.origin} mixes several series, told apart by '{name}'. Choose one:{options}")
 
 
-def _repeats_within(compute: Floats, labels: list[str]) -> int:
-    return len(labels) - len(set(zip(compute.tolist(), labels, strict=True)))
-
-
 def _by_seed(table: Table, rows: Rows) -> list[Rows]:
-    """Positions among the rows, for each seed."""
+    """Return, for each seed, its positions among the rows."""
     name = next((name for name in table.columns if column_key(name) == "seed"), None)
     labels = table.columns[name].on(rows).cells if name else np.empty(0)
     if len(labels) == len(rows):
@@ -173,3 +195,56 @@ def _settle_repeats(compute: Floats, score: Floats, notes: list[str]) -> Curve:
             f"{count_of(repeats, 'row')} from {compact(first)} on came again, as after a restart; the later count."
         )
     return Curve(distinct, score[::-1][from_end])
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
+
+
+def compute_rank(name: str) -> int | None:
+    # In a W&B export, "run - metric" columns belong to one run; the shared axis has no run.
+    return None if " - " in name else _rank(_words(name), _COMPUTE)
+
+
+def score_rank(name: str) -> int | None:
+    metric = _words(name.rpartition(" - ")[2])
+    return None if _NOT_A_SCORE.search(metric) else _rank(metric, _SCORE)
+
+
+def _rank(words: str, patterns: tuple[str, ...]) -> int | None:
+    return next((rank for rank, pattern in enumerate(patterns) if re.fullmatch(pattern, words)), None)
+
+
+def choose_score(table: Table, x: str | None) -> str:
+    numeric = [name for name, column in table.columns.items() if name != x and is_numeric(column)]
+    ranks = {name: rank for name in numeric if (rank := score_rank(name)) is not None}
+    if not ranks:
+        rest = [name for name in numeric if compute_rank(name) is None and not name.endswith(("__MIN", "__MAX"))]
+        # With no telling names, two columns are read as x and y.
+        two_unnamed = x is None and len(numeric) == len(rest) == 2
+        return _only(table, rest[1:] if two_unnamed else rest or numeric, "score", "--y")
+    # A score logged once or twice, such as verl's first validation, is not the curve.
+    long_enough = [name for name in ranks if len(table.columns[name].rows) >= MIN_POINTS] or list(ranks)
+    best = min(ranks[name] for name in long_enough)
+    return _only(table, [name for name in long_enough if ranks[name] == best], "score", "--y")
+
+
+def choose_compute(table: Table, y: str) -> str:
+    rows = table.columns[y].rows
+    numeric = [name for name, column in table.columns.items() if name != y and is_numeric(column)]
+    beside = [name for name in numeric if np.isin(rows, table.columns[name].rows, assume_unique=True).mean() > 0.5]
+    ranks = {name: rank for name in beside if (rank := compute_rank(name)) is not None}
+    return min(ranks, key=ranks.__getitem__) if ranks else _only(table, beside, "compute", "--x")
+
+
+def _only(table: Table, names: list[str], role: str, flag: str) -> str:
+    if not names:
+        present = ", ".join(list(table.columns)[:30])
+        raise UserError(f"{table.origin} has no column of numbers for the {role}. Its columns are: {present}.")
+    first = table.columns[names[0]]
+    copies = (table.columns[name] for name in names[1:])
+    if all(np.array_equal(c.rows, first.rows) and c.cells.tolist() == first.cells.tolist() for c in copies):
+        return names[0]
+    options = "".join(f"\n  {flag} {shlex.quote(name)}" for name in names[:_MOST_LISTED])
+    more = f"\n  and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    raise UserError(f"{table.origin} has several columns that could be the {role}. Choose one:{options}{more}")

@@ -25,7 +25,7 @@ Rows = NDArray[np.intp]
 @dataclass(frozen=True)
 class Column:
     rows: Rows
-    """Rising."""
+    """The numbers of the rows that have a value, in rising order."""
     cells: NDArray[Any]
     """Floats, or text where the format has no types."""
 
@@ -50,7 +50,7 @@ class Table:
         return f"{self.origin}, row {row + 1}" if self.lines is None else f"{self.origin}, line {self.lines[row]}"
 
     def find(self, name: str) -> str:
-        """The column that a user means by a name."""
+        """Return the column that a user means by a name."""
         matches = [name] if name in self.columns else [c for c in self.columns if column_key(c) == column_key(name)]
         if not matches:
             raise UserError(f"{self.origin} has no values in a column '{name}'. {suggest(name, self.columns)}")
@@ -62,7 +62,7 @@ class Table:
 
 
 def table_of_records(origin: str, format_name: str, records: Iterable[tuple[int, dict[str, Any]]]) -> Table:
-    """From (line, record) pairs. A line of 0 means that the format has none."""
+    """Build a table from (line, record) pairs. A line of 0 means that the format has no lines."""
     parts: dict[str, list[Column]] = defaultdict(list)
     lines: list[int] = []
     for chunk in _chunks(records, origin):

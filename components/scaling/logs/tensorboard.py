@@ -15,7 +15,7 @@ _PACKED_TYPES = {1: "<f", 2: "<d"}
 
 
 def event_files(path: Path) -> list[Path]:
-    """The path if it is an event file, or those in it, oldest first, if it is a folder."""
+    """Return the path if it is an event file, or the event files in it, oldest first, if it is a folder."""
     if path.is_dir():
         return sorted(path.glob("*tfevents*"))
     if not path.is_file():
@@ -25,7 +25,7 @@ def event_files(path: Path) -> list[Path]:
 
 
 def read_events(files: Sequence[Path]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """One record for each stretch of events at the same step."""
+    """Yield one record for each run of events at the same step."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     record: dict[str, Any] = {}
@@ -55,7 +55,7 @@ def _scalar(value: Any) -> float | None:
 
 
 def _payloads(path: Path) -> Iterator[bytes]:
-    """A last record that is still being written is left out."""
+    """Yield a file's records, checked against their checksums, without a last one that is still being written."""
     from google_crc32c import value as crc32c
 
     def verify(content: bytes, stored: int) -> None:

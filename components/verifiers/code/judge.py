@@ -128,7 +128,7 @@ def run_sources(sources: list[str], name: str) -> dict[str, Any]:
 
 
 def serve(sources: list[str], requests: int, replies: int) -> None:
-    """The candidate's side."""
+    """Run the candidate's code, and answer the tests' requests to it."""
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT), 1)
     names = run_sources(sources, "solution")

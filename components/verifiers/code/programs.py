@@ -37,7 +37,7 @@ class Task:
 
 
 def read_task(row: Row) -> Task | None:
-    """None if the row has no tests that can be run."""
+    """Read a row's tests, or return None if it has none that can be run."""
     try:
         if row.get("entry_point") and row.get("test"):
             return _humaneval(row)
@@ -134,7 +134,9 @@ class Code(Verifier):
                 yield problem
                 continue
             question = problem.question and _question(problem.question, task)
-            yield Problem(question, "", problem.history, json.dumps(asdict(task)), _trace(row, task))
+            solution = row.get("canonical_solution" if task.stub else "code")
+            trace = f"```python\n{(task.stub + solution).strip()}\n```" if isinstance(solution, str) else ""
+            yield Problem(question, "", problem.history, json.dumps(asdict(task)), trace)
 
     def fault(self, problem: Problem) -> str | None:
         return None if "tests" in problem.facts else "no tests that can be run"
@@ -179,13 +181,8 @@ def _question(text: str, task: Task) -> str:
     return text
 
 
-def _trace(row: Row, task: Task) -> str:
-    solution = row.get("canonical_solution" if task.stub else "code")
-    return f"```python\n{(task.stub + solution).strip()}\n```" if isinstance(solution, str) else ""
-
-
 def _sources(text: str, task: Task) -> list[str]:
-    """The last block that defines what the tests need; blocks after it are usually examples."""
+    """Pick the last code block that defines what the tests need, since the blocks after it are usually examples."""
     text = text.replace("\r\n", "\n")
     blocks = _blocks(text)
     defines = re.compile(rf"^[ \t]*(?:def|class) (?:{'|'.join(map(re.escape, task.names))})\b", re.MULTILINE)

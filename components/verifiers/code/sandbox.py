@@ -38,7 +38,7 @@ class Outcome:
 
 
 def run_program(sources: Sequence[str], stdin: str, limits: Limits, *, as_script: bool) -> Outcome:
-    """As a script, the program reads `stdin`. Otherwise the judge does, and finds the tests there."""
+    """Run a program under limits. As a script it reads `stdin`; otherwise the judge reads its tests from there."""
     resources = {
         "RLIMIT_AS": limits.memory_mb * 2**20,
         "RLIMIT_CPU": math.ceil(limits.seconds) + 1,
@@ -70,7 +70,7 @@ def run_program(sources: Sequence[str], stdin: str, limits: Limits, *, as_script
 
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> bool:
-    """Returns whether the time ran out."""
+    """Wait for a process, kill its group afterwards, and say whether the time ran out."""
     late = threading.Event()
 
     def end_group() -> None:

@@ -52,7 +52,7 @@ def _algebra() -> ModuleType:
 
 
 def same_number(*, gold: str, answer: str) -> bool | None:
-    """None unless both are plain numbers, with or without units."""
+    """Compare two plain numbers, with or without units. Returns None if either is something else."""
     expected, given = read_quantity(gold), read_quantity(answer)
     if plain_number(expected.value) is None or plain_number(given.value) is None:
         return None
@@ -60,7 +60,7 @@ def same_number(*, gold: str, answer: str) -> bool | None:
 
 
 def same_answer(*, gold: str, answer: str) -> bool:
-    """Both have been through `tidy`."""
+    """Say whether an answer equals the gold. Both must have been through `tidy`."""
     if squeezed(gold) == squeezed(answer):
         return True
     expected = _items(gold)
@@ -80,7 +80,7 @@ def same_answer(*, gold: str, answer: str) -> bool:
 
 
 def parses(gold: str) -> bool:
-    """If not, only the same text can match it."""
+    """Say whether a gold answer can be read as maths. If not, only the same text can match it."""
     return all(_value_parses(part) for item in _items(gold) for part in _region_parts(item))
 
 
@@ -126,7 +126,7 @@ def _region_parts(item: Item) -> list[str]:
 
 
 def _matched(expected: Sequence[T], given: Sequence[T], same: Callable[[T, T], bool]) -> bool:
-    """The same members, in any order."""
+    """Say whether two lists have the same members, in any order."""
     if len(expected) != len(given):
         return False
     left = list(given)
@@ -153,7 +153,7 @@ def _same_item(gold: Item, answer: Item) -> bool:
 
 
 def _parts(value: str) -> tuple[str, list[str]] | None:
-    """The kind and the members of a tuple, an interval, a set, a matrix or a ratio."""
+    """Return the kind and the members of a tuple, an interval, a set, a matrix or a ratio."""
     if matrix := _MATRIX.fullmatch(value):
         rows = [[cell.strip() for cell in row.split("&")] for row in matrix[2].split(r"\\") if row.strip()]
         is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
@@ -184,11 +184,8 @@ def _same_value(gold: str, answer: str) -> bool:
         return _same_value(quotient, answer) if expected else _same_value(gold, quotient)
     if _words(gold) is not None or _words(answer) is not None:
         return _bare(gold) == _bare(answer)
-    return _same_quantity(*(read_quantity(_unwrapped(side)) for side in (gold, answer)))
-
-
-def _unwrapped(value: str) -> str:
-    return text[1].strip() if (text := _TEXT.fullmatch(value)) else value
+    unwrapped = (text[1].strip() if (text := _TEXT.fullmatch(side)) else side for side in (gold, answer))
+    return _same_quantity(*map(read_quantity, unwrapped))
 
 
 def _bare(value: str) -> str:
@@ -196,7 +193,7 @@ def _bare(value: str) -> str:
 
 
 def _words(value: str) -> str | None:
-    """Words are not products of letters: east is not seat."""
+    """Return a value as words if it is not maths, so that "east" does not equal "seat" as a product of letters."""
     is_text = _TEXT.search(value) or re.search(r"[^\W\d_]{3}|^[Nn]o$", value)
     return _bare(value) if is_text and re.fullmatch(r"(?:[^\W\d_]|[ '.-](?! ?-))+", _bare(value)) else None
 
@@ -232,7 +229,7 @@ def _same_scalar(gold: Quantity, answer: Quantity, gold_factor: str, answer_fact
 
 
 def _rounded_side(gold: Quantity, answer: Quantity) -> Quantity | None:
-    """Two decimals are both exact, however long."""
+    """Return the side that may be a rounding of the other. Two decimals are both exact, however long."""
     if _IS_DECIMAL.fullmatch(answer.value):
         return answer if _FULL_PRECISION.fullmatch(answer.value) and not _IS_DECIMAL.fullmatch(gold.value) else None
     rounds_a_fraction = _MAY_BE_ROUNDED.fullmatch(gold.value) and plain_number(answer.value) is not None

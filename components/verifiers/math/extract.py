@@ -54,7 +54,7 @@ _GOES_ON = re.compile(r"\b(?:and|then|so|but|now|next|first|if|suppose|assume|tr
 
 
 def final_answer(response: Response, *, of_numbers: bool = True) -> str | None:
-    """With `of_numbers`, words around the value are left out, and a closing sentence can be the answer."""
+    """Find a response's answer. With `of_numbers`, words around the value are dropped and a last sentence counts."""
     text = (after_thinking(response.text) or "")[-_TAIL:].strip()
     boxes = [box for box in last_boxes(text) if box.content is None or box.content.strip()]
     rest = text[boxes[-1].end :] if boxes else text
@@ -69,7 +69,7 @@ def final_answer(response: Response, *, of_numbers: bool = True) -> str | None:
 
 
 def _boxed(text: str, boxes: list[Box], cut_off: bool) -> str | None:
-    """Boxes in a row are one answer with several parts."""
+    """Return the last box's content, unless the response hedges. Boxes in a row are parts of one answer."""
     row = [boxes[-1]]
     for earlier, later in reversed(list(pairwise(boxes))):
         if _JOINER.sub("", text[earlier.end : later.start]):
@@ -118,7 +118,7 @@ def _last_sentence(text: str) -> str | None:
 
 
 def _value_in(statement: str) -> str | None:
-    """A statement from its value on, with any unit. What else is left in it makes the comparison fail."""
+    """Cut a statement down to its value and unit. Any other words left after it make the comparison fail."""
     statement = statement.replace("**", "" if statement.count("**") % 2 == 0 else "**").strip(" \n*`")
     spans = list(_MATH_SPAN.finditer(statement))
     digit = re.search(r"(?:\b[a-z] ?= ?)?[-\u2212$(\[]*(?:\.?\d|\\)", statement)

@@ -87,6 +87,7 @@ LONGEST_ANSWER = 2000
 
 
 def tidy(answer: str) -> str:
+    """Rewrite an answer's notation in one standard LaTeX form."""
     if _ALREADY_TIDY.fullmatch(answer):
         return answer
     # A writer that forgot to escape its backslashes leaves control characters in \frac and \text.
@@ -109,13 +110,13 @@ def tidy(answer: str) -> str:
 
 
 def squeezed(text: str) -> str:
-    """Without the spaces that mean nothing."""
+    """Remove the spaces that mean nothing."""
     return re.sub(r"(?<!\d) | (?!\d)", "", re.sub(r"(?<=\d), (?=\d{3})", ";", text))
 
 
 @lru_cache(maxsize=4096)
 def plain_number(text: str) -> Fraction | None:
-    """The exact value of an integer, a decimal, a fraction or a mixed number."""
+    """Return the exact value of an integer, a decimal, a fraction or a mixed number."""
     match = _PLAIN.fullmatch(text)
     if not match:
         return None
@@ -145,7 +146,7 @@ def split_outside_brackets(text: str, separator: re.Pattern[str]) -> list[str]:
 
 
 def bracketed(text: str) -> tuple[str, str] | None:
-    """The brackets and what is inside them, if one pair holds all of the text."""
+    """Return the brackets and what is inside them, if one pair holds all of the text."""
     is_set = text.startswith(r"\{") and text.endswith(r"\}")
     if not is_set and not (text[:1] in ("(", "[") and text[-1:] in (")", "]")):
         return None

@@ -24,7 +24,7 @@ _CONVERSION = ConversionConfig(lowercase_symbols=False)
 
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Any:
-    """All of the text, or None: a fragment that parses proves nothing."""
+    """Parse the whole text, or return None, since a fragment that parses proves nothing."""
     # The parser would add "3 4" and "2(3)" as if they were mixed numbers, and round decimals.
     if not text or re.search(r"[\d.] [\d.]|\\text|(?<![A-Za-z_{\d])\d+_", text):
         return None
@@ -76,7 +76,7 @@ def rounds_to(expression: str, decimal: str) -> bool:
 
 
 def same_region(*, gold: Sequence[str], answer: Sequence[str]) -> bool:
-    """Each side is a union of intervals, sets, and conditions on one variable."""
+    """Compare two unions of intervals, sets and conditions on one variable."""
     regions = [[_region(parse(part)) for part in side] for side in (gold, answer)]
     if any(region is None for side in regions for region in side):
         return False
@@ -105,7 +105,7 @@ def _is_scalar(parsed: Any) -> bool:
 
 
 def _is_zero(value: Any) -> bool:
-    """Exact for rationals; otherwise zero means that no digit survives at a precision of a thousand."""
+    """Say whether a value is zero: exactly for a rational, and otherwise to a thousand digits."""
     if value.is_Rational or not value.is_number:
         return bool(value == 0)
     try:
@@ -115,7 +115,7 @@ def _is_zero(value: Any) -> bool:
 
 
 def _values(expressions: Sequence[Any]) -> Iterator[list[Any]]:
-    """The expressions at fixed points of each sign and size, whole numbers among them, where all are defined."""
+    """Evaluate the expressions at fixed points of each sign and size, wherever all of them are defined."""
     names = sorted({symbol.name for each in expressions for symbol in each.free_symbols} - {"i"})
     rng = random.Random(0)
     points: list[dict[str, Any]] = [{}]

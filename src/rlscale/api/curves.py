@@ -1,4 +1,4 @@
-"""The jobs that work on curves and counts from anywhere. None imports torch or Prefect."""
+"""The functions that work on any trainer's curves and counts. None imports torch or Prefect."""
 
 import math
 from collections.abc import Sequence

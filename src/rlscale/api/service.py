@@ -1,4 +1,4 @@
-"""The jobs of running a study as a service."""
+"""The functions that deploy a study and look after its store."""
 
 import os
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import POOL, require_prefect
 from rlscale.components.runtime.stack import address_of_running_stack
 from rlscale.components.storage.retention import Collected, collect_garbage
+from rlscale.components.study.manifest import load_manifest
 from rlscale.components.system.home import home_folder, quiet_libraries
 
 if TYPE_CHECKING:
@@ -65,7 +66,6 @@ def sync(study: StudyLike, overrides: Sequence[str] = ()) -> str:
     from rlscale.components.results.reading import analyse_study
     from rlscale.components.results.report.html import write_report
     from rlscale.components.results.tracking.view import MlflowView
-    from rlscale.components.study.manifest import load_manifest
 
     store = store_of(study, overrides)
     manifest = load_manifest(store)
@@ -93,7 +93,6 @@ def gc(
         keep_states: How many checkpoints stay resumable. By default it is the study's checkpoints.keep_states.
         dry_run: Only list the files.
     """
-    from rlscale.components.study.manifest import load_manifest
 
     if keep_states is not None and keep_states < 1:
         raise UserError("--keep-states must be 1 or more, so that an arm can go on.")

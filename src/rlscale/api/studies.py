@@ -1,4 +1,4 @@
-"""The jobs that work on a study."""
+"""The functions that run a study and read its results."""
 
 import logging
 import math
@@ -12,6 +12,8 @@ from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import load_study_file, sets_name
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import Store, open_store
+from rlscale.components.study.manifest import load_manifest
+from rlscale.components.study.origins import claim_store, require_own_results
 from rlscale.components.system.home import home_folder, quiet_libraries
 from rlscale.presets import TEMPLATE, find_study_file, preset_names
 
@@ -65,7 +67,6 @@ def plan(
     quiet_libraries()
     from rlscale.components.results.analyses.questions import plan_for_target
     from rlscale.components.results.analyses.target import PlanWithTarget
-    from rlscale.components.study.manifest import load_manifest
     from rlscale.components.study.plan import plan_study
 
     store = open_store(loaded.store, loaded.name)
@@ -95,8 +96,6 @@ def run(
     loaded, budget = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
     store = open_store(loaded.store, loaded.name, writable=True)
     if not isinstance(study, Study):
-        from rlscale.components.study.origins import claim_store
-
         file = find_study_file(study).resolve()
         claim_store(store, loaded, file, is_named=sets_name(file, overrides))
     quiet_libraries()
@@ -114,12 +113,10 @@ def run(
 
 
 def status(study: StudyLike, overrides: Sequence[str] = ()) -> "StudyResult":
-    """The results so far of the study as it was last run. It can be named by its stored name too."""
+    """Return the results so far of a study as it was last run. Its stored name will do in place of its file."""
     from rlscale.components.results.reading import analyse_study
-    from rlscale.components.study.manifest import load_manifest
 
-    store = store_of(study, overrides)
-    return analyse_study(store, load_manifest(store))
+    return analyse_study(store_of(study, overrides))
 
 
 def report(study: StudyLike, overrides: Sequence[str] = (), *, csv: str | Path | None = None) -> Path:
@@ -131,7 +128,6 @@ def report(study: StudyLike, overrides: Sequence[str] = (), *, csv: str | Path |
     from rlscale.components.results.reading import analyse_study
     from rlscale.components.results.report.csv_tables import write_tables
     from rlscale.components.results.report.html import write_report
-    from rlscale.components.study.manifest import load_manifest
 
     store = store_of(study, overrides)
     manifest = load_manifest(store)
@@ -171,18 +167,16 @@ def stored_study_names() -> list[str]:
 def stored_results() -> Iterator[tuple[str, "StudyResult"]]:
     """Yield the name and results of each study in the default store. One that cannot be read costs only a warning."""
     from rlscale.components.results.reading import analyse_study
-    from rlscale.components.study.manifest import load_manifest
 
     for name in stored_study_names():
         try:
-            yield name, analyse_study(store := open_store(None, name), load_manifest(store))
+            yield name, analyse_study(open_store(None, name))
         except DamagedStore as damage:
             logging.getLogger("rlscale").warning("Note: %s", damage)
 
 
 def store_of(study: StudyLike, overrides: Sequence[str], *, arm: str | None = None, for_weights: bool = False) -> Store:
     """Open the store of a study file, a preset or a stored name, unless it holds another file's results."""
-    from rlscale.components.study.origins import require_own_results
 
     if (
         isinstance(study, str)

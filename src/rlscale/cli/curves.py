@@ -8,8 +8,6 @@ from rlscale.cli.output import Output
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.backtest import Difference, Section
 from rlscale.components.scaling.compare import Comparison
-from rlscale.components.scaling.fit import Fit
-from rlscale.components.scaling.forecast import Target
 
 
 @command(api.fit)
@@ -24,15 +22,10 @@ def fit(out: Output, **options: Any) -> None:
             [result.x, "Reach", "Forecast (90%)"],
             [[compact(f.compute), f"{compact(f.compute / result.last.compute)}x", str(f)] for f in result.forecast],
         )
-    _show_fit(result, out)
-    out.warnings(result.warnings)
-    if result.plot:
-        out.line(f"Plot: {result.plot}")
-
-
-def _show_fit(result: Fit, out: Output) -> None:
-    if result.target:
-        out.line(_target_sentence(result.target))
+    if target := result.target:
+        when = "probably never reached:" if target.compute.value is None else f"reached at {target.compute};"
+        chance = min(max(target.probability, 0.01), 0.99)
+        out.line(f"{target.score:g} is {when} the chance is {chance:.0%} within 1,000 times the compute so far.")
     if result.ceiling:
         out.line(f"The fitted curve levels off at {result.ceiling}.")
     if sigmoid := result.sigmoid:
@@ -41,13 +34,9 @@ def _show_fit(result: Fit, out: Output) -> None:
             f"Least-squares sigmoid: start {sigmoid.start:.3f}, ceiling {sigmoid.ceiling:.3f}{caveat}, "
             f"midpoint {compact(sigmoid.midpoint)}, exponent {sigmoid.exponent:.2f}."
         )
-
-
-def _target_sentence(target: Target) -> str:
-    chance = f"{min(max(target.probability, 0.01), 0.99):.0%} within 1,000 times the compute so far"
-    if target.compute.value is None:
-        return f"{target.score:g} is probably never reached: the chance is {chance}."
-    return f"{target.score:g} is reached at {target.compute}; the chance is {chance}."
+    out.warnings(result.warnings)
+    if result.plot:
+        out.line(f"Plot: {result.plot}")
 
 
 @command(api.compare)
@@ -93,20 +82,13 @@ def _show_section(section: Section, out: Output) -> None:
     shown = " and ".join(f"{share:.0%}" for share in section.shown)
     reach = f" (a reach of {section.reach:.1f}x)" if len(section.shown) == 1 else ""
     out.line(f"\nFrom {shown}{reach}: {count_of(section.cases, 'case')} in {count_of(section.groups, 'group')}", "bold")
-    out.table(
-        ["Method", "Error", "Covered", "Interval score", "Error difference", "Score difference"],
-        [
-            [
-                skill.method,
-                f"{skill.error:.4f}",
-                "" if skill.coverage is None else f"{skill.coverage:.0%}",
-                "" if skill.interval_score is None else f"{skill.interval_score:.3f}",
-                _difference(skill.error_difference),
-                _difference(skill.interval_score_difference),
-            ]
-            for skill in section.methods
-        ],
-    )
+    rows = []
+    for skill in section.methods:
+        covered = "" if skill.coverage is None else f"{skill.coverage:.0%}"
+        score = "" if skill.interval_score is None else f"{skill.interval_score:.3f}"
+        gaps = map(_difference, (skill.error_difference, skill.interval_score_difference))
+        rows.append([skill.method, f"{skill.error:.4f}", covered, score, *gaps])
+    out.table(["Method", "Error", "Covered", "Interval score", "Error difference", "Score difference"], rows)
 
 
 def _difference(gap: Difference | None) -> str:

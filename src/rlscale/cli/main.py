@@ -1,4 +1,4 @@
-"""Entry point: parses arguments, runs one command, and turns errors into messages and exit codes."""
+"""The entry point, which runs one command and turns errors into messages and exit codes."""
 
 import io
 import json

@@ -12,7 +12,7 @@ _CONTROL_CHARACTERS = {code: "\ufffd" for code in (*range(32), *range(127, 160))
 
 
 class Output:
-    """Commands call both `data` and the text methods; only one kind is printed."""
+    """Commands give both their data and their text, and only the kind that was asked for is printed."""
 
     def __init__(self, stream: TextIO, as_json: bool) -> None:
         self._stream = stream

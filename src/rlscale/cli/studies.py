@@ -46,16 +46,11 @@ def plan(out: Output, **options: Any) -> None:
 
 def _show_target(target: "TargetPlan", out: Output) -> None:
     out.line(target.answer, "bold")
-    rows = [
-        [
-            mix.name,
-            compact(mix.rl_flops) + " (forecast)" * mix.extrapolated,
-            _figure(mix.thinking_budget),
-            str(mix.score),
-            *map(_figure, (mix.flops, mix.gpu_hours, mix.money)),
-        ]
-        for mix in target.options[:10]
-    ]
+    rows = []
+    for mix in target.options[:10]:
+        training = compact(mix.rl_flops) + " (forecast)" * mix.extrapolated
+        totals = map(_figure, (mix.flops, mix.gpu_hours, mix.money))
+        rows.append([mix.name, training, _figure(mix.thinking_budget), str(mix.score), *totals])
     if rows:
         out.table(["", "RL FLOPs", "Thinking budget", "Score (90%)", "Total FLOPs", "GPU-hours", "Money"], rows)
     out.warnings(target.warnings)
@@ -63,20 +58,11 @@ def _show_target(target: "TargetPlan", out: Output) -> None:
 
 def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
     out.line(f"\n{arm.name} ({arm.parameters:,} parameters, {count_of(arm.steps_done, 'step')} done)", "bold")
-    out.table(
-        [f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"],
-        [
-            [
-                compact(tier.budget),
-                _figure(tier.steps),
-                _figure(tier.flops),
-                str(tier.ranks),
-                byte_size(tier.memory_bytes),
-                "done" if tier.reached else "to do",
-            ]
-            for tier in arm.tiers
-        ],
-    )
+    rows = []
+    for tier in arm.tiers:
+        figures = map(_figure, (tier.budget, tier.steps, tier.flops, tier.ranks))
+        rows.append([*figures, byte_size(tier.memory_bytes), "done" if tier.reached else "to do"])
+    out.table([f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"], rows)
     if arm.warm_start_flops_left:
         out.line(f"First, {compact(arm.warm_start_flops_left)} FLOPs for the warm start, which the model's arms share.")
     if arm.probe_flops_left:
@@ -111,17 +97,13 @@ def status(out: Output, study: str | None = None, overrides: Sequence[str] = ())
         for arm in result.earlier_arms:
             out.line(f"Kept from earlier settings: {arm.name}, id {arm.id}, {count_of(arm.steps, 'step')}.")
         return
-    rows = [
-        {
-            "study": name,
-            "arm": arm.name,
-            "status": arm.status,
-            "steps": arm.ledger.steps,
-            "score": arm.curve[-1].score if arm.curve else None,
-        }
-        for name, result in api.stored_results()
-        for arm in result.arms
-    ]
+    rows = []
+    for name, result in api.stored_results():
+        for arm in result.arms:
+            score = arm.curve[-1].score if arm.curve else None
+            rows.append(
+                {"study": name, "arm": arm.name, "status": arm.status, "steps": arm.ledger.steps, "score": score}
+            )
     out.data({"arms": rows})
     if not rows:
         out.line("No study has been run yet. Try `rlscale run smoke`.")

@@ -64,7 +64,7 @@ def hub(tmp_path, monkeypatch):
 COUNT_ROWS = """
 import json, sys
 from rlscale.components.core.settings.schema import Source
-from rlscale.components.data.sources import read_problems
+from rlscale.components.environments.pools import read_problems
 from rlscale.components.verifiers.matching import Exact
 from rlscale.components.storage.store import open_store
 problems = list(read_problems(open_store(None, sys.argv[1]), Source(source="lab/sums"), Exact()))

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rlscale
-from rlscale.components.evaluation.stored import BudgetProbe, budget_key, read_samples
+from rlscale.components.evaluation.measurements import BudgetProbe, budget_key, read_samples
 from rlscale.components.results.analyses.section import TITLES, Table
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.csv_tables import as_csv

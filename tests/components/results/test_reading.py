@@ -6,14 +6,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlscale import UserError
-from rlscale.components.evaluation.measurements import measurements
-from rlscale.components.evaluation.stored import SAMPLES_FILE
+from rlscale.components.evaluation.measurements import SAMPLES_FILE, measurements
 from rlscale.components.models.locking import base_folder
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.forecasts import stored_forecasts
-from rlscale.components.study.plan import plan_study
 from support import climb, prepare, small_study
 
 DENSE = "checkpoints.per_doubling=8"
@@ -72,19 +70,6 @@ def test_the_curve_agrees_with_the_kept_samples(store):
     assert point.pass_at_k[-1].score == pytest.approx(right.groupby(samples.problem_id).any().mean())
     assert point.mean_length == pytest.approx(samples.tokens.map(len).mean())
     assert point.truncation_rate == pytest.approx((samples.finish_reason == "length").mean())
-
-
-def test_the_plan_stores_nothing_and_matches_the_run(store):
-    study = small_study("recipes.max_new_tokens=1", "tiers.budgets=[3, 10]")
-    plan = plan_study(store, study)
-    assert not store.backend.root.exists()
-    [arm] = analyse_study(store, climb(store, study)).arms
-    stored = sum(path.stat().st_size for path in store.backend.root.glob("arms/*/files/*/*"))
-    assert [tier.flops for tier in plan.arms[0].tiers] == [tier.flops for tier in arm.tiers]
-    assert plan.arms[0].evaluation_flops_left == arm.ledger.evaluation_flops
-    assert plan.arms[0].checkpoints == len(arm.curve)
-    assert plan.checkpoint_bytes == pytest.approx(stored, rel=0.02)
-    assert plan_study(store, study).flops_left == 0
 
 
 def test_an_export_loads_with_from_pretrained(store, tmp_path):

@@ -5,9 +5,8 @@ from scipy.stats import chisquare
 from rlscale.components.core.errors import ArmStopped
 from rlscale.components.models.policy import Policy
 from rlscale.components.sampling.builtin import TorchSampler, draw, tuned_for_few_rows
-from rlscale.components.sampling.decoding import CachedDecoder
+from rlscale.components.sampling.decoding import CachedDecoder, SharedDecoder
 from rlscale.components.sampling.sampler import Request
-from rlscale.components.sampling.shared_prompts import SharedDecoder
 from support import ARCHITECTURES, naive_logprobs, tiny_policy
 
 REQUESTS = [
@@ -93,7 +92,7 @@ def test_any_end_token_finishes_a_sample_and_is_kept():
     samples = sample(tiny_policy(), [Request([3, 4], list(range(200)))], end_tokens=ends, temperature=2)[0]
     assert {each.tokens[-1] for each in samples if each.finish_reason == "stop"} == ends
     assert {len(each.tokens) for each in samples if each.finish_reason == "length"} == {8}
-    assert not any(ends & set(each.text_tokens) for each in samples)
+    assert not any(ends & set(each.tokens[:-1]) for each in samples)
 
 
 def test_a_groups_prompt_is_computed_once():

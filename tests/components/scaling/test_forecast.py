@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import rlscale
+from rlscale.components.scaling.backtest import grade_forecasts
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.forecast import Forecaster
@@ -27,7 +28,7 @@ def test_intervals_widen_with_the_reach_and_a_measurement_is_less_sure_than_the_
     forecaster = Forecaster(simulated_curve(np.random.default_rng(0), samples=200))
     at = 10_000 * np.array([1, 2, 10, 100])
     levels, measured = ([e.high - e.low for e in forecaster.predict(at, measured=m)] for m in (False, True))
-    assert levels == sorted(levels) and measured[0] > 1.5 * levels[0]
+    assert np.all(np.diff(levels) > 0) and measured[0] > 1.5 * levels[0]
 
 
 def test_a_late_window_gives_the_ceiling_and_an_early_one_says_that_it_cannot():
@@ -38,14 +39,21 @@ def test_a_late_window_gives_the_ceiling_and_an_early_one_says_that_it_cannot():
     assert all(each.ceiling is None and "ceiling_not_identified" in each.diagnoses for each in early)
 
 
-def test_intervals_cover_simulated_truths():
+def test_intervals_cover_simulated_truths_and_are_no_wider_than_that_needs():
     rng = np.random.default_rng(2)
-    held = []
+    forecasts, truths, last_scores = [], [], []
     for _ in range(20):
         shape = {"midpoint": rng.uniform(1000, 9000), "exponent": rng.uniform(1, 2.5), "ceiling": rng.uniform(0.5, 0.9)}
-        [level] = Forecaster(simulated_curve(rng, samples=2000, **shape)).predict(np.array([40_000.0]))
-        held.append(level.low <= Sigmoid(start=0.3, **shape)(np.array(40_000.0)) <= level.high)
-    assert np.mean(held) >= 0.85
+        curve = simulated_curve(rng, samples=2000, **shape)
+        [level] = Forecaster(curve).predict(np.array([40_000.0]))
+        forecasts.append([level.score, level.low, level.high])
+        truths.append(Sigmoid(start=0.3, **shape)(np.array(40_000.0)))
+        last_scores.append(curve.score[-1])
+    error, coverage, interval_score = grade_forecasts(np.array(forecasts), np.array(truths)).mean(axis=0)
+    print(error, coverage, interval_score, np.abs(np.subtract(truths, last_scores)).mean())
+    # The prior's range of ceilings, given as every interval, would score 0.4.
+    assert coverage >= 0.85 and interval_score < 0.3
+    assert error < np.abs(np.subtract(truths, last_scores)).mean() / 2
 
 
 @pytest.mark.parametrize(

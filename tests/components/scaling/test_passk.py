@@ -32,6 +32,7 @@ def test_the_extrapolation_finds_a_planted_truth():
     [found] = estimate_pass_at_k(np.full(2000, 100.0), rng.binomial(100, chances).astype(float), [1000]).pass_at_k
     truth = np.mean(1 - (1 - chances) ** 1000)
     assert found.low <= truth <= found.high and found.score == pytest.approx(truth, abs=0.04)
+    assert found.high - found.low < 0.2
 
 
 @pytest.mark.parametrize(

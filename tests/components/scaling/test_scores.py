@@ -41,3 +41,11 @@ def test_a_score_of_zero_is_not_certain():
 def test_noise_is_seldom_called_a_gain(problems, samples, level):
     pairs = np.random.default_rng(0).binomial(samples, level, (2000, 2, problems)) / samples
     assert np.mean([paired_gain(*pair).low > 0 for pair in pairs]) < 0.06
+
+
+def test_a_gains_interval_covers_it_nine_times_in_ten_and_shows_it():
+    rng = np.random.default_rng(0)
+    chances = rng.uniform(0.1, 0.7, (1000, 1, 100)) + np.array([[0], [0.15]])
+    gains = [paired_gain(*pair) for pair in rng.binomial(4, chances) / 4]
+    assert 0.87 < np.mean([gain.low <= 0.15 <= gain.high for gain in gains]) < 0.95
+    assert np.mean([gain.low > 0 for gain in gains]) > 0.95

@@ -70,7 +70,7 @@ def test_a_live_holder_keeps_others_out(store):
 def test_a_dead_holders_lease_is_taken_at_once_and_its_work_counted_as_lost(store):
     code = (
         "store = store_at(sys.argv[1]); history = ArmHistory(store, 'arm'); store.backend.staging_folder()\n"
-        "history.note_unsaved(history.acquire(), Ledger(steps=3))"
+        "history.change(history.acquire(), unsaved=Ledger(steps=3))"
     )
     assert python(code, store.address).wait() == 0
     history = ArmHistory(store, "arm")

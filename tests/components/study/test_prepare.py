@@ -10,7 +10,7 @@ from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.models.locking import base_folder
-from rlscale.components.study.manifest import register
+from rlscale.components.study.manifest import load_manifest, register, stored_arms
 from rlscale.components.study.prepare import prepare_arms
 from support import prepare, small_study, write_jsonl
 
@@ -194,3 +194,26 @@ def test_a_model_folder_is_known_by_its_content(store, tmp_path):
 def test_the_recipes_defaults_are_fixed_for_good():
     """An identity leaves defaults out, so a changed default would go on with an old arm. Exclude a new field here."""
     assert content_id(Recipe(lora={}, interrupt={}).model_dump()) == "8ee745cbcbf227f59524"
+
+
+def test_a_scheduled_run_stops_at_a_changed_setting_but_takes_a_new_seed(store):
+    def scheduled(*overrides):
+        study = small_study(*overrides)
+        register(store, prepare_arms(store, study, prepare_pools(store, study)), stop_if_changed=True)
+
+    prepare(store, small_study())
+    scheduled("seeds=[0, 1]")
+    with pytest.raises(UserError, match=r"recipes\.lr changed from 0\.001 to 0\.002"):
+        scheduled("recipes.lr=2e-3")
+    assert len(stored_arms(store)) == 2 and load_manifest(store).study.recipes[0].lr == 1e-3
+
+
+def test_a_damaged_lock_does_not_start_a_new_arm_unnoticed(store, tmp_path):
+    def with_suite(rows):
+        suite = write_jsonl(tmp_path / "suite.jsonl", rows)
+        return prepare(store, from_file(tmp_path, ROWS, "environments.held_out=0", f"suites.data={suite}"))
+
+    with_suite(ROWS[:10])
+    next(store.backend.root.glob("data/training-*.json")).write_text("{")
+    with pytest.raises(UserError, match=r"would start again as a new arm.*Restore .*data/training-"):
+        with_suite(ROWS[5:15])

@@ -1,11 +1,16 @@
 import re
 
 import pytest
+import torch
 
 import rlscale
+from rlscale.components.core.episode import Episode
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
+from rlscale.components.system.ranks import ONE_RANK
+from rlscale.components.training.batches import Batch, Position
+from rlscale.components.training.checkpoints import load_state, save_state
 from support import climb, last_checkpoint, small_study
 
 
@@ -62,3 +67,12 @@ def test_pruning_keeps_two_states_and_the_weights_of_evaluated_checkpoints(store
 def test_an_update_that_breaks_the_model_is_not_stored(store):
     [arm] = climb(store, small_study("recipes.lr=1e30")).arms
     assert "not finite" in ArmHistory(store, arm.id).head().stopped and last_checkpoint(store, arm.id).step < 2
+
+
+def test_a_waiting_batch_comes_back_with_its_forced_tokens(tmp_path):
+    thought = Episode([1], reward=0.5, weights_version=3).with_sampled([2], [-0.1], "length")
+    group = [thought, thought.with_forced([3, 4]).with_sampled([0], [-0.2], "stop")]
+    save_state({"x": torch.ones(1)}, Position([7], 2, [Batch([group], [], {"reward": 0.5})]), tmp_path, ONE_RANK)
+    assert load_state({"x": torch.zeros(1)}, tmp_path, ONE_RANK) == Position(
+        [7], 2, [Batch([group], [], {"reward": 0.5})]
+    )

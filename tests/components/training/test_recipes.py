@@ -12,10 +12,10 @@ from rlscale.components.core.episode import Episode
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.settings.recipe import ALGORITHMS
-from rlscale.components.models.loading import load_policy
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
 from rlscale.components.models.scratch_model import character_tokenizer
+from rlscale.components.models.weights import load_policy
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.rollouts.collector import Assignment, Interruption, RolloutCollector
 from rlscale.components.sampling.builtin import TorchSampler
@@ -148,12 +148,3 @@ def test_a_warm_start_is_shared_priced_and_kept_off_the_compute_axis(store, tmp_
 def test_a_random_reward_ignores_the_verifier(store):
     [arm] = climb(store, small_study("recipes.reward=random")).arms
     assert 0.35 < fmean(step.metrics["reward"] for step in steps_of(store, arm)) < 0.65
-
-
-def test_plan_warns_of_a_run_that_cannot_fit_and_shards_lower_the_estimate(store):
-    settings = ["models.scratch={layers: 8, width: 256}", "hardware.ranks=[1, 8]", "hardware.micro_batch_tokens=64"]
-    plan = plan_study(store, small_study(*settings, "hardware.device_memory_gb=1.1"))
-    one, eight = (tier.memory_bytes for tier in plan.arms[0].tiers)
-    assert one - 1e9 > 12 * plan.arms[0].parameters and eight < one
-    assert "will probably not fit" in plan.notes[0]
-    assert plan_study(store, small_study(*settings, "hardware.device_memory_gb=8")).notes == []

@@ -7,6 +7,7 @@ import pytest
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Problem, Response
+from rlscale.components.environments.generators import draw_puzzles
 from rlscale.components.evaluation.screening import find_screening, rows_to_train_on
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
@@ -30,7 +31,7 @@ DOCS = Path(__file__).parents[3] / "docs/environments.md"
     ],
 )
 def test_a_puzzle_accepts_its_answer_and_not_a_text_that_holds_it(pool, task):
-    for problem in puzzles.draw_puzzles(f"puzzle:{task}", {}, 3):
+    for problem in draw_puzzles(f"puzzle:{task}", {}, 3):
         texts = (f"So <answer>{problem.answer}</answer>", f"<answer>1 2 {problem.answer}</answer>", "")
         grades = [pool.submit("puzzle", problem=problem, response=Response(text)).result() for text in texts]
         assert [grade.verdict() for grade in grades] == ["correct", "wrong", "wrong"]
@@ -38,21 +39,19 @@ def test_a_puzzle_accepts_its_answer_and_not_a_text_that_holds_it(pool, task):
 
 def test_puzzle_options_set_the_difficulty_and_are_checked():
     options = {"min_terms": 5, "max_terms": 5, "min_digits": 1, "max_digits": 1}
-    assert all(
-        len(re.findall(r"\d", each.question)) == 5 for each in puzzles.draw_puzzles("puzzle:chain_sum", options, 5)
-    )
+    assert all(len(re.findall(r"\d", each.question)) == 5 for each in draw_puzzles("puzzle:chain_sum", options, 5))
     for source, wrong, message in [
         ("puzzle:chain_sums", {}, "Did you mean 'chain_sum'"),
         ("puzzle:chain_sum", {"min_term": 2}, "Did you mean 'min_terms'"),
         ("puzzle:chain_sum", {"min_terms": 9, "max_terms": 2}, "max_terms must be"),
     ]:
         with pytest.raises(UserError, match=message):
-            list(puzzles.draw_puzzles(source, wrong, 1))
+            list(draw_puzzles(source, wrong, 1))
 
 
 @pytest.mark.parametrize("task", sorted(puzzles._EVALUATED | puzzles._PARSED_BY_SYMPY))
 def test_a_puzzles_answer_is_never_run_as_code(pool, task, tmp_path):
-    [problem] = puzzles.draw_puzzles(f"puzzle:{task}", {}, 1)
+    [problem] = draw_puzzles(f"puzzle:{task}", {}, 1)
     response = Response(f"<answer>open({str(tmp_path / 'ran')!r}, 'w')</answer>")
     assert pool.submit("puzzle", problem=problem, response=response).result().verdict() == "wrong"
     assert not (tmp_path / "ran").exists()

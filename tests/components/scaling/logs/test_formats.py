@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import rlscale
 from rlscale import UserError
 from rlscale.components.scaling.logs.runs import read_series
 from rlscale.components.scaling.logs.series import Selection
@@ -61,7 +62,9 @@ def test_parquet_and_a_live_mlflow_run(tmp_path):
     run = client.create_run(client.create_experiment("e", str(tmp_path))).info.run_id
     for x, y in POINTS:
         client.log_metric(run, "val/accuracy", y, step=x)
-    assert read(tmp_path / "p") == read(f"runs:/{run}") == POINTS
+    assert read(tmp_path / "p") == POINTS
+    live, saved = rlscale.fit(f"runs:/{run}"), rlscale.fit(tmp_path / "p")
+    assert (live.y, live.points, live.forecast) == ("val/accuracy", len(POINTS), saved.forecast)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -122,11 +125,13 @@ def test_every_public_log_gives_the_points_of_its_index(public_data):
 
 def test_fit_keeps_its_json_contract_and_loads_no_heavy_library(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN)
-    code = "import sys, rlscale.cli.main as m; m.main(sys.argv[1:]); print(*sys.modules)"
+    # As on Windows, which has neither module.
+    code = "import sys; sys.modules.update(fcntl=None, resource=None); import rlscale.cli.main as m; "
+    code += "m.main(sys.argv[1:]); print(*sys.modules)"
     words = [sys.executable, "-P", "-c", code, "fit", tmp_path / "a.csv", "--at", "6000", "--json"]
     output, modules = subprocess.check_output(words, text=True).splitlines()
     result = json.loads(output)
     assert set(modules.split()).isdisjoint({"torch", "prefect", "mlflow", "matplotlib"})
     assert result["points"] == 7 and set(result["sigmoid"]) == {"start", "ceiling", "midpoint", "exponent"}
     [forecast] = result["forecast"]
-    assert forecast["compute"] == 6000 and forecast["low"] < 0.62 < forecast["high"]
+    assert forecast["compute"] == 6000 and 0.4 < forecast["low"] < 0.62 < forecast["high"] < 0.85
