@@ -26,8 +26,8 @@ from rlscale.components.study.runner import ArmRunner, StudyRun
 from rlscale.components.study.scheduling import EveryArm, TierScheduler
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
-from rlscale.tasks.connection import log_to_prefect
 from rlscale.tasks.data import build_arms, pin_model, split_problems
+from rlscale.tasks.prefect_client import log_to_prefect
 from rlscale.tasks.publishing import fit_curves, publish_artifacts, publish_report, track_study
 from rlscale.tasks.work import do_as_task
 

@@ -29,10 +29,18 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def prefect_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("prefect")
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("RLSCALE_HOME", str(tmp_path / "home"))
-    return tmp_path / "home"
+def home(tmp_path, monkeypatch, prefect_folder):
+    """A new RLSCALE_HOME, but for Prefect's database, which takes as long to create as a small study to run."""
+    (folder := tmp_path / "home").mkdir()
+    (folder / "prefect").symlink_to(prefect_folder)
+    monkeypatch.setenv("RLSCALE_HOME", str(folder))
+    return folder
 
 
 @pytest.fixture

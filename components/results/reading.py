@@ -13,8 +13,8 @@ from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.results.analyses.inference import ks_up_to
 from rlscale.components.results.analyses.questions import run_analyses
-from rlscale.components.results.answers import answer_for, warnings_for
 from rlscale.components.results.comparison import compare_arms
+from rlscale.components.results.sentences import answer_for, warnings_for
 from rlscale.components.results.study_result import (
     ArmResult,
     CurvePoint,

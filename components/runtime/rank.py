@@ -39,7 +39,7 @@ from rlscale.components.sampling.builtin import BuiltinEngine
 from rlscale.components.sampling.sampler import Engine, uses_vllm
 from rlscale.components.sampling.vllm.engine import VllmEngine
 from rlscale.components.sampling.vllm.servers import VllmServers
-from rlscale.components.sampling.vllm.transfer import DiskTransfer
+from rlscale.components.sampling.vllm.weight_transfer import DiskTransfer
 from rlscale.components.storage.history import ArmHistory, Checkpoint, StepRecord
 from rlscale.components.storage.store import Store, store_at
 from rlscale.components.system.child import LOOPBACK

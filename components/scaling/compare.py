@@ -272,8 +272,8 @@ def _frontier(contenders: Sequence[Contender]) -> list[BudgetRange]:
         # The lead changes hands only by a margin, or level curves would trade it at every point.
         holder = best[index - 1] if index else int(column.argmax())
         best[index] = holder if column[holder] > column.max() - 0.002 else int(column.argmax())
-    stretches = [(number, [index for index, _ in run]) for number, run in groupby(enumerate(best), lambda p: p[1])]
+    spans = [(number, [index for index, _ in run]) for number, run in groupby(enumerate(best), lambda p: p[1])]
     return [
         BudgetRange(name=contenders[number].name, start=grid[run[0]], end=grid[min(run[-1] + 1, len(grid) - 1)])
-        for number, run in stretches
+        for number, run in spans
     ]

@@ -17,7 +17,7 @@ from rlscale.components.runtime.worker import Worker
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.sampling.vllm.engine import VllmEngine
 from rlscale.components.sampling.vllm.servers import VllmServers
-from rlscale.components.sampling.vllm.transfer import DiskTransfer
+from rlscale.components.sampling.vllm.weight_transfer import DiskTransfer
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store, store_at
 from support import SMALL, as_flags, cli_json, climb, naive_logprobs, prepare, small_study, tiny_policy

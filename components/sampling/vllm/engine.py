@@ -13,7 +13,7 @@ from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.models.network import Network
 from rlscale.components.sampling.sampler import OnSample, Request, Sample
 from rlscale.components.sampling.vllm.servers import VllmServer
-from rlscale.components.sampling.vllm.transfer import WeightTransfer
+from rlscale.components.sampling.vllm.weight_transfer import WeightTransfer
 
 _REQUESTS_PER_SERVER = 256
 # Not 1, so that a server which reports log-probabilities before temperature is caught.

@@ -51,7 +51,7 @@ def deploy(
     quiet_libraries()
     os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
     from rlscale.flows.deployment import make_schedule, register
-    from rlscale.tasks.connection import connected
+    from rlscale.tasks.prefect_client import connected
 
     schedule = make_schedule(cron, every_seconds, timezone)
     options |= {"stop_if_changed": True} if flow in ("study", "data") else {}

@@ -105,7 +105,7 @@ def run(
     with prefect_api() as wait_for_address:
         # The server starts while these slow imports run.
         from rlscale.flows.study import run_study
-        from rlscale.tasks.connection import connected
+        from rlscale.tasks.prefect_client import connected
 
         with connected(wait_for_address()):
             result: StudyResult = run_study(loaded, **budget)

@@ -60,8 +60,8 @@ def show_comparison(result: Comparison, out: Output) -> None:
     for pair in result.pairs:
         out.line(pair.answer)
     if result.pairs:
-        stretches = (f"{each.name} from {compact(each.start)} to {compact(each.end)}" for each in result.frontier)
-        out.line(f"The best for each budget: {', then '.join(stretches)}.")
+        spans = (f"{each.name} from {compact(each.start)} to {compact(each.end)}" for each in result.frontier)
+        out.line(f"The best for each budget: {', then '.join(spans)}.")
     out.line(result.advice, "bold")
     out.line(f"Seeds are taken to differ by {result.seed_spread:g} in ceiling, until they show otherwise.")
     out.warnings(result.warnings)

@@ -36,7 +36,7 @@ def test_a_slow_recipe_with_a_higher_ceiling_overtakes_and_earns_the_next_tier()
     assert (pair.verdict, pair.winner) == ("higher ceiling", "large") and pair.probability_a_higher < 0.01
     # 0.2 / (1 + (600 / C)^1.92) = 0.4 / (1 + (2542 / C)^1.92) at C = 2376.
     assert pair.crossing.value == pytest.approx(2376, rel=0.1)
-    assert [stretch.name for stretch in result.frontier] == ["small", "large"]
+    assert [span.name for span in result.frontier] == ["small", "large"]
     assert result.advice.startswith("Give the next tier to large")
 
 
