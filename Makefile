@@ -4,13 +4,19 @@ BIN := $(VENV)/bin
 
 VLLM_VENV ?= .venv-vllm
 
-.PHONY: run test test-released test-service test-faults test-vllm bench lint install
+.PHONY: run test test-flows test-released test-service test-faults test-vllm bench lint install
 
 run: install
 	$(BIN)/rlscale run quickstart
 
+# Each of these starts Prefect or torchrun, whose imports take longer than the test.
+FLOW_TESTS := tests/flows tests/components/runtime tests/test_packaging.py
+
 test: install
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 2 $(addprefix --ignore=,$(FLOW_TESTS))
+
+test-flows: install
+	$(BIN)/pytest -n 2 --dist loadgroup $(FLOW_TESTS)
 
 test-released: install
 	$(BIN)/pytest -n 2 tests/released

@@ -11,7 +11,7 @@ from rlscale.components.core.errors import UserError
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 # Windows-1252 decodes nearly any bytes. Western text has no such runs; other code pages and damaged UTF-8 do.
-_MOJIBAKE = re.compile(r"[\xa1-\xff]{4}|\b[\xc0-\xff]{3}\b|Ã[\xa0-\xbf]|â€")
+_MOJIBAKE = re.compile(r"[\xa1-\xff\u201a\u0192]{4}|\b[\xc0-\xff]{3}\b|Ã[\xa0-\xbf]|â€")
 
 
 def check_file(path: Path, max_bytes: int) -> None:

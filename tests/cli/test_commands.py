@@ -6,8 +6,7 @@ import sys
 import pytest
 
 import rlscale
-from rlscale.cli.main import main
-from rlscale.components.runtime.protocol import COMMANDS
+from rlscale.cli.main import COMMANDS, main
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,11 +1,12 @@
 import json
 
+import rlscale
+from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.storage.store import store_at
-from support import cli_json, write_jsonl
+from support import climb, write_jsonl
 
 
-def test_a_study_trains_on_math_code_and_a_puzzle(tmp_path):
+def test_a_study_trains_on_math_code_and_a_puzzle(tmp_path, store):
     write_jsonl(tmp_path / "sums.jsonl", [{"question": f"{n} - {n - 1}?", "answer": r"\sqrt{1}"} for n in range(40)])
     # Any comment passes, so a model with random weights sometimes does.
     write_jsonl(
@@ -26,11 +27,11 @@ def test_a_study_trains_on_math_code_and_a_puzzle(tmp_path):
         "checkpoints": {"first_step": 8},
     }
     (tmp_path / "mix.yaml").write_text(json.dumps(study))
-    result = cli_json("run", tmp_path / "mix.yaml")
+    result = analyse_study(store, climb(store, rlscale.load_study(tmp_path / "mix.yaml"))).model_dump()
     [arm] = result["arms"]
     suites = {suite["suite"]: suite["curve"] for suite in [arm, *arm["other_suites"]]}
     assert list(suites) == ["held-out-sums", "held-out-quiet", "held-out-chain_sum"]
     assert all(point["ungraded"] == 0 for curve in suites.values() for point in curve)
     assert suites["held-out-quiet"][-1]["score"] > suites["held-out-quiet"][0]["score"]
-    last = ArmHistory(store_at(result["store"]), arm["id"]).checkpoints()[-1]
+    last = ArmHistory(store, arm["id"]).checkpoints()[-1]
     assert {"reward/sums", "reward/quiet", "reward/chain_sum"} <= set(last.steps[-1].metrics)
