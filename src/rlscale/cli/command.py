@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter, Token
 
+from rlscale.components.core.errors import UserError
 from rlscale.presets import preset_names
 
 _POSITIONAL = ("study", "path", "destination", "file", "folder", "sources")
@@ -64,6 +65,9 @@ def _for_command_line(parameter: inspect.Parameter) -> inspect.Parameter:
 
 
 def _whole_numbers(kind: Any, tokens: Sequence[Token]) -> int | list[int]:
-    """Cyclopts would round 1.5 to 2."""
-    numbers = [int(token.value) for token in tokens]
+    """Read a flag's whole numbers, refusing 1.5 where Cyclopts would round it."""
+    try:
+        numbers = [int(token.value) for token in tokens]
+    except ValueError:
+        raise UserError(f"{tokens[0].keyword} takes whole numbers, such as 2.") from None
     return numbers if kind == Sequence[int] else numbers[-1]
