@@ -7,6 +7,7 @@ from rlscale.components.core.errors import RlscaleError
 # The first pattern that matches a file's key gives the advice.
 _COSTS = {
     r"/head\.json$": "It named the arm's newest checkpoint, which is found again from the checkpoints' records.",
+    r"/checkpoints/step0+-": "It only named the base model, as the arm's own entry does, so nothing is lost.",
     r"/checkpoints/": (
         "It held one checkpoint's record, so the curve lacks that point and the metrics of the steps up to it. "
         "The other checkpoints are kept, and training goes on from the newest sound one."

@@ -43,11 +43,14 @@ def claim_gpus(count: int, held: ExitStack) -> list[str] | None:
             f"An arm needs {count} GPUs on this machine, which has {len(visible_gpus())}. "
             "Lower hardware.ranks or hardware.vllm.gpus, or use the ray launcher."
         )
+    # Open to all and not sticky, since filelock refuses another user's file directly in the temporary folder.
+    with suppress(FileExistsError):
+        (claims := Path(tempfile.gettempdir(), "rlscale-gpus")).mkdir()
+        claims.chmod(0o777)
     claimed: list[str] = []
     with ExitStack() as attempt:
         for gpu in visible_gpus():
-            # In the machine's temporary folder, so that other studies and users see the claim.
-            path = Path(tempfile.gettempdir(), f"rlscale-gpu-{gpu.replace('/', '-')}.claim")
+            path = claims / gpu.replace("/", "-")
             with suppress(Timeout):
                 attempt.enter_context(FileLock(path, timeout=0, mode=0o666, thread_local=False))
                 claimed.append(gpu)
