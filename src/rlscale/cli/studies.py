@@ -94,8 +94,8 @@ def status(out: Output, study: str | None = None, overrides: Sequence[str] = ())
         result = api.status(study, overrides)
         out.data(result.model_dump(mode="json", exclude={"report", "mlflow_url", "steps_trained", "notes"}))
         _show_result(result, out)
-        for arm in result.earlier_arms:
-            out.line(f"Kept from earlier settings: {arm.name}, id {arm.id}, {count_of(arm.steps, 'step')}.")
+        for old in result.earlier_arms:
+            out.line(f"Kept from earlier settings: {old.name}, id {old.id}, {count_of(old.steps, 'step')}.")
         return
     rows = []
     for name, result in api.stored_results():
