@@ -13,10 +13,10 @@ def recipe(name, rng, seeds=3, ceiling=0.61, **shape):
 
 
 @pytest.mark.parametrize("seeds", [1, 3])
-@pytest.mark.parametrize(("ceiling", "wins"), [(0.61, (0, 1)), (0.75, (5, 6))])
+@pytest.mark.parametrize(("ceiling", "wins"), [(0.61, (0, 1)), (0.75, (9, 10))])
 def test_a_recipe_seldom_beats_its_equal_and_nearly_always_a_worse_one(seeds, ceiling, wins):
     rng = np.random.default_rng(seeds)
-    pairs = [compare_entries([recipe("a", rng, seeds, ceiling), recipe("b", rng, seeds)]).pairs[0] for _ in range(6)]
+    pairs = [compare_entries([recipe("a", rng, seeds, ceiling), recipe("b", rng, seeds)]).pairs[0] for _ in range(10)]
     assert sum(pair.winner is not None for pair in pairs) in wins
 
 
