@@ -19,11 +19,12 @@ from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import open_store
+from rlscale.components.study.branching import lanes_of_work
 from rlscale.components.study.ladder import Work
 from rlscale.components.study.manifest import Manifest, load_manifest
 from rlscale.components.study.prepare import remake_prepared_file
 from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling import EveryArm, TierScheduler
+from rlscale.components.study.scheduling import rounds
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
 from rlscale.tasks.data import build_arms, pin_model, split_problems
@@ -39,18 +40,18 @@ def run_study(
     max_device_hours: PositiveFloat | None = None,
     stop_if_changed: bool = False,
 ) -> StudyResult:
-    """Train every arm through its tiers, doing only the work that the store lacks.
+    """Train the arms through their tiers, as far as any budget goes, doing only the work that the store lacks.
 
     Args:
         study: The study, as in a study file.
-        max_tiers: Stop once every arm is this many tiers past the one that is furthest behind.
+        max_tiers: Stop once every arm is this many tiers past the one that is furthest behind. With a budget,
+            stop once the arms that go on have each had this many more.
         max_device_hours: Pause after about this much device time.
         stop_if_changed: Fail, instead of starting a new arm, if a setting or the data has changed.
     """
     with _start_run(study, *prepare_data(study, stop_if_changed), max_device_hours) as (run, mlflow):
-        scheduler: TierScheduler = EveryArm(max_tiers, tier_by_tier=max_device_hours is not None)
         with closing(Worker()) as worker:
-            for arms, tier in scheduler.rounds(run.store, run.manifest):
+            for arms, tier in rounds(run, max_tiers):
                 _advance_arms(run, mlflow, worker, arms, tier)
         result = _publish(run, mlflow)
         if run.blocked_by:
@@ -105,20 +106,24 @@ def _start_run(
 
 def _advance_arms(run: StudyRun, mlflow: MlflowUpdater, worker: Worker, arms: list[Arm], last_tier: int) -> None:
     """Advance arms one after another on the worker, or side by side on workers of their own."""
-    lanes = min(run.study.hardware.parallel_arms, len(arms))
+    groups = lanes_of_work(run.store, arms) if run.study.hardware.parallel_arms > 1 else [arms]
+    lanes = min(run.study.hardware.parallel_arms, len(groups))
+    if run.guard:
+        run.guard.lanes = lanes
     if lanes <= 1:
         for arm in arms:
             _advance_arm(run, mlflow, worker, arm, last_tier)
         return
-    waiting: SimpleQueue[Arm] = SimpleQueue()
-    for arm in arms:
-        waiting.put(arm)
+    waiting: SimpleQueue[list[Arm]] = SimpleQueue()
+    for group in groups:
+        waiting.put(group)
 
     def lane(own: Worker) -> None:
         # Closed as soon as no arm is left, since another lane may be waiting for its GPUs.
         with closing(own), suppress(Empty):
             while not own.cancelled:
-                _advance_arm(run, mlflow, own, waiting.get_nowait(), last_tier)
+                for arm in waiting.get_nowait():
+                    _advance_arm(run, mlflow, own, arm, last_tier)
         run.display.end()
 
     workers = [Worker() for _ in range(lanes)]
@@ -139,7 +144,7 @@ def _advance_arm(run: StudyRun, mlflow: MlflowUpdater, worker: Worker, arm: Arm,
 
     def perform(work: Work) -> None:
         do_as_task(runner, work)
-        if work.kind == "evaluate":
+        if work.kind == "evaluate" and not arm.branch_tiers:
             mlflow.update_arm_if_due(arm)
 
     @flow(name="rlscale-arm", flow_run_name=arm.name)

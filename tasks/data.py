@@ -11,7 +11,7 @@ from rlscale.components.study.checks import check_verifiers, require_passed
 from rlscale.components.study.manifest import Manifest, register
 from rlscale.components.study.memory import memory_warnings
 from rlscale.components.study.prepare import prepare_arms
-from rlscale.components.study.preview import unfilled_placeholders
+from rlscale.components.study.preview import short_suites, unfilled_placeholders
 from rlscale.components.system.display import Display
 
 
@@ -37,7 +37,8 @@ def build_arms(store: Store, display: Display, study: Study, pools: list[Pool], 
     display.begin("Checking the verifiers")
     checks = check_verifiers(store, manifest, pools)
     require_passed(store, manifest, checks)
-    warnings = unfilled_placeholders(pools) + [warning for check in checks for warning in check.warnings()]
+    warnings = unfilled_placeholders(pools) + short_suites(manifest)
+    warnings += [warning for check in checks for warning in check.warnings()]
     changes = register(store, manifest, stop_if_changed=stop_if_changed)
     for sentence in [*map(str, store.replaced.values()), *changes, *warnings, *memory_warnings(manifest)]:
         display.note(sentence)

@@ -13,6 +13,7 @@ from prefect.runtime import flow_run
 from rlscale.components.core.units import compact
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import write_report
+from rlscale.components.results.sentences import headline
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.results.tracking.connection import without_credentials
@@ -54,8 +55,8 @@ def markdown_summary(result: StudyResult) -> str:
     lines = [f"# {result.study}", ""]
     if result.mlflow_url:
         lines += [f"[Curves and the report in MLflow]({result.mlflow_url})", ""]
-    if result.comparison:
-        lines += [f"**{result.comparison.advice}**", ""]
+    for paragraph in headline(result):
+        lines += [f"**{paragraph}**", ""]
     for arm in result.arms:
         lines += [f"## {arm.name}: {arm.status}", "", " ".join(filter(None, [arm.answer, arm.reason])), ""]
         lines += [f"| Tier ({result.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]

@@ -25,7 +25,7 @@ from rlscale.components.storage.history import ArmHistory
 from rlscale.components.study.manifest import register
 from rlscale.components.study.prepare import prepare_arms
 from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling import EveryArm
+from rlscale.components.study.scheduling import rounds
 from rlscale.components.system.display import Display
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
@@ -116,10 +116,10 @@ def climb(store, study, *, worker=None, restart_each_time=False):
     return run_of(store, study, worker=worker, restart_each_time=restart_each_time).manifest
 
 
-def run_of(store, study, *, worker=None, restart_each_time=False):
+def run_of(store, study, *, worker=None, max_tiers=None, restart_each_time=False):
     run = StudyRun(store, prepare(store, study), Display())
     with closing(worker or Rank()) as worker:
-        for arms, tier in EveryArm().rounds(store, run.manifest):
+        for arms, tier in rounds(run, max_tiers):
             for arm in arms:
                 runner = ArmRunner(run, arm, worker)
 

@@ -7,7 +7,7 @@ from rlscale.components.core.ledger import Shape
 from rlscale.components.core.records import Files, ProblemSet, Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.core.settings.recipe import Recipe
-from rlscale.components.core.settings.schema import Precision, WarmStart
+from rlscale.components.core.settings.schema import Precision, Tiers, WarmStart
 
 # Raise these when the same settings would give other weights or samples; old work then stays apart.
 TRAINING_VERSION = 1
@@ -132,6 +132,8 @@ class Arm(Record):
     suites: list[SuiteProblems]
     """The first is the main suite."""
     probes: ArmProbes
+    branch_tiers: Tiers | None = optional(None)
+    """Only a side branch has tiers of its own."""
 
     @property
     def name_without_seed(self) -> str:

@@ -102,17 +102,23 @@ def update_passes(recipe: Recipe) -> int:
     return FORWARD_AND_BACKWARD - bool(recipe.lora)
 
 
+def forward_passes(recipe: Recipe) -> dict[str, int]:
+    """Return the cost of each pass over a batch that a recipe calls for, in forward passes."""
+    passes = {"update": update_passes(recipe) * recipe.epochs}
+    if recipe.scores_old_policy:
+        passes["old_policy"] = 1
+    if recipe.kl > 0:
+        passes["reference"] = 1
+    if recipe.has_critic:
+        passes["critic"] = 1 + FORWARD_AND_BACKWARD * recipe.epochs
+    return passes
+
+
 def step_cost(
     shape: Shape, recipe: Recipe, sampled: Sequence[GroupLengths], trained: Sequence[GroupLengths] | None = None
 ) -> Ledger:
     """Price a step as its recipe calls for, whatever the trainer skipped. Filtered groups cost only their sampling."""
     groups = sampled if trained is None else trained
     forward = sum(shape.forward(prompt + length) for prompt, lengths in groups for length in lengths)
-    passes = {"update": update_passes(recipe) * recipe.epochs * forward}
-    if recipe.scores_old_policy:
-        passes["old_policy"] = forward
-    if recipe.kl > 0:
-        passes["reference"] = forward
-    if recipe.has_critic:
-        passes["critic"] = (1 + FORWARD_AND_BACKWARD * recipe.epochs) * forward
+    passes = {name: count * forward for name, count in forward_passes(recipe).items()}
     return sampling_cost(shape, sampled) + Ledger(steps=1, flops_by_pass=passes)

@@ -11,6 +11,8 @@ from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Files, Record
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.stages import start_of
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.history import Checkpoint
@@ -148,7 +150,29 @@ def sampling_error(evaluation: Evaluation) -> float:
     return float(max(np.sqrt(variance), 0.5 / (samples * len(scores))))
 
 
-def curve_of(points: Sequence[Measured]) -> Curve:
+def best_checkpoint(points: Sequence[Measured]) -> Checkpoint | None:
+    """Return the trained checkpoint with the highest score, and of equals the latest."""
+    trained = [point for point in reversed(points) if point[0].step]
+    return max(trained, key=lambda point: sum(point[1].correct))[0] if trained else None
+
+
+def stage_flops(recipe: Recipe, points: Sequence[Measured]) -> tuple[float, ...]:
+    """Return the FLOPs at which each stage began, or should begin at the pace so far."""
+    ledgers = [checkpoint.ledger for checkpoint, _ in points]
+    if not ledgers or not (last := ledgers[-1]).steps:
+        return ()
+    return tuple(
+        next(
+            (each.flops for each in ledgers if start.is_reached_by(each)),
+            last.flops * start.amount / last.spent(start.unit),
+        )
+        for start in map(start_of, recipe.stages)
+        if start.amount
+    )
+
+
+def curve_of(points: Sequence[Measured], recipe: Recipe | None = None) -> Curve:
+    """Make a curve of measurements. Given the recipe, the curve also knows of its stages."""
     last = problem_scores(points[-1][1]) if points else np.zeros(0)
     # The spread between problems, less the part that is only sampling luck.
     between = last.var(ddof=1) / len(last) - sampling_error(points[-1][1]) ** 2 if len(last) > 1 else 0.0
@@ -157,4 +181,5 @@ def curve_of(points: Sequence[Measured]) -> Curve:
         score=np.array([problem_scores(evaluation).mean() for _, evaluation in points]),
         sampling_error=np.array([sampling_error(evaluation) for _, evaluation in points]),
         suite_error=float(np.sqrt(max(between, 0))),
+        stages=stage_flops(recipe, points) if recipe else (),
     )

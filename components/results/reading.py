@@ -1,60 +1,75 @@
 """Reading a study's results from the store: its curves, tiers, forecasts and spending."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Budget, Ledger
-from rlscale.components.core.records import Record
-from rlscale.components.core.settings.schema import Tiers
-from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.core.stages import start_of
+from rlscale.components.evaluation.measurements import Measured, best_checkpoint, curve_of, measurements, problem_scores
 from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.results.analyses.inference import ks_up_to
 from rlscale.components.results.analyses.questions import run_analyses
-from rlscale.components.results.comparison import compare_arms
 from rlscale.components.results.sentences import answer_for, warnings_for
+from rlscale.components.results.spending import study_spending
 from rlscale.components.results.study_result import (
     ArmResult,
     CurvePoint,
+    DecayResult,
     EarlierArm,
     Forecast,
     PassAtK,
     Spending,
+    StageResult,
     StudyResult,
     SuiteResult,
     TierResult,
 )
+from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
+from rlscale.components.study.account import StoredCost
+from rlscale.components.study.best import best_arm
+from rlscale.components.study.collapse import stored_collapse
+from rlscale.components.study.decay import decay_branches
+from rlscale.components.study.decisions import latest_decision, parked_arms, stored_decisions
+from rlscale.components.study.entries import arm_entries, next_tier_factor
 from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
 from rlscale.components.study.ladder import tier_ends, work_called_for
 from rlscale.components.study.manifest import DataNote, Manifest, load_manifest, stored_arms
+from rlscale.components.study.model_sizes import size_laws
 from rlscale.components.study.related import StoredRuns
 
 _OUTLOOK_POINTS = 40
-
-
-class _Cost(Record):
-    """The compute that any stored piece of work took."""
-
-    ledger: Ledger = Ledger()
 
 
 def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult:
     """Read and fit everything that a study has measured. By default the study is the one that was last run."""
     manifest = manifest or load_manifest(store)
     current, stored = {arm.id for arm in manifest.arms}, StoredRuns(store)
+    study, decisions, comparison = manifest.study, stored_decisions(store), None
+    parked = parked_arms(decisions[-1] if decisions else None)
+    arms = [analyse_arm(store, arm, study, stored, parked) for arm in manifest.arms]
+    (entries, left_out), best = arm_entries(store, manifest, stored=stored), best_arm(store, manifest)
+    if entries and len(arms) > 1:
+        comparison = compare_entries(entries, next_tier_factor=next_tier_factor(store, manifest))
+        comparison.warnings = left_out
     return StudyResult(
         study=manifest.study.name,
         store=store.address,
         tier_unit=manifest.study.tiers.unit,
-        arms=[analyse_arm(store, arm, manifest.study.tiers, stored) for arm in manifest.arms],
-        comparison=compare_arms(store, manifest, stored) if len(manifest.arms) > 1 else None,
+        arms=arms,
+        comparison=comparison,
+        best=best.name if best else None,
+        decisions=decisions,
+        spending=study_spending(store, manifest, arms, best.name if best else None, entries),
+        sizes=size_laws(store, manifest.arms) if len(study.models) > 1 else [],
         analyses=run_analyses(store, manifest),
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
@@ -77,13 +92,15 @@ def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
     return note
 
 
-def analyse_arm(store: Store, arm: Arm, tiers: Tiers, runs: StoredRuns | None = None) -> ArmResult:
-    history, runs = ArmHistory(store, arm.id), runs or StoredRuns(store)
+def analyse_arm(
+    store: Store, arm: Arm, study: Study, runs: StoredRuns | None = None, parked: Mapping[str, str] | None = None
+) -> ArmResult:
+    history, runs, tiers = ArmHistory(store, arm.id), runs or StoredRuns(store), study.tiers
     head, line = history.head(), history.checkpoints()
-    main, *others = (_suite_result(store, arm, suite, line, tiers, runs) for suite in arm.suites)
+    main, *others = (_suite_result(store, arm, suite, line, study, runs) for suite in arm.suites)
     evaluation, warm_start, finished = Ledger(), Ledger(), main.tiers[-1].reached
     for work in work_called_for(arm, tiers, line):
-        if (stored := store.find(work.key, _Cost)) is None:
+        if (stored := store.find(work.key, StoredCost)) is None:
             finished = finished and work.kind != "evaluate"
         elif work.kind == "warm_start":
             warm_start = stored.ledger
@@ -103,19 +120,36 @@ def analyse_arm(store: Store, arm: Arm, tiers: Tiers, runs: StoredRuns | None = 
     if arm.warm_start and training.steps and not warm_start.steps:
         store.note_missing(warm_start_key(arm))
     is_running = head.lease and head.lease.is_live()
-    status = "stopped" if head.stopped else "running" if is_running else "paused" if head.checkpoint else "waiting"
-    state = {"status": "finished", "reason": None} if finished else {"status": status, "reason": head.stopped}
-    return ArmResult(**dict(main) | state, name=arm.name, id=arm.id, ledger=spending, other_suites=others)
+    collapse = stored_collapse(store, arm, line) if study.stops_on_collapse else None
+    parked = parked_arms(latest_decision(store)) if parked is None else parked
+    status, reason = "running" if is_running else "paused" if head.checkpoint else "waiting", None
+    if finished:
+        status = "finished"
+    elif head.stopped or collapse:
+        status, reason = "stopped", head.stopped or (collapse.sentence() if collapse else None)
+    elif study.budget and arm.id in parked and not is_running:
+        status, reason = "parked", parked[arm.id]
+    best = best_checkpoint(measurements(store, arm, arm.suites[0], line))
+    return ArmResult(
+        **dict(main) | {"status": status, "reason": reason},
+        name=arm.name,
+        id=arm.id,
+        collapsed=status == "stopped" and not head.stopped,
+        best_step=best.step if best else None,
+        ledger=spending,
+        other_suites=others,
+    )
 
 
 def _suite_result(
-    store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint], tiers: Tiers, runs: StoredRuns
+    store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint], study: Study, runs: StoredRuns
 ) -> SuiteResult:
+    tiers = study.tiers
     points, forecasts = measurements(store, arm, suite, line), stored_forecasts(store, arm, suite, line)
     curve = [_curve_point(point) for point in points]
     has_base_and_more = len(curve) > 1 and curve[0].step == 0
     gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if has_base_and_more else None
-    diagnosed = diagnose(curve_of(points), runs.related_to([arm], suite.name, [points]))
+    diagnosed = diagnose(curve_of(points, arm.recipe), runs.related_to([arm], suite.name, [points]))
     rose = gain is not None and gain.low > 0 and diagnosed.rose
     outlook, forecaster = [], diagnosed.forecaster
     farthest = TESTED_REACH * curve[-1].flops if curve else 0.0
@@ -142,10 +176,36 @@ def _suite_result(
         collapse_risk=forecaster.collapse_risk(np.array([farthest]))[0] if forecaster else None,
         leaned_on=forecaster.leaned_on(farthest) if forecaster and outlook else [],
         diagnoses=list(diagnosed.diagnoses),
+        stages=list(_stages(arm, line)),
+        decays=list(_decays(store, study, arm, suite, line, points)),
     )
     result.answer = answer_for(result, diagnosed.diagnoses)
     result.warnings = warnings_for(result, diagnosed.diagnoses)
     return result
+
+
+def _stages(arm: Arm, line: Sequence[Checkpoint]) -> Iterator[StageResult]:
+    for stage in arm.recipe.stages:
+        if at := next((each.ledger for each in line if start_of(stage).is_reached_by(each.ledger)), None):
+            changes = stage.model_dump(exclude={"at", "unit"}, exclude_defaults=True)
+            yield StageResult(
+                step=at.steps, flops=at.flops, tokens=at.tokens, device_hours=at.device_hours, changes=changes
+            )
+
+
+def _decays(
+    store: Store, study: Study, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint], points: Sequence[Measured]
+) -> Iterator[DecayResult]:
+    """Yield the side branches that have been trained to their end and scored."""
+    for tier, branch in decay_branches(study, arm, line):
+        decay = branch.recipe.stages[-1]
+        for end in measurements(store, branch, suite, ArmHistory(store, branch.id).checkpoints()[-1:]):
+            if end[0].step == decay.at + (decay.decay_steps or 0):
+                start = next((evaluation for each, evaluation in points if each.step == decay.at), None)
+                gain = paired_gain(problem_scores(start), problem_scores(end[1])) if start else None
+                yield DecayResult(
+                    **dict(_curve_point(end)), name=branch.name, tier=tier, from_step=int(decay.at), gain=gain
+                )
 
 
 def _curve_point(point: Measured) -> CurvePoint:

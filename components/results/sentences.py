@@ -1,12 +1,36 @@
 """A suite's results in plain words."""
 
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.results.study_result import SuiteResult
+from rlscale.components.results.study_result import StudyResult, SuiteResult
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import percent
 from rlscale.components.scaling.forecast import describe_leaning
+from rlscale.components.scaling.sizes import Sizes
 
 _WORRYING_TRUNCATION = 0.1
+
+
+def best_in_words(result: StudyResult) -> str | None:
+    best = next((arm for arm in result.arms if arm.name == result.best), None)
+    if best is None or len(result.arms) == 1:
+        return None
+    so_far = "" if all(arm.status in ("finished", "parked", "stopped") for arm in result.arms) else " so far"
+    return f"The best arm{so_far} is {best.name}, which scores {best.curve[-1]} at step {best.curve[-1].step}."
+
+
+def headline(result: StudyResult) -> list[str]:
+    """Return what a study comes to, in a few paragraphs. One with a budget has acted on the advice already."""
+    advice = result.comparison.advice if result.comparison and result.spending.budget is None else None
+    return list(filter(None, [advice, best_in_words(result), result.spending.answer]))
+
+
+def size_sentences(law: Sizes) -> list[str]:
+    checks = (
+        f"Before it trained, {check.arm} was forecast from the other sizes at {check.forecast}. It scores "
+        f"{check.score:.3f}, {'inside' if check.held else 'outside'} that interval."
+        for check in law.checks
+    )
+    return [f"With {law.recipe}: {law.answer}" if law.recipe and law.sizes else law.answer, *checks]
 
 
 def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
@@ -42,8 +66,22 @@ def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
     )
 
 
+def stages_and_decays(result: SuiteResult) -> list[str]:
+    sentences = [
+        f"A stage began after step {stage.step}: {', '.join(f'{key} {value}' for key, value in stage.changes.items())}."
+        for stage in result.stages
+    ]
+    for decay in result.decays:
+        gain = decay.gain
+        change = f", a change of {gain.score:+.3f} ({gain.low:+.3f} to {gain.high:+.3f})" if gain else ""
+        steps = count_of(decay.step - decay.from_step, "step")
+        sentences.append(f"Decayed for {steps} from the end of tier {decay.tier}, it scores {decay}{change}.")
+    return sentences
+
+
 def warnings_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> list[str]:
-    warnings = [text for kind, text in diagnoses.items() if kind in ("outlier", "dipped") and text not in result.answer]
+    shown = ("outlier", "dipped", "staged")
+    warnings = [text for kind, text in diagnoses.items() if kind in shown and text not in result.answer]
     if result.curve and (share := result.curve[-1].truncation_rate) > _WORRYING_TRUNCATION:
         warnings.append(f"{share:.0%} of the last checkpoint's samples were cut off at max_new_tokens.")
     if result.chance and result.curve:

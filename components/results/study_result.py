@@ -2,15 +2,19 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
+from rlscale.components.core.settings.spending import BudgetUnit
 from rlscale.components.results.analyses.section import Analyses
 from rlscale.components.scaling.compare import Comparison
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import LeanedOn
 from rlscale.components.scaling.sigmoid import Sigmoid
+from rlscale.components.scaling.sizes import Sizes
+from rlscale.components.study.decisions import Decision
 from rlscale.components.study.manifest import DataNote
+from rlscale.components.study.throughput import Cost
 
 
 class PassAtK(Estimate):
@@ -45,6 +49,26 @@ class TierResult(BaseModel):
     forecast_held: bool | None
 
 
+class StageResult(BaseModel):
+    """Where a stage began."""
+
+    step: int
+    flops: float
+    tokens: int
+    device_hours: float
+    changes: dict[str, JsonValue]
+
+
+class DecayResult(CurvePoint):
+    """The end of a side branch over which the learning rate fell."""
+
+    name: str
+    tier: int
+    from_step: int
+    gain: Estimate | None
+    """Over the tier's end, on the same problems."""
+
+
 class SuiteResult(BaseModel):
     suite: str
     problems: int
@@ -65,6 +89,8 @@ class SuiteResult(BaseModel):
     leaned_on: list[LeanedOn]
     """The related runs that matter to the outlook's end."""
     diagnoses: list[Kind]
+    stages: list[StageResult] = []
+    decays: list[DecayResult] = []
     answer: str = ""
     warnings: list[str] = []
 
@@ -88,8 +114,12 @@ class ArmResult(SuiteResult):
 
     name: str
     id: str
-    status: Literal["waiting", "running", "paused", "finished", "stopped"]
+    status: Literal["waiting", "running", "paused", "parked", "finished", "stopped"]
     reason: str | None
+    collapsed: bool = False
+    """Whether it was a collapse that stopped the arm, as opposed to a fault."""
+    best_step: int | None = None
+    """The trained checkpoint with the highest score."""
     ledger: Spending
     other_suites: list[SuiteResult]
 
@@ -104,6 +134,32 @@ class EarlierArm(BaseModel):
     steps: int
 
 
+class NextTier(BaseModel):
+    """Of the best arm's model and recipe, with all its seeds."""
+
+    name: str
+    tier: int
+    budget: float
+    is_in_study: bool
+    cost: Cost
+    forecast: Estimate | None
+    gain: Estimate | None
+
+
+class StudySpending(BaseModel):
+    """Training and evaluation of all that the store holds, with shared work counted once."""
+
+    flops: float
+    device_hours: float
+    money: float | None
+    budget: float | None
+    budget_unit: BudgetUnit | None
+    left: float | None
+    saved_by_parking: Cost | None
+    next_tier: NextTier | None = None
+    answer: str = ""
+
+
 class StudyResult(BaseModel):
     study: str
     store: str
@@ -111,6 +167,11 @@ class StudyResult(BaseModel):
     arms: list[ArmResult]
     comparison: Comparison | None
     """Of the recipes and models on the main suite, with seeds as repeats. None for a study of one arm."""
+    best: str | None
+    """An arm's name, or None until one has a trained checkpoint's score."""
+    decisions: list[Decision]
+    spending: StudySpending
+    sizes: list[Sizes]
     analyses: list[Analyses]
     earlier_arms: list[EarlierArm]
     data: list[DataNote]

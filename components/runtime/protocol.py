@@ -30,7 +30,10 @@ class _Command(BaseModel):
 
 
 class Train(_Command):
-    """Train from the arm's head to its next checkpoint, and report that while it is being stored."""
+    """Train from the arm's head to its next checkpoint, and report that while it is being stored.
+
+    The command's arm is as `in_stage` gives it.
+    """
 
     kind: Literal["train"] = "train"
     lease: str
@@ -38,6 +41,11 @@ class Train(_Command):
     checkpoints: Checkpoints
     pause_after: float | None = None
     """Device-hours after which to save and return, wherever the arm then is."""
+    branch_points: list[Budget] = []
+    allowance: Budget | None = None
+    """Where the study's budget runs out, on the arm's own ledger."""
+    pause_at: Budget | None = None
+    """Where its share of that budget does, while other arms train beside it."""
 
 
 class Evaluate(_Command):

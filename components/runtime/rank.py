@@ -51,11 +51,12 @@ from rlscale.components.system import preemption
 from rlscale.components.system.child import LOOPBACK
 from rlscale.components.system.devices import usable_cores
 from rlscale.components.system.ranks import ONE_RANK, Ranks
-from rlscale.components.training.batches import Position, ProblemStream
+from rlscale.components.training.batches import ProblemStream
 from rlscale.components.training.checkpoints import CheckpointWriter, load_state, train_until, write_weights
 from rlscale.components.training.learner import Learners
 from rlscale.components.training.loop import Trainer
 from rlscale.components.training.memory import Device, choose_passes, vllm_share
+from rlscale.components.training.resuming import position_after, reference_checkpoint
 from rlscale.components.training.warm_start import WarmStartStates, train_on_traces
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool, limits_of
 
@@ -65,6 +66,7 @@ class Loaded:
     """What a rank holds in memory for one checkpoint of one arm."""
 
     arm_id: str
+    stages_begun: int
     checkpoint_id: str
     network: Network
     engine: Engine
@@ -145,8 +147,12 @@ class Rank:
             self._warn(f"Training runs on the CPU, since {cause}")
 
     def _train(self, command: Train, history: ArmHistory) -> None:
-        if self._writer and self._writer.lease != command.lease:
+        # A stage starts as a resumed run does, from the store, so that the two cannot differ.
+        starts_stage = self._loaded and self._loaded.stages_begun != len(command.arm.recipe.stages)
+        if starts_stage or (self._writer and self._writer.lease != command.lease):
             self._finish_storing()
+        if starts_stage:
+            self._loaded = None
         start = self._checkpoint(history, self._writer.latest.id if self._writer else None)
         budget = command.budget
         if budget.is_reached_by(start.ledger):
@@ -166,7 +172,16 @@ class Rank:
         writer = self._writer = self._writer or CheckpointWriter(
             trainer, history, command.lease, command.checkpoints, start
         )
-        train_until(budget, trainer, writer, command.pause_after, report)
+        train_until(
+            budget,
+            trainer,
+            writer,
+            report,
+            branch_points=command.branch_points,
+            allowance=command.allowance,
+            pause_at=command.pause_at,
+            pause_after=command.pause_after,
+        )
         loaded.checkpoint_id = writer.latest.id
         self._on_progress(Progress(done=1, total=1, uploading=writer.latest))
 
@@ -242,7 +257,7 @@ class Rank:
             self._pool = self._pool or GradingPool(limits_of(grading), workers)
             watch = FailureWatch(grading.max_failure_share)
             collector = RolloutCollector(engine.sampler, load_tokenizer(store, arm.model), self._pool, watch, ranks)
-            self._loaded = Loaded(arm.id, checkpoint.id, network, engine, collector)
+            self._loaded = Loaded(arm.id, len(arm.recipe.stages), checkpoint.id, network, engine, collector)
         return self._loaded
 
     def _engine(self, command: Command, store: Store, checkpoint: Checkpoint, network: Network) -> Engine:
@@ -282,19 +297,25 @@ def network_for(policy: Policy, command: Command, ranks: Ranks, *, critic: bool 
 
 
 def resume_trainer(command: Command, store: Store, loaded: Loaded, checkpoint: Checkpoint) -> Trainer:
-    """Build a trainer around a loaded checkpoint, with its optimizer and its place in the data."""
-    arm, ranks = command.arm, loaded.network.ranks
+    """Build a trainer around a loaded checkpoint, with its optimizer and its place in the data, and begin any stage."""
+    arm, ranks, stages = command.arm, loaded.network.ranks, command.arm.recipe.stages
+    line = ranks.from_leader(ArmHistory(store, arm.id).checkpoints) if stages else []
     reference = critic = None
     if arm.recipe.kl > 0:
-        frozen = open_policy(store, arm, None)
+        frozen = open_policy(store, arm, reference_checkpoint(arm, line))
         frozen.model.requires_grad_(False)
         reference = network_for(frozen, command, ranks)
     if arm.recipe.has_critic:
         critic = network_for(open_policy(store, arm, None), command, ranks, critic=True)
     learners = Learners(arm.recipe, loaded.network, reference, critic)
-    position = Position(drawn=[0] * len(arm.environments))
     if checkpoint.optimizer:
         position = load_state(learners.state(), store.open_files(checkpoint.optimizer), ranks)
+    else:
+        position = position_after(arm, line)
+    for stage in stages[position.stages_entered :]:
+        position.enter(stage)
+        if stage.reset_optimizer:
+            learners.reset_optimizers()
     problems = ProblemStream(store, arm, [rows_to_train_on(store, arm, each) for each in arm.environments], position)
     return Trainer(arm, problems, loaded.collector, loaded.engine, learners, checkpoint.ledger)
 

@@ -15,6 +15,7 @@ from rlscale.components.scaling.estimate import Estimate, ScoreRange, percent
 from rlscale.components.scaling.forecast import TESTED_REACH, LeanedOn
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Contender, Entry, Pair, compare_pair
 from rlscale.components.scaling.ranking import RankingSettings, chance_of_highest, draw_luck, rank_runs
+from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.scaling.target import Target, approach
 
 _MOST_FOR_ALL_PAIRS = 5
@@ -69,6 +70,8 @@ class Comparison(BaseModel):
     """Which is expected to score best at each compute, up to ten times the largest so far."""
     score_range: ScoreRange
     """Scores outside `in_log_units` are fractions of this."""
+    sizes: list[Sizes] = []
+    """Filled in by `rlscale compare`, where the entries' model sizes are known."""
     warnings: list[str] = []
     plot: str | None = None
 

@@ -27,6 +27,8 @@ class Curve:
     """The measured standard deviation between the seeds' late scores."""
     units: ScoreRange = FRACTIONS
     """What a score of 0 and of 1 are in the log, for showing scores to people."""
+    stages: tuple[float, ...] = ()
+    """The compute at which each change of the run's settings came, or is to come."""
 
     def __len__(self) -> int:
         return len(self.compute)
@@ -89,4 +91,5 @@ def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
         seeds=len(curves),
         seed_spread=float(late.std(ddof=1)),
         units=curves[0].units,
+        stages=shortest.stages,
     )

@@ -24,6 +24,7 @@ Kind = Literal[
     "ceiling_not_identified",
     "start_missing",
     "untested_reach",
+    "staged",
 ]
 
 
@@ -66,6 +67,11 @@ def diagnose(curve: Curve, related: Sequence[RelatedRun] = ()) -> Diagnosed:
             f"The start is missing: the first point is {curve.compute[0] / curve.compute[-1]:.0%} of the way "
             "through the run, so the starting score and the midpoint are guesses."
         )
+    if trend.unseen_stages:
+        diagnoses["staged"] = (
+            f"The settings change at {', '.join(map(compact, trend.unseen_stages))}, and too few points show what "
+            "follows, so forecasts past that are wider."
+        )
     return Diagnosed(Forecaster(trend, related), diagnoses)
 
 
@@ -98,5 +104,6 @@ def _course(trend: Trend) -> dict[Kind, str]:
         return {"no_gain": "No gain stands out from the noise, so there is no curve to fit and no ceiling to give."}
     if not trend.ceiling_is_identified:
         why = "the run is still far from levelling off" if trend.has_bent else "the curve has not begun to level off"
+        why = "a stage may yet move it" if trend.unseen_stages else why
         diagnoses["ceiling_not_identified"] = f"The ceiling is not identified yet: {why}."
     return diagnoses

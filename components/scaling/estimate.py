@@ -1,5 +1,6 @@
 """A value with its 90% interval, and the units that a score is shown in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,3 +77,11 @@ def first_crossing(grid: Floats, excess: Floats) -> Floats:
 def percent(chance: float) -> str:
     """Write a chance, without ever claiming certainty."""
     return "under 1%" if chance < 0.01 else "over 99%" if chance > 0.99 else f"{chance:.0%}"
+
+
+def interpolate(at: float, compute: Sequence[float], estimates: Sequence[Estimate]) -> Estimate | None:
+    """Read a stored forecast between its points, in log compute. Outside them there is none."""
+    if not compute[0] <= at <= compute[-1]:
+        return None
+    columns = {name: [getattr(each, name) for each in estimates] for name in Estimate.model_fields}
+    return Estimate(**{name: float(np.interp(np.log(at), np.log(compute), each)) for name, each in columns.items()})

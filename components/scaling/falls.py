@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Floats
+from rlscale.components.scaling.outliers import find_outliers
 from rlscale.components.scaling.smoothing import Smoothed
 
 _COLLAPSE_SHARE = 0.3
@@ -47,6 +48,14 @@ def find_fall(curve: Curve) -> Fall | None:
         without_last = _fall_in(Smoothed(replace(curve, score=np.r_[curve.score[:-1], curve.score[-2]])))
         return fall if without_last and not without_last.is_dip else without_last
     return fall
+
+
+def has_surely_collapsed(curve: Curve) -> bool:
+    """Say whether a run is collapsed, and was at the checkpoint before too, so that a short dip does not count."""
+    if len(curve) < MIN_POINTS or not has_collapsed(curve.score[-2:], curve.score.max()).all():
+        return False
+    shown = (curve, curve.up_to(curve.compute[-2]))
+    return all((fall := find_fall(each.without(find_outliers(each)))) and fall.is_collapse for each in shown)
 
 
 def _fall_in(smoothed: Smoothed) -> Fall | None:

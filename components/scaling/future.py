@@ -99,7 +99,7 @@ def forecast_mixture(own: OwnSigns, matches: Matches | None, settings: Settings)
     if matches:
         parts = np.concatenate([parts, _borrowed_parts(own, matches, settings.related)], axis=2)
     weight, centre, below, above = parts
-    noise = own.measurement[:, None]
+    noise = np.hypot(own.measurement, own.stage_doubt)[:, None]
     return Mixture(weight / weight.sum(axis=1, keepdims=True), centre, np.hypot(below, noise), np.hypot(above, noise))
 
 

@@ -64,9 +64,10 @@ def worth_continuing(levels: Floats, collapsed: Sequence[bool], settings: Rankin
 
 
 def rank_runs(
-    runs: Sequence[Forecaster], seed_errors: Sequence[float], compute: float
+    runs: Sequence[Forecaster], seed_errors: Sequence[float], compute: float | Sequence[float]
 ) -> tuple[Floats, NDArray[np.bool_]]:
-    """Return each run's chance of being the best at a compute, and whether it should go on."""
-    tables = [levels_by_luck(run.mixture(np.array([compute]))) for run in runs]
+    """Return each run's chance of being the best at a compute, or each at its own, and whether it should go on."""
+    computes = np.broadcast_to(np.array(compute, dtype=float), len(runs))
+    tables = [levels_by_luck(run.mixture(np.array([at]))) for run, at in zip(runs, computes, strict=True)]
     levels, collapsed = draw_levels(tables, seed_errors, RankingSettings()), [run.trend.has_collapsed for run in runs]
     return chance_of_highest(levels), worth_continuing(levels, collapsed, RankingSettings())

@@ -24,6 +24,8 @@ _NORMAL_TAIL = 1.645
 SMALL_SCORE = 0.05
 _LEAST_GAIN = 0.005
 _SURE = 0.95
+# DeepScaleR's longer answer limits took its AIME score from 0.33 to 0.43.
+_EFFECT_OF_A_STAGE = 0.1
 
 
 @cache
@@ -62,10 +64,12 @@ class OwnSigns:
     """1 if the run has collapsed already, and otherwise 0."""
     measurement: Floats
     """Half of the 90% interval of one evaluation, where that is what is forecast."""
+    stage_doubt: Floats
+    """What either side of the interval gains from a stage whose effect has not been seen."""
 
 
 class Trend:
-    """Fits a curve without its outliers, and after a dip from the bottom of the dip."""
+    """Fits a curve without its outliers, and from the bottom of a dip or the start of a stage, given enough points."""
 
     def __init__(self, curve: Curve) -> None:
         self.curve = curve
@@ -77,15 +81,20 @@ class Trend:
         self.fall = None if self.dip else fall
         if self.dip and np.sum(after := self.kept.compute >= 0.999 * self.dip.low_compute) >= MIN_POINTS:
             self.fitted = self.kept.without(np.flatnonzero(~after))
+        self.unseen_stages = [at for at in curve.stages if np.sum(self.kept.compute >= at) < MIN_POINTS]
+        """The stages that are yet to come, or have too few points to be fitted alone."""
+        if seen := [at for at in curve.stages if at not in self.unseen_stages]:
+            self.fitted = self.fitted.without(np.flatnonzero(self.fitted.compute < seen[-1]))
         self.posterior = infer(self.fitted)
         self.end = float(self.kept.compute[-1])
 
     def draws(self, compute: Floats) -> Floats:
         """Draw the fitted level as [draw, compute], with no allowance for what may yet happen."""
         x = self.kept.in_own_units(compute)
-        # No family of curves can turn over, so a fall and what came before a dip take the smoothed level instead.
+        # No family of curves can turn over, so a fall and what was not fitted take the smoothed level instead.
         levels = self.posterior.level(np.minimum(x, 1) if self.fall else x)
-        unfitted = np.full(len(x), True) if self.fall else (compute < self.fitted.compute[0]) & bool(self.dip)
+        starts_late = bool(self.dip) or len(self.fitted) < len(self.kept)
+        unfitted = np.full(len(x), True) if self.fall else (compute < self.fitted.compute[0]) & starts_late
         levels[:, unfitted] += self.smoothed.at(compute[unfitted]) - np.median(levels[:, unfitted], axis=0)
         return levels
 
@@ -114,11 +123,17 @@ class Trend:
             collapsed=every_row * (compute >= fall.halfway_compute if fall and fall.is_collapse else 0),
             # A curve with sampling errors is a study's, whose forecasts are checked against single evaluations.
             measurement=every_row * _NORMAL_TAIL * self._noise * (self.curve.sampling_error is not None),
+            stage_doubt=_EFFECT_OF_A_STAGE * self._share_of_stage_unseen(compute),
         )
+
+    def _share_of_stage_unseen(self, compute: Floats) -> Floats:
+        """Take a stage's effect to arrive over one doubling of compute, from its start or from the last point."""
+        start = max(min(self.unseen_stages, default=np.inf), self.end)
+        return np.asarray(np.log2(np.clip(compute / start, 1, 2)))
 
     @cached_property
     def has_gained(self) -> bool:
-        first, last = self.draws(self.fitted.compute[[0, -1]]).clip(0, 1).T
+        first, last = self.draws((self.kept if self.curve.stages else self.fitted).compute[[0, -1]]).clip(0, 1).T
         return bool(np.mean(last - first > _LEAST_GAIN) >= _SURE)
 
     @property
@@ -164,7 +179,9 @@ class Trend:
     def ceiling_is_identified(self) -> bool:
         # Scores stop at 1, which alone can make the interval narrow, so the run must also be near its end.
         left = np.median(self.ceiling_draws - self.draws(np.array([self.end]))[:, 0])
-        return bool(max(self.ceiling_width, left) <= WIDEST_IDENTIFIED_CEILING and self.has_bent)
+        return bool(
+            max(self.ceiling_width, left) <= WIDEST_IDENTIFIED_CEILING and self.has_bent and not self.unseen_stages
+        )
 
     def grid(self, reach: float, points: int = 160) -> Floats:
         """Space compute evenly in its logarithm, from the first positive measurement to `reach` times the last."""

@@ -12,6 +12,7 @@ from uuid import uuid4
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Files, Record
+from rlscale.components.core.settings.fields import optional
 from rlscale.components.storage.backend import StoreUnavailable
 from rlscale.components.storage.store import Store
 from rlscale.components.system.process_id import ProcessId
@@ -49,6 +50,8 @@ class Checkpoint(Record):
     weights: Files | None
     """None at step 0, which is the base model or its warm start."""
     optimizer: Files | None
+    is_branch_point: bool = optional(False)
+    """Whether a stage or a side branch starts here, in this arm or another, so that its state is kept for good."""
 
     @property
     def step(self) -> int:
@@ -155,16 +158,19 @@ class ArmHistory:
         if self.head().checkpoint is None:
             self.commit(token, base_checkpoint(checkpoint_id(0), base_weights_id))
 
-    def commit(self, token: str, checkpoint: Checkpoint) -> None:
-        def advance(head: Head) -> Head:
-            if head.checkpoint == checkpoint.id:
-                return head
-            if head.checkpoint != checkpoint.parent:
-                raise LeaseLost("another run has moved it on")
-            earlier = [head.checkpoint, *head.earlier][:_EARLIER_KEPT] if head.checkpoint else []
-            return head.model_copy(update={"checkpoint": checkpoint.id, "earlier": earlier, "unsaved": Ledger()})
+    def commit(self, token: str, *line: Checkpoint) -> None:
+        """Store the checkpoints that follow the head, and move it to the last of them at once."""
 
-        self.store.create(self._key(checkpoint.id), checkpoint)
+        def advance(head: Head) -> Head:
+            if head.checkpoint == line[-1].id:
+                return head
+            if head.checkpoint != line[0].parent:
+                raise LeaseLost("another run has moved it on")
+            earlier = [*(each.parent for each in reversed(line) if each.parent), *head.earlier][:_EARLIER_KEPT]
+            return head.model_copy(update={"checkpoint": line[-1].id, "earlier": earlier, "unsaved": Ledger()})
+
+        for checkpoint in line:
+            self.store.create(self._key(checkpoint.id), checkpoint)
         self._change(token, advance)
 
     def change(self, token: str, **fields: Any) -> None:

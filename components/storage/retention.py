@@ -29,7 +29,7 @@ def unneeded_files(history: ArmHistory, present: list[str], keep_states: int) ->
     # Checkpoints lie ahead of the head if an older copy of it was restored.
     ahead = [checkpoint for checkpoint in sound if not line or checkpoint.step > line[-1].step]
     kept = [checkpoint.weights for checkpoint in sound if checkpoint.evaluated]
-    for checkpoint in [*line[-keep_states:], *ahead]:
+    for checkpoint in [*line[-keep_states:], *ahead, *(each for each in sound if each.is_branch_point)]:
         kept += [checkpoint.weights, checkpoint.optimizer]
     named = {*records, *head.doubtful, head.checkpoint, *(checkpoint.parent for checkpoint in sound)}
     if any(name and not records.get(name) for name in named):

@@ -3,13 +3,17 @@
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
+from rlscale.components.evaluation.measurements import best_checkpoint, measurements
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
+from rlscale.components.study.best import best_arm
+from rlscale.components.study.decay import decay_branches
 from rlscale.components.study.manifest import load_manifest, stored_arms
 
 
@@ -19,13 +23,18 @@ class Export(BaseModel):
     step: int
 
 
-def export_checkpoint(store: Store, destination: Path, arm_name: str | None, step: int | None) -> Export:
-    earlier = stored_arms(store).get(arm_name or "")
-    arm = (earlier.manifest if earlier else load_manifest(store)).arm(arm_name)
+def export_checkpoint(
+    store: Store, destination: Path, arm_name: str | None, step: int | Literal["best"] | None
+) -> Export:
+    arm = _find_arm(store, arm_name, or_best=step == "best")
     line = ArmHistory(store, arm.id).checkpoints()
     kept = {each.step: each for each in line if each.weights and (each.evaluated or each is line[-1])}
     if not kept:
         raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
+    if step == "best":
+        if not (best := best_checkpoint(measurements(store, arm, arm.suites[0], line))):
+            raise UserError(f"No trained checkpoint of {arm.name} has a score yet. Score them with `rlscale run`.")
+        step = best.step
     step = max(kept) if step is None else step
     if step not in kept:
         raise UserError(f"{arm.name} has no checkpoint at step {step}. Choose from: {', '.join(map(str, kept))}.")
@@ -40,6 +49,18 @@ def export_checkpoint(store: Store, destination: Path, arm_name: str | None, ste
         for path in list(Path(partial).iterdir()):
             path.rename(destination / path.name)
     return Export(path=str(destination), arm=arm.name, step=step)
+
+
+def _find_arm(store: Store, name: str | None, *, or_best: bool) -> Arm:
+    earlier = stored_arms(store).get(name or "")
+    manifest = earlier.manifest if earlier else load_manifest(store)
+    if name is None and or_best and (best := best_arm(store, manifest)):
+        return best
+    for arm in (each for each in manifest.arms if name and name.startswith(f"{each.name}/")):
+        for _, branch in decay_branches(manifest.study, arm, ArmHistory(store, arm.id).checkpoints()):
+            if branch.name == name:
+                return branch
+    return manifest.arm(name)
 
 
 def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path) -> None:

@@ -10,7 +10,7 @@ from rlscale.components.core.records import Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.evaluation.measurements import curve_of, measurements, sampling_error
 from rlscale.components.scaling.curve import MIN_POINTS
-from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.scaling.estimate import Estimate, interpolate
 from rlscale.components.scaling.forecast import METHOD, Forecaster
 from rlscale.components.scaling.trend import Trend
 from rlscale.components.storage.history import ArmHistory, Checkpoint
@@ -41,10 +41,7 @@ class StoredForecast(Record):
     related: list[RelatedInput] = optional([])
 
     def at(self, flops: float) -> Estimate | None:
-        if not self.flops[0] <= flops <= self.flops[-1]:
-            return None
-        columns = {name: [getattr(each, name) for each in self.scores] for name in Estimate.model_fields}
-        return Estimate(**{n: float(np.interp(np.log(flops), np.log(self.flops), c)) for n, c in columns.items()})
+        return interpolate(flops, self.flops, self.scores)
 
 
 def forecast_key(arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> str:
@@ -57,7 +54,7 @@ def store_forecast(store: Store, arm: Arm, suite: SuiteProblems) -> None:
     points = measurements(store, arm, suite, line)
     if len(points) < MIN_POINTS:
         return
-    curve = curve_of(points)
+    curve = curve_of(points, arm.recipe)
     ahead = curve.compute[-1] * _REACHES
     forecaster = Forecaster(Trend(curve), StoredRuns(store).related_to([arm], suite.name, [points]))
     forecast = StoredForecast(

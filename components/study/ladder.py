@@ -13,6 +13,7 @@ from rlscale.components.evaluation.measurements import budget_key, evaluation_ke
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.storage.history import ArmHistory, Checkpoint, base_checkpoint
+from rlscale.components.study.collapse import stored_collapse
 from rlscale.components.study.forecasts import forecast_key
 
 WorkKind = Literal[
@@ -98,7 +99,7 @@ def work_called_for(arm: Arm, tiers: Tiers, line: Sequence[Checkpoint]) -> Itera
             yield Work("probe_text", text_key(arm, checkpoint.weights_id), checkpoint, tier)
     if arm.suites[0].strict:
         yield from (Work("regrade", regrade_key(arm, each.weights_id), each, tier) for each in evaluated)
-    if line[-1].step in ends and line[-1].evaluated and len(evaluated) >= MIN_POINTS:
+    if line[-1].step in ends and line[-1].evaluated and len(evaluated) >= MIN_POINTS and not arm.branch_tiers:
         yield from (Work("forecast", forecast_key(arm, suite, line[-1]), line[-1], tier, suite) for suite in arm.suites)
 
 
@@ -124,12 +125,15 @@ def tiers_finished(tiers: Tiers, state: ArmState) -> int:
     return sum(state.stopped or end is not None for end in tier_ends(tiers, state.checkpoints))
 
 
-def read_state(history: ArmHistory, arm: Arm, tiers: Tiers, known_done: Container[str] = ()) -> ArmState:
+def read_state(
+    history: ArmHistory, arm: Arm, tiers: Tiers, known_done: Container[str] = (), *, stop_on_collapse: bool = False
+) -> ArmState:
     """Read an arm's state from the store, which is all that this module ever reads."""
     line = history.checkpoints()
     keys = {work.key for work in work_called_for(arm, tiers, _begun(arm, line))}
     done = frozenset(key for key in keys if key in known_done or history.store.find(key, Record))
-    return ArmState(line, done, stopped=bool(history.head().stopped))
+    has_collapsed = stop_on_collapse and stored_collapse(history.store, arm, line)
+    return ArmState(line, done, stopped=bool(history.head().stopped or has_collapsed))
 
 
 def _begun(arm: Arm, line: Sequence[Checkpoint]) -> Sequence[Checkpoint]:

@@ -1,6 +1,7 @@
 """Recording arms, and saying why one is new."""
 
 import time
+from collections.abc import Container
 from itertools import groupby
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
 
 MANIFEST_KEY = "study.json"
+_MOST_RECIPES_COPIED = 32
 _CAUSES = {
     "verifier": "the verifier was edited or mended, and its rewards cannot be shown to be the same",
     "data": "the source has changed, or this version reads its rows or writes its prompts differently",
@@ -81,9 +83,10 @@ def arm_entry_key(arm_id: str) -> str:
     return f"arms/{arm_id}/arm.json"
 
 
-def stored_arms(store: Store) -> dict[str, ArmEntry]:
-    """Return every arm that the study has ever had, oldest first."""
-    entries = {arm_id: store.find(arm_entry_key(arm_id), ArmEntry) for arm_id in store.backend.children("arms")}
+def stored_arms(store: Store, but: Container[str] = ()) -> dict[str, ArmEntry]:
+    """Return every arm that the study has ever had, oldest first, but for those with the given ids."""
+    wanted = (arm_id for arm_id in store.backend.children("arms") if arm_id not in but)
+    entries = {arm_id: store.find(arm_entry_key(arm_id), ArmEntry) for arm_id in wanted}
     present = [(arm_id, entry) for arm_id, entry in entries.items() if entry]
     return dict(sorted(present, key=lambda pair: pair[1].time))
 
@@ -104,7 +107,9 @@ def register(store: Store, manifest: Manifest, *, stop_if_changed: bool = False)
     for arm in manifest.arms:
         if arm.id not in stored:
             alone = Manifest(
-                study=manifest.study, arms=[arm], data=[n for n in manifest.data if n.model == arm.model_name]
+                study=_study_around(manifest.study, arm),
+                arms=[arm],
+                data=[n for n in manifest.data if n.model == arm.model_name],
             )
             settings = training_settings(manifest.study, arm)
             entry = ArmEntry(
@@ -113,6 +118,13 @@ def register(store: Store, manifest: Manifest, *, stop_if_changed: bool = False)
             store.create(arm_entry_key(arm.id), entry)
     store.update(MANIFEST_KEY, Manifest, lambda _: manifest)
     return sentences
+
+
+def _study_around(study: Study, arm: Arm) -> Study:
+    """Leave the other recipes of a large grid out of an arm's entry, or the store would grow as the grid's square."""
+    if len(study.recipes) <= _MOST_RECIPES_COPIED:
+        return study
+    return study.model_copy(update={"recipes": [each for each in study.recipes if each.name == arm.recipe.name]})
 
 
 def replaced_arms(store: Store, manifest: Manifest, *, stop_if_changed: bool = False) -> list[str]:
@@ -149,7 +161,9 @@ def training_settings(study: Study, arm: Arm) -> dict[str, Any]:
     runs_programs = any(name.partition(":")[0] == "code" for each in arm.environments for name in each.verifiers)
     return {
         **({"grading": study.grading.model_dump(include={"seconds", "memory_mb"})} if runs_programs else {}),
-        "models": next(model for model in study.models if model.name == arm.model_name).model_dump(exclude={"name"}),
+        "models": next(model for model in study.models if model.name == arm.model_name).model_dump(
+            exclude={"name", "recipe"}
+        ),
         "environments": {each.name: each.model_dump(exclude={"name"}) for each in study.environments},
         "recipes": arm.recipe.model_dump(exclude={"name"}),
         "precision": arm.precision,

@@ -74,7 +74,7 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
             outcome = {"kept": problems.count, "dropped": pool.dropped + problems.dropped}
             notes.append(DataNote(**vars(pool) | outcome, model=model.name, fingerprint=problems.fingerprint))
         graded = [(pool, _graded(store, study, pool, problems, identify)) for pool, problems in prompted]
-        for recipe in study.recipes:
+        for recipe in map(model.own_version_of, study.recipes):
             template = _arm_without_seed(store, study, model, locked, recipe, graded)
             identity = template.identity()
             for seed in study.seeds:
@@ -84,6 +84,9 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
     for arm in arms:
         if (twin := names_by_id.setdefault(arm.id, arm.name)) != arm.name:
             raise UserError(f"The arms {twin} and {arm.name} have the same settings. Change or remove one.")
+    for part in study.budget.keep if study.budget else []:
+        if not any(part in arm.name for arm in arms):
+            raise UserError(f"budget.keep has '{part}', which is in no arm's name. Names are like {arms[0].name}.")
     return Manifest(study=study, arms=arms, data=notes)
 
 
@@ -158,6 +161,7 @@ def _arm_without_seed(
             if screen := pool.environment.filter:
                 sampling = {"samples": screen.samples, "temperature": recipe.temperature, "max_new_tokens": new_tokens}
                 training |= {"screen": graded | sampling, "drop": screen.drop}
+            new_tokens = max(each.max_new_tokens for each in recipe.in_each_stage)
             environments.append(TrainingProblems.model_validate(graded | training))
         else:
             suite = study.suites[len(suites)]

@@ -50,3 +50,16 @@ def unfilled_placeholders(pools: list[Pool]) -> list[str]:
         for name in placeholders(pool.environment.prompt)
         if name not in ("question", *pool.reading.in_prompt)
     ]
+
+
+def short_suites(manifest: Manifest) -> list[str]:
+    """Warn where a stage trains on longer answers than a suite lets a checkpoint give."""
+    warnings = (
+        f"A stage raises max_new_tokens to {longest:,}, but suite '{suite.name}' keeps its {suite.max_new_tokens:,} "
+        "for every checkpoint, so it may hide the gain. Set suites.max_new_tokens."
+        for arm in manifest.arms
+        if (longest := max((stage.max_new_tokens or 0 for stage in arm.recipe.stages), default=0))
+        for suite, settings in zip(arm.suites, manifest.study.suites, strict=True)
+        if longest > suite.max_new_tokens and settings.max_new_tokens is None
+    )
+    return list(dict.fromkeys(warnings))

@@ -3,12 +3,14 @@
 import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from functools import cached_property
 from threading import Lock
 from typing import Any, Protocol
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.errors import ArmStopped, OutOfMemory, RlscaleError
 from rlscale.components.core.records import Record
+from rlscale.components.core.stages import in_stage
 from rlscale.components.core.units import count_of, duration
 from rlscale.components.evaluation.measurements import Evaluation, find_evaluation, problem_scores
 from rlscale.components.evaluation.regrade import regrade
@@ -20,9 +22,13 @@ from rlscale.components.storage.history import ArmBusy, ArmHistory, LeaseLost, h
 from rlscale.components.storage.repair import roll_back
 from rlscale.components.storage.retention import prune
 from rlscale.components.storage.store import Store
+from rlscale.components.study.account import Allowance, BudgetGuard
+from rlscale.components.study.branching import Siblings, take_over
+from rlscale.components.study.collapse import check_for_collapse
 from rlscale.components.study.forecasts import store_forecast
 from rlscale.components.study.ladder import Work, budget_of, next_work, read_state
 from rlscale.components.study.manifest import Manifest
+from rlscale.components.study.model_sizes import store_size_forecast
 from rlscale.components.study.prepare import remake_prepared_file
 from rlscale.components.system.display import Display
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool, limits_of
@@ -42,7 +48,19 @@ class StudyRun:
         """Those of each command so far, with loading and evaluation."""
         self.blocked_by: dict[str, DamagedStore] = {}
         """The damage that keeps an arm from training, by the arm's id."""
+        self.work_done = 0
+        """How many pieces of work have ended."""
+        self.tried: set[str] = set()
+        """The keys of the work that this run has tried, whether or not it came to a result."""
         self._max_device_hours = max_device_hours
+
+    @cached_property
+    def siblings(self) -> Siblings:
+        return Siblings(self.store, self.manifest)
+
+    @cached_property
+    def guard(self) -> BudgetGuard | None:
+        return BudgetGuard(self.store, self.manifest) if self.study.budget else None
 
     @property
     def device_hours_left(self) -> float | None:
@@ -73,14 +91,20 @@ class Training:
         runner, study, left = self._runner, self._run.study, self._run.device_hours_left
         if not runner.history.uploading:
             runner.history.write_off_unsaved(lease)
+        ledger, budget, allowance = work.checkpoint.ledger, budget_of(runner.tiers, work.tier), runner.allowance
+        is_decayed = work.tier in study.decayed_tiers and not runner.arm.branch_tiers
         command = Train(
-            **runner.command_fields(work),
+            **runner.command_fields(work) | {"arm": in_stage(runner.arm, ledger)},
             lease=lease,
-            budget=budget_of(study.tiers, work.tier),
+            budget=budget,
+            branch_points=self._run.siblings.branch_points(runner.arm, ledger) + [budget] * is_decayed,
+            allowance=allowance.limit if allowance and allowance.is_last else None,
+            pause_at=allowance.limit if allowance else None,
             checkpoints=study.checkpoints,
             pause_after=None if left is None else left / study.hardware.parallel_arms,
         )
-        runner.call(f"Training tier {work.tier} of {len(study.tiers.ladder)}", command)
+        activity = "Decaying from" if runner.arm.branch_tiers else "Training"
+        runner.call(f"{activity} tier {work.tier} of {len(study.tiers.ladder)}", command)
 
 
 class ArmRunner:
@@ -88,6 +112,10 @@ class ArmRunner:
 
     def __init__(self, run: StudyRun, arm: Arm, worker: Worker) -> None:
         self.run, self.arm, self.history = run, arm, ArmHistory(run.store, arm.id)
+        self.tiers = arm.branch_tiers or run.study.tiers
+        self.allowance: Allowance | None = None
+        self._stops_on_collapse = run.study.stops_on_collapse and not arm.branch_tiers
+        self._uncharged_hours = 0.0
         self.source: CheckpointSource = Training(self)
         self._worker, self._note = worker, run.display.note
         self._lease = ""
@@ -99,15 +127,16 @@ class ArmRunner:
         """The keys of the work that is stored, or that this run has given up on."""
 
     def has_work(self, last_tier: int) -> bool:
-        return bool(self.next_work(last_tier) or (last_tier and self.history.needs_repair()))
+        work = self.next_work(last_tier)
+        return bool((work and self._is_within_budget(work)) or (last_tier and self.history.needs_repair()))
 
     def next_work(self, last_tier: int) -> Work | None:
-        state = read_state(self.history, self.arm, self.run.study.tiers, self._settled)
+        state = read_state(self.history, self.arm, self.tiers, self._settled, stop_on_collapse=self._stops_on_collapse)
         self._settled |= state.done
         for damage in list(self.run.store.damage.values()):
             self._note(str(damage))
         may_train = self.source.has_more() and self.arm.id not in self.run.blocked_by
-        return next_work(self.arm, self.run.study.tiers, state, last_tier, may_train)
+        return next_work(self.arm, self.tiers, state, last_tier, may_train)
 
     def advance(self, last_tier: int, perform: Callable[[Work], None] | None = None) -> None:
         """Train and evaluate the arm until it has finished `last_tier` tiers. With 0, only evaluate what exists.
@@ -134,10 +163,17 @@ class ArmRunner:
                     raise
         except (ArmBusy, LeaseLost) as other_run:
             self._note(f"{self.arm.name} was left alone: {other_run}.")
+        finally:
+            if self.run.guard:
+                self.run.guard.release(self.arm)
 
     def _climb(self, last_tier: int, perform: Callable[[Work], None]) -> None:
         may_roll_back = bool(self._lease)
         while work := self.next_work(last_tier):
+            if work.kind == "train" and (self._has_collapsed() or self._take_shared_work()):
+                continue
+            if not self._is_within_budget(work):
+                break
             try:
                 perform(work)
             except ArmStopped as fault:
@@ -156,14 +192,55 @@ class ArmRunner:
                     continue
                 if work.kind == "train":
                     self.run.blocked_by[self.arm.id] = damage
+            finally:
+                self._charge(work.key)
             if work.checkpoint.id not in self._lost:
                 self._settled.add(work.key)
+                self.run.tried.add(work.key)
+                self.run.work_done += self.arm.id not in self.run.blocked_by
                 if work.kind == "train":
                     self.run.steps_trained.append(self.history.ledger().steps - work.checkpoint.step)
             # After one loss, no more work is staked on a checkpoint that is not stored.
             if self._lost:
                 self._finish_storing()
         self._finish_storing()
+        self._charge("")
+
+    def _has_collapsed(self) -> bool:
+        if self._stops_on_collapse and (
+            found := check_for_collapse(self.run.store, self.arm, self.history.checkpoints())
+        ):
+            self.run.display.say(f"{self.arm.name} stopped: {found.sentence()}")
+            return True
+        return False
+
+    def _take_shared_work(self) -> bool:
+        """Go on from a sibling's checkpoints if it has any that this arm would only repeat."""
+        if self.history.uploading or not self.run.siblings.of(self.arm):
+            return False
+        if not (shared := self.run.siblings.shared_work(self.arm, self.history.checkpoints())):
+            return False
+        try:
+            take_over(self.history, self._lease, shared)
+        except DamagedStore:
+            return False
+        step = shared.checkpoints[-1].step
+        self.run.display.say(f"{self.arm.name} shares its training up to step {step} with {shared.source.name}.")
+        return True
+
+    def _is_within_budget(self, work: Work) -> bool:
+        if not (guard := self.run.guard):
+            return True
+        self.allowance = guard.allowance(self.arm, work) if work.kind == "train" else None
+        is_within = self.allowance is not None if work.kind == "train" else guard.approves(self.arm, work)
+        if not is_within and guard.lanes == 1:
+            self._note("The study's budget cannot pay for its next piece of work. Raise it to go on.")
+        return is_within
+
+    def _charge(self, key: str) -> None:
+        hours, self._uncharged_hours = self._uncharged_hours, 0.0
+        if self.run.guard:
+            self.run.guard.account.charge(self.history, key, hours)
 
     def do(self, work: Work) -> None:
         """Do one piece of work. It is safe to call again after a crash."""
@@ -173,6 +250,8 @@ class ArmRunner:
         step, fields = work.checkpoint.step, {**self.command_fields(work), "checkpoint": work.checkpoint.id}
         match work.kind, work.suite:
             case "train", _:
+                if step == 0:
+                    store_size_forecast(store, self.run.manifest.arms, arm)
                 self.source.commit_next(work, self._lease)
             case "warm_start", _:
                 # Arms that run side by side share it, so one waits for the other.
@@ -247,7 +326,8 @@ class ArmRunner:
             raise
         finally:
             devices = command.hardware.ranks[0] + command.hardware.vllm.gpus
-            self.run.device_hours.append((time.monotonic() - started) * devices / 3600)
+            self.run.device_hours.append(hours := (time.monotonic() - started) * devices / 3600)
+            self._uncharged_hours += hours
 
     def _finish_storing(self) -> None:
         if self.history.uploading and (last := self._last_command):

@@ -13,7 +13,8 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.episode import Episode, GroupLengths
 from rlscale.components.core.errors import ArmStopped
 from rlscale.components.core.hashing import seed_for
-from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.settings.recipe import Recipe, Stage
+from rlscale.components.core.stages import mixture_of
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.rollouts.collector import Assignment, Group, Interruption
 from rlscale.components.sampling.sampler import Engine, Request
@@ -49,6 +50,17 @@ class Position:
     """How many samples of each problem were correct, and how many there were. Only kept if problems retire."""
     dead_end: tuple[str, str] | None = None
     """Why no more batches can be made, and the advice. The arm stops once it has used those ahead."""
+    stages_entered: int = 0
+    drawn_before_mixture: list[int] = field(default_factory=list)
+    """What `drawn` was when a stage last changed the mixture."""
+
+    def enter(self, stage: Stage) -> None:
+        self.stages_entered += 1
+        if stage.mixture:
+            self.drawn_before_mixture = list(self.drawn)
+        if stage.mixture or stage.sampling:
+            # They were sampled under the old settings.
+            self.ahead, self.dead_end = [], None
 
     def copy(self) -> "Position":
         return replace(self, drawn=list(self.drawn), ahead=list(self.ahead), tallies=dict(self.tallies))
@@ -58,9 +70,10 @@ class ProblemStream:
     """Draws an arm's training problems in their seeded order, passing over those that have retired."""
 
     def __init__(self, store: Store, arm: Arm, rows: list[list[int]], position: Position) -> None:
-        """`rows` lists, for each environment, the problems that its filter keeps."""
+        """`arm` is as `in_stage` gives it. `rows` lists, for each environment, the problems that its filter keeps."""
         self.position, self._arm, self._rows = position, arm, rows
         self._tables = [ProblemTable(store, environment.problems) for environment in arm.environments]
+        self._weights = mixture_of(arm, arm.recipe.stages)
         self._last_drawn: list[tuple[int, int]] = []
 
     @property
@@ -91,12 +104,14 @@ class ProblemStream:
                 self.position.tallies[key] = correct + group.verdicts.count("correct"), samples + len(group.episodes)
 
     def _next_problem(self) -> tuple[int, int]:
-        sizes, weights = [len(rows) for rows in self._rows], [each.weight for each in self._arm.environments]
+        sizes, weights = [len(rows) for rows in self._rows], self._weights
         position, retire_at = self.position, self._arm.recipe.retire_at or math.inf
         skipped: Counter[int] = Counter()
         # Twice an environment's size covers one whole shuffle of it, wherever that began.
-        while any(skipped[index] < 2 * size for index, size in enumerate(sizes)):
-            [(index, place)], position.drawn = draw_problems(self._arm.seed, sizes, weights, position.drawn, 1)
+        while any(skipped[index] < 2 * size for index, size in enumerate(sizes) if weights[index]):
+            [(index, place)], position.drawn = draw_problems(
+                self._arm.seed, sizes, weights, position.drawn, 1, position.drawn_before_mixture
+            )
             correct, samples = position.tallies.get(f"{index}/{self._rows[index][place]}", (0, 1))
             if correct / samples < retire_at:
                 return index, self._rows[index][place]

@@ -3,7 +3,7 @@
 import json
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, reduce
 from operator import or_
@@ -34,6 +34,7 @@ _SECONDS_BETWEEN_NOTES = 1.0
 # One thread changes the head, so that a note of unsaved work cannot overtake the commit that outdates it.
 _HEAD = ThreadPoolExecutor(1)
 _POSITION_FILE = "position.json"
+_STAGED = ("stages_entered", "drawn_before_mixture")
 _SAMPLE_FIELDS = ("logprobs", "finish_reason", "weights_version")
 
 
@@ -41,13 +42,18 @@ def train_until(
     budget: Budget,
     trainer: Trainer,
     writer: "CheckpointWriter",
-    pause_after: float | None,
     on_step: Callable[[StepRecord], None],
+    *,
+    branch_points: Sequence[Budget] = (),
+    allowance: Budget | None = None,
+    pause_at: Budget | None = None,
+    pause_after: float | None = None,
 ) -> None:
-    """Train to the next step that is to be evaluated, which is on the grid or ends the tier, and start storing it.
+    """Train to the next step that is to be evaluated, and start storing it.
 
-    Training pauses sooner, with a checkpoint to resume from, once it has used `pause_after` device-hours, or
-    when it is preempted.
+    That step is on the grid, or it reaches the tier's budget, a branch point or the last of the study's allowance.
+    Training pauses sooner, with a checkpoint to resume from, at `pause_at`, once it has used `pause_after`
+    device-hours, or when it is preempted.
     """
     grid_step, hours = next_grid_step(writer.settings, trainer.ledger.steps), 0.0
     while True:
@@ -60,9 +66,14 @@ def train_until(
         hours += step.cost.device_hours
         writer.add(step)
         on_step(step)
-        evaluated = trainer.ledger.steps >= grid_step or budget.is_reached_by(trainer.ledger)
-        if evaluated or (pause_after is not None and hours >= pause_after):
-            writer.save(evaluated=evaluated)
+        branches = any(point.is_reached_by(trainer.ledger) for point in branch_points)
+        ends = any(end.is_reached_by(trainer.ledger) for end in (budget, allowance) if end)
+        evaluated = trainer.ledger.steps >= grid_step or branches or ends
+        pauses = (pause_at and pause_at.is_reached_by(trainer.ledger)) or (
+            pause_after is not None and hours >= pause_after
+        )
+        if evaluated or pauses:
+            writer.save(evaluated=evaluated, is_branch_point=branches)
             return
         writer.save_if_due()
 
@@ -97,7 +108,7 @@ class CheckpointWriter:
         if self._ranks.gather(time.monotonic() - self._saved_at >= 60 * self.settings.every_minutes)[0]:
             self.save(evaluated=False)
 
-    def save(self, *, evaluated: bool) -> None:
+    def save(self, *, evaluated: bool, is_branch_point: bool = False) -> None:
         """Write the weights to local disk, and leave the rest of a checkpoint, and its commit, to the background."""
         if not self._steps:
             return
@@ -126,6 +137,7 @@ class CheckpointWriter:
             weights_id=content_id([arm.start_id, [*tensors.values()]] if arm.recipe.lora else [*tensors.values()]),
             weights=None,
             optimizer=None,
+            is_branch_point=is_branch_point,
         )
         self._storing = threads.submit(self._store, self.latest, uploads)
         threads.shutdown(wait=False)
@@ -189,7 +201,9 @@ def save_state(state: State, position: Position, folder: Path, ranks: Ranks) -> 
             {"rollouts": list(map(_stored_group, batch.groups)), "sampled": batch.sampled, "metrics": batch.metrics}
             for batch in position.ahead
         ]
-        (folder / _POSITION_FILE).write_text(json.dumps(vars(position) | {"ahead": ahead}))
+        # Format 1 has no keys for stages, so an arm without any leaves them out.
+        kept = {name: each for name, each in vars(position).items() if position.stages_entered or name not in _STAGED}
+        (folder / _POSITION_FILE).write_text(json.dumps(kept | {"ahead": ahead}))
     if ranks.size == 1:
         # torch.distributed.checkpoint would first copy the whole file into memory.
         save_file(state, folder / "state.safetensors")

@@ -121,6 +121,11 @@ class Learners:
             old[index] = logprobs
         return old
 
+    def reset_optimizers(self) -> None:
+        for learner in filter(None, (self.policy, self.critic)):
+            for tensor in learner.state(with_weights=False).values():
+                tensor.zero_()
+
     def state(self) -> State:
         """Return every tensor that resuming needs beside the policy's weights."""
         state = {f"policy/{name}": each for name, each in self.policy.state(with_weights=False).items()}

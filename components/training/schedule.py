@@ -13,8 +13,12 @@ from rlscale.components.core.settings.schema import Checkpoints
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:
-    """Return the learning rate of a step, counted from 1."""
-    return recipe.lr * min(1.0, step / max(recipe.warmup_steps, 1))
+    """Return the learning rate of a step, counted from 1, given the recipe as it stands in that step's stage."""
+    rate = recipe.lr * min(1.0, step / max(recipe.warmup_steps, 1))
+    if recipe.stages and (last := recipe.stages[-1]).decay_steps:
+        # The shape that did best in Hagele et al., arXiv 2405.18392.
+        return rate * (1 - math.sqrt((step - last.at) / (last.decay_steps + 1)))
+    return rate
 
 
 def next_grid_step(grid: Checkpoints, after: int) -> int:
@@ -26,16 +30,23 @@ def next_grid_step(grid: Checkpoints, after: int) -> int:
 
 
 def draw_problems(
-    seed: int, sizes: Sequence[int], weights: Sequence[float], drawn: Sequence[int], count: int
+    seed: int,
+    sizes: Sequence[int],
+    weights: Sequence[float],
+    drawn: Sequence[int],
+    count: int,
+    before: Sequence[int] = (),
 ) -> tuple[list[tuple[int, int]], list[int]]:
     """Return the next (environment, row) pairs, and how many each environment has then given.
 
     Each draw goes to the environment that is furthest behind its weight. Each pass over one has its own shuffle.
+    `before` is what each had given when these weights began to hold.
     """
-    totals = list(drawn)
+    totals, before = list(drawn), before or [0] * len(sizes)
+    in_use = [index for index, weight in enumerate(weights) if weight]
     picks = []
     for _ in range(count):
-        index = min(range(len(sizes)), key=lambda i: (totals[i] + 0.5) / weights[i])
+        index = min(in_use, key=lambda i: (totals[i] - before[i] + 0.5) / weights[i])
         epoch, position = divmod(totals[index], sizes[index])
         picks.append((index, int(_shuffle(seed, index, epoch, sizes[index])[position])))
         totals[index] += 1

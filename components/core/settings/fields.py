@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from rlscale.components.core.errors import suggest
 
 T = TypeVar("T")
+LONGEST_NAME = 60
 # What other RL libraries call the same settings.
 _OTHER_NAMES = {
     "learning_rate": "lr",
@@ -35,6 +36,14 @@ def _safe_name(name: str) -> str:
             "must be 1 to 60 letters, digits, dots, dashes or underscores, starting with a letter or digit"
         )
     return name
+
+
+def name_from(source: str) -> str:
+    """Make a valid name from the last part of a path or a hub name."""
+    last = source.rstrip("/").rsplit("/", 1)[-1].rpartition(":")[2].removesuffix(".gz")
+    for suffix in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
+        last = last.removesuffix(suffix)
+    return re.sub(r"[^A-Za-z0-9._-]", "-", last).strip("._-")[:LONGEST_NAME] or "unnamed"
 
 
 OneOrMore = Annotated[

@@ -1,16 +1,28 @@
 """A recipe is data: an advantage, an objective, a normaliser and filters. docs/recipes.md gives the sources."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from rlscale.components.core.errors import suggest
 from rlscale.components.core.plugins import is_plugin
-from rlscale.components.core.settings.fields import Count, Name, NonNegative, OneOrMore, Positive, Settings, Whole
+from rlscale.components.core.settings.fields import (
+    Count,
+    Name,
+    NonNegative,
+    OneOrMore,
+    Positive,
+    Settings,
+    Whole,
+    optional,
+)
 
 Share = Annotated[NonNegative, Field(le=1)]
 
+MAX_STAGES = 100
 PARTS = {
     "advantage": ("group_std", "group_mean", "leave_one_out", "batch_std", "gae"),
     "objective": ("clip", "sequence_clip", "cispo", "reinforce"),
@@ -80,6 +92,38 @@ class Interrupt(Settings):
         return self
 
 
+class Stage(Settings):
+    """A change to an arm's training, which holds from the first step after its compute has reached `at`."""
+
+    at: NonNegative
+    unit: Literal["steps", "tokens", "flops"] = "steps"
+    lr: Positive | None = None
+    prompts_per_step: Count | None = None
+    samples_per_prompt: Count | None = None
+    max_new_tokens: Count | None = None
+    mixture: dict[str, NonNegative] = {}
+    """New weights, by the environments' names."""
+    reset_reference: bool = False
+    reset_optimizer: bool = False
+    decay_steps: Count | None = optional(None)
+    """Only the side branches that a study's `decay` makes have this."""
+
+    @property
+    def sampling(self) -> dict[str, int]:
+        return self.model_dump(include={"prompts_per_step", "samples_per_prompt", "max_new_tokens"}, exclude_none=True)
+
+    @property
+    def settings(self) -> dict[str, float]:
+        """The recipe's settings that the stage changes."""
+        return {**self.sampling, **({"lr": self.lr} if self.lr else {})}
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not self.model_dump(exclude={"at", "unit"}, exclude_defaults=True):
+            raise ValueError("changes nothing; give it a setting such as max_new_tokens or lr, or remove it")
+        return self
+
+
 class Recipe(Settings):
     name: Name = "grpo"
     algorithm: Literal["grpo", "ppo", "dr_grpo", "dapo", "rloo", "gspo", "scalerl"] = "grpo"
@@ -118,6 +162,16 @@ class Recipe(Settings):
     fp32_head: bool = False
     lora: Lora | None = None
     critic: Critic = Critic()
+    stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = optional([])
+
+    def after(self, begun: Sequence[Stage]) -> Self:
+        """Return the recipe as it stands once these of its stages have begun, without the later ones."""
+        changed = {name: value for stage in begun for name, value in stage.settings.items()}
+        return self.model_copy(update={**changed, "stages": list(begun)})
+
+    @property
+    def in_each_stage(self) -> list[Self]:
+        return [self.after(self.stages[:count]) for count in range(len(self.stages) + 1)]
 
     @property
     def has_critic(self) -> bool:
@@ -147,10 +201,16 @@ class Recipe(Settings):
                 raise ValueError(
                     f"there is no {part} '{name}'. {suggest(name, names)} Name your own as FILE.py:FUNCTION"
                 )
-        if self.prompts_per_step % self.updates_per_batch:
+        if any(a.unit != b.unit or a.at >= b.at for a, b in pairwise(self.stages) if not b.decay_steps):
+            raise ValueError("list the stages in one unit, with each one's `at` above the one before")
+        staged = self.in_each_stage if self.stages else [self]
+        if not self.kl and any(stage.reset_reference for stage in self.stages):
+            raise ValueError("with kl: 0 there is no reference model to reset; set kl, or remove reset_reference")
+        if any(each.prompts_per_step % self.updates_per_batch for each in staged):
             raise ValueError("updates_per_batch must divide prompts_per_step; change one of them")
         compares_samples = self.advantage in PARTS["advantage"] and not self.has_critic
-        if self.samples_per_prompt < 2 and (compares_samples or self.equal_groups != "keep"):
+        has_lone_samples = any(each.samples_per_prompt == 1 for each in staged)
+        if has_lone_samples and (compares_samples or self.equal_groups != "keep"):
             raise ValueError("samples_per_prompt must be 2 or more, since this recipe compares a prompt's samples")
         if self.importance_cap and self.old_policy == "sampler":
             raise ValueError(

@@ -4,13 +4,14 @@ import math
 import re
 from collections import Counter
 from datetime import date
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
     Field,
     JsonValue,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -25,17 +26,20 @@ from rlscale.components.core.settings.fields import (
     Positive,
     Settings,
     Whole,
+    explain,
+    name_from,
     optional,
 )
+from rlscale.components.core.settings.grid import MAX_ARMS, expand_grid
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.rewards import Reward, with_rewards
+from rlscale.components.core.settings.spending import Prices, StudyBudget
 from rlscale.components.core.settings.template import placeholders
 
 _BOXED = "{question}\n\nReason step by step, and put the final answer in \\boxed{}."
 STUDY_FORMAT = 1
 MAX_TIERS = 100
-MAX_ARMS = 50_000
 MAX_SCRATCH_PARAMETERS = 10**9
 _PLACES: dict[str, dict[str, Any]] = {
     "gsm8k": {"source": "openai/gsm8k", "subset": "main", "split": "train"},
@@ -79,14 +83,6 @@ def _is_function(reference: str) -> str:
     if not is_plugin(reference):
         raise ValueError("must name a function of yours as FILE.py:FUNCTION; the built-in readers need no setting")
     return reference
-
-
-def name_from(source: str) -> str:
-    """Make a valid name from the last part of a path or a hub name."""
-    last = source.rstrip("/").rsplit("/", 1)[-1].rpartition(":")[2].removesuffix(".gz")
-    for suffix in (".jsonl", ".json", ".parquet", ".csv", ".tsv"):
-        last = last.removesuffix(suffix)
-    return re.sub(r"[^A-Za-z0-9._-]", "-", last).strip("._-")[:60] or "unnamed"
 
 
 Prompt = Annotated[str, AfterValidator(_has_question)]
@@ -140,6 +136,22 @@ class Model(NamedBySource):
     pretraining_tokens: Positive | None = None
     template_arguments: dict[str, JsonValue] = optional({})
     template_date: date = optional(date(2025, 1, 1))
+    recipe: dict[str, JsonValue] = optional({})
+    """Settings that take the place of every recipe's own, for this model."""
+
+    def own_version_of(self, recipe: Recipe) -> Recipe:
+        if not self.recipe:
+            return recipe
+        if self.recipe.keys() & {"name", "algorithm"}:
+            raise ValueError(f"the recipe of model '{self.name}' cannot set name or algorithm; list those in recipes")
+        settings = dict(recipe)
+        for key, value in self.recipe.items():
+            is_part = isinstance(value, dict) and isinstance(settings.get(key), Settings)
+            settings[key] = settings[key].model_dump() | value if is_part else value
+        try:
+            return Recipe.model_validate(settings)
+        except ValidationError as error:
+            raise ValueError(f"in the recipe of model '{self.name}': {explain(error, Recipe).rstrip('.')}") from None
 
 
 class Columns(Settings):
@@ -282,10 +294,13 @@ class Probes(Settings):
     text: str | None = None
 
 
-class Prices(Settings):
-    gpu_hour: Positive | None = None
-    training_flops_per_second: Positive | None = None
-    serving_flops_per_second: Positive | None = None
+class Decay(Settings):
+    """A side branch from a tier's end, over which the learning rate falls towards 0."""
+
+    share: Annotated[Positive, Field(le=1)] = 0.2
+    """Its length, as a share of the steps so far."""
+    tiers: OneOrMore[Count] | None = None
+    """The tiers that get one, counted from 1. By default all do."""
 
 
 class Study(Settings):
@@ -304,6 +319,24 @@ class Study(Settings):
     probes: Probes = Probes()
     prices: Prices = Prices()
     store: Annotated[str, AfterValidator(store_address)] | None = None
+    budget: StudyBudget | None = optional(None)
+    stop_on_collapse: bool | None = optional(None)
+    decay: Decay | None = optional(None)
+
+    @property
+    def stops_on_collapse(self) -> bool:
+        return self.budget is not None if self.stop_on_collapse is None else self.stop_on_collapse
+
+    @property
+    def decayed_tiers(self) -> list[int]:
+        every = range(1, len(self.tiers.ladder) + 1)
+        return [tier for tier in every if self.decay and tier in (self.decay.tiers or every)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_grid(cls, value: Any) -> Any:
+        # Before a recipe takes its algorithm's settings, so that a grid can vary the algorithm too.
+        return expand_grid(value) if isinstance(value, dict) and "grid" in value else value
 
     @field_validator("suites")
     @classmethod
@@ -334,7 +367,27 @@ class Study(Settings):
         for suite in self.suites:
             if self.environment_of(suite).held_out == 0 and suite.data is None:
                 raise ValueError(f"suite '{suite.name}' has no problems; set held_out above 0 or give it data")
+        for model, recipe in product(self.models, self.recipes):
+            self._check_stages(model.own_version_of(recipe))
+        if self.decay and max(self.decay.tiers or [0]) > len(self.tiers.ladder):
+            raise ValueError(f"decay.tiers counts tiers, so each must be from 1 to {len(self.tiers.ladder)}")
+        if self.budget and self.budget.money and not self.prices.gpu_hour:
+            raise ValueError("a budget in money needs the price of a device-hour; set prices.gpu_hour")
         return self
+
+    def _check_stages(self, recipe: Recipe) -> None:
+        weights = {each.name: each.weight for each in self.environments}
+        for number, stage in enumerate(recipe.stages, 1):
+            where = f"stage {number} of recipe '{recipe.name}'"
+            if "unit" not in stage.model_fields_set and self.tiers.unit != "steps":
+                raise ValueError(f"{where} needs a unit, since the tiers are not in steps: steps, tokens or flops")
+            if stage.decay_steps:
+                raise ValueError(f"{where} cannot decay, or a tier would be no prefix of the next; set decay instead")
+            if unknown := sorted(stage.mixture.keys() - weights.keys()):
+                raise ValueError(f"{where} names environment '{unknown[0]}'; choose from: {', '.join(weights)}")
+            weights |= stage.mixture
+            if not any(weights.values()):
+                raise ValueError(f"{where} leaves no environment to train on; give one a weight above 0")
 
     def environment_of(self, suite: Suite) -> Environment:
         for environment in self.environments:

@@ -12,7 +12,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.plugins import anchor_plugin, is_plugin
-from rlscale.components.core.settings.fields import explain
+from rlscale.components.core.settings.fields import explain, name_from
+from rlscale.components.core.settings.grid import grid_axes
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import (
     STUDY_FORMAT,
@@ -20,7 +21,6 @@ from rlscale.components.core.settings.schema import (
     Model,
     Study,
     Suite,
-    name_from,
     usual_grading,
 )
 from rlscale.components.core.text_files import read_text
@@ -28,9 +28,11 @@ from rlscale.components.core.text_files import read_text
 _TEXT_KEYS = ("prompt", "system", "revision", "force")
 _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
 _SERIES = ("first", "factor", "count")
+_TOTALS = ("flops", "device_hours", "money")
 MAX_STUDY_BYTES = 1_000_000
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".arrow", ".gz", ".bz2", ".zst", ".xlsx")
-_PLUGIN_KEYS = ("verifier", "rewards", "strict_verifier", "reader", "advantage", "objective")
+_PLUGIN_KEYS: tuple[str, ...] = ("verifier", "rewards", "strict_verifier", "reader", "advantage", "objective")
+_PLUGIN_KEYS += ("recipes.advantage", "recipes.objective")
 
 
 class _DatesAsText(SafeConstructor):
@@ -75,6 +77,13 @@ def apply_override(study: dict[str, Any], override: str) -> None:
         # Tiers are given either as budgets or as a series, so setting one form drops the other.
         for name in _SERIES if path[1] == "budgets" else ("budgets",) if path[1] in _SERIES else ():
             study["tiers"].pop(name, None)
+    if path[0] == "budget" and path[-1] in _TOTALS and isinstance(study.get("budget"), dict):
+        study["budget"] = {name: each for name, each in study["budget"].items() if name not in _TOTALS}
+    if isinstance(study.get("grid"), dict):
+        # One value for a key that the grid varies takes the place of its list.
+        study["grid"] = {name: each for name, each in grid_axes(study["grid"]).items() if name != ".".join(path)}
+    if path[0] == "grid" and len(path) > 1:
+        path = ["grid", ".".join(path[1:])]
     _assign(study, path, value, key)
 
 
@@ -166,7 +175,10 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
             if text.startswith((".", "~", "/")) or is_local(path):
                 holder[key] = str(path.resolve())
 
-    for holder, key in _sources(raw, "models"):
+    grid = grid_axes(raw["grid"]) if isinstance(raw.get("grid"), dict) else {}
+    if grid:
+        raw["grid"] = grid
+    for holder, key in [*_sources(raw, "models"), *_items(grid, "models.source")]:
         if holder[key] != "scratch":
             anchor(holder, key, lambda path: any((path / f"{kind}config.json").is_file() for kind in ("", "adapter_")))
     suites = [holder[key] for holder, key in _items(raw, "suites") if isinstance(holder[key], dict)]
@@ -175,7 +187,8 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
         if not usual_grading(holder[key], None) or Path(folder, str(holder[key])).is_file():
             anchor(holder, key, lambda path: path.suffix.lower() in DATA_SUFFIXES or path.exists())
     groups = [holder[key] for group in ("environments", "suites", "recipes") for holder, key in _items(raw, group)]
-    for item in [*groups, *(suite.get("data") for suite in suites)]:
+    groups += [holder[key].get("recipe") for holder, key in _items(raw, "models") if isinstance(holder[key], dict)]
+    for item in [*groups, grid, *(suite.get("data") for suite in suites)]:
         for holder, key in (each for name in _PLUGIN_KEYS if isinstance(item, dict) for each in _items(item, name)):
             holder, key = (holder[key], "name") if isinstance(holder[key], dict) else (holder, key)
             if is_plugin(reference := str(holder.get(key) if isinstance(holder, dict) else holder[key])):

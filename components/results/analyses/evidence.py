@@ -73,7 +73,7 @@ class Evidence:
     @cached_property
     def diagnosed(self) -> Diagnosed:
         related = StoredRuns(self._store).related_to(self.arms, self.arms[0].suites[0].name, self._measured)
-        return diagnose(mean_of_seeds([curve_of(points) for points in self._measured]), related)
+        return diagnose(mean_of_seeds([curve_of(points, self.arms[0].recipe) for points in self._measured]), related)
 
     def per_problem(self, suite: int, counts: Callable[[Evaluation], list[int]]) -> Floats:
         """Return a count of the evaluations as a mean for one sample, as [seed, checkpoint, problem]."""

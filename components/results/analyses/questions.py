@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.core.settings.schema import Prices
+from rlscale.components.core.settings.spending import Prices
 from rlscale.components.results.analyses.ability import ability
 from rlscale.components.results.analyses.cost import cost
 from rlscale.components.results.analyses.evidence import Evidence

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from pydantic import BaseModel
 
-from rlscale.components.core.settings.schema import Prices
+from rlscale.components.core.settings.spending import Prices
 from rlscale.components.core.units import compact
 from rlscale.components.results.analyses.inference import Budgets
 from rlscale.components.results.analyses.uncertainty import estimate, resample

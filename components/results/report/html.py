@@ -11,6 +11,7 @@ from rlscale.components.core import units
 from rlscale.components.results.analyses.section import TITLES, Cell
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
 from rlscale.components.results.report.plots import AXIS_LABELS, MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
+from rlscale.components.results.sentences import headline, size_sentences, stages_and_decays
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.storage.store import Store
 from rlscale.components.study.manifest import Manifest
@@ -36,6 +37,9 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
     templates.filters["download"] = lambda table: f"data:text/csv;base64,{base64.b64encode(as_csv(table)).decode()}"
     return templates.get_template("report.html").render(
         result=result,
+        headline=headline(result),
+        size_sentences=size_sentences,
+        stages_and_decays=stages_and_decays,
         main_plot=plot(0, "flops"),
         suite_plots=[plot(index, "flops") for index in range(1, len(manifest.study.suites))],
         axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},

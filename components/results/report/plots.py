@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from rlscale.components.core.units import compact
 from rlscale.components.results.analyses.section import Plot
-from rlscale.components.results.study_result import SuiteResult
+from rlscale.components.results.study_result import ArmResult, SuiteResult
 from rlscale.components.scaling.curve import bin_curve
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Floats
@@ -30,7 +30,7 @@ AXIS_LABELS = {
 }
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
-_KEY_COLOUR = "#555555"
+_KEY_COLOUR, _PARKED_COLOUR = "#555555", "#c4c4c4"
 _MAX_LEGEND_ARMS = 12
 _MOST_POINTS = 1500
 MOST_GROUPS_PLOTTED = 8
@@ -59,31 +59,37 @@ def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -
     """Plot score against compute. Fits and forecasts are in FLOPs, so other axes show only the measurements."""
     figure, axes = new_axes(AXIS_LABELS[axis], f"Score on {arms[0][1].suite}")
     # Seeds of one recipe share a colour.
-    families = list(dict.fromkeys(name.rpartition("/")[0] for name, _ in arms))
+    families = list(dict.fromkeys(name.rpartition("/")[0] for name, result in arms if not _is_parked(result)))
     colours = {family: COLOURS[index % len(COLOURS)] for index, family in enumerate(families)}
-    for name, result in arms:
-        colour = colours[name.rpartition("/")[0]]
+    for name, result in sorted(arms, key=lambda arm: not _is_parked(arm[1])):
+        colour = _PARKED_COLOUR if _is_parked(result) else colours[name.rpartition("/")[0]]
         _draw_measurements(axes, result, axis, colour)
-        if axis == "flops":
+        if axis == "flops" and not _is_parked(result):
             _draw_forecasts(axes, result, colour, shade=0.16 / np.sqrt(len(arms)))
     if any(len(result.curve) > 1 for _, result in arms):
         use_log_x(axes)
     axes.set_ylim(0, min(1.02, max(0.05, axes.get_ylim()[1])))
     key = _key([result for _, result in arms], axis, COLOURS[0] if len(families) == 1 else _KEY_COLOUR)
-    if 1 < len(families) <= _MAX_LEGEND_ARMS:
+    if len({name.rpartition("/")[0] for name, _ in arms}) > 1 and len(families) <= _MAX_LEGEND_ARMS:
         key += [Line2D([], [], color=colour, linewidth=6, label=family) for family, colour in colours.items()]
+    if any(_is_parked(result) for _, result in arms):
+        key.append(Line2D([], [], color=_PARKED_COLOUR, linewidth=6, label="Parked"))
     figure.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+def _is_parked(result: SuiteResult) -> bool:
+    return isinstance(result, ArmResult) and result.status == "parked"
 
 
 def _draw_measurements(axes: Axes, result: SuiteResult, axis: str, colour: str) -> None:
     if not result.curve:
         return
-    trained = [point for point in result.curve if point.step]
+    trained, field = [point for point in result.curve if point.step], "step" if axis == "steps" else axis
     if result.curve[0].step == 0:
         axes.axhline(result.curve[0].score, color=colour, linestyle=":", linewidth=1.2)
     axes.errorbar(
-        [getattr(point, "step" if axis == "steps" else axis) for point in trained],
+        [getattr(point, field) for point in trained],
         [point.score for point in trained],
         yerr=[[point.score - point.low for point in trained], [point.high - point.score for point in trained]],
         fmt="o",
@@ -92,6 +98,13 @@ def _draw_measurements(axes: Axes, result: SuiteResult, axis: str, colour: str) 
         elinewidth=1,
         zorder=3,
     )
+    at_step = {point.step: point for point in trained}
+    for stage in (each for each in result.stages if each.step):
+        axes.axvline(getattr(stage, field), color=colour, linestyle="-.", linewidth=0.9, gid="stage")
+    for decay in result.decays:
+        branch = list(filter(None, [at_step.get(decay.from_step), decay]))
+        x, y = [getattr(point, field) for point in branch], [point.score for point in branch]
+        axes.plot(x, y, color=colour, linewidth=0.9, marker="^", markevery=[len(branch) - 1], markerfacecolor="white")
 
 
 def _draw_level(axes: Axes, compute: Floats, band: Floats, measured_to: float, colour: str, shade: float) -> None:
@@ -121,6 +134,10 @@ def _key(results: Sequence[SuiteResult], axis: str, colour: str) -> list[Line2D]
     if axis == "flops" and any(tier.forecast for result in results for tier in result.tiers):
         label = "Forecast stored before the tier"
         key.append(Line2D([], [], color=colour, marker="D", markerfacecolor="white", linestyle="", label=label))
+    if any(stage.step for result in results for stage in result.stages):
+        key.append(Line2D([], [], color=colour, linestyle="-.", linewidth=0.9, label="A stage begins"))
+    if any(result.decays for result in results):
+        key.append(Line2D([], [], color=colour, marker="^", markerfacecolor="white", label="After learning-rate decay"))
     return key
 
 

@@ -33,7 +33,7 @@ class MlflowUpdater:
         def update() -> None:
             started = time.monotonic()
             try:
-                self._in_mlflow(lambda view: view.sync_arm(arm, study, analyse_arm(store, arm, study.tiers)))
+                self._in_mlflow(lambda view: view.sync_arm(arm, study, analyse_arm(store, arm, study)))
             finally:
                 pause = min(_MOST_SECONDS_BETWEEN_UPDATES, _WORK_PER_UPDATE * (time.monotonic() - started))
                 self._next_update = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_UPDATES, pause)

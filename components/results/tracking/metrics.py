@@ -64,6 +64,8 @@ def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:
     for point in suite.curve:
         values = point.model_dump(include={"score", "low", "high", "mean_length", "truncation_rate"})
         yield (point.step, named("eval", values | {f"pass_at_{each.k}": each.score for each in point.pass_at_k}))
+    for decay in suite.decays:
+        yield decay.from_step, named("decayed", decay.model_dump(include={"score", "low", "high"}))
     for tier in suite.tiers:
         if tier.forecast and tier.step and tier.score is not None:
             values = tier.forecast.model_dump(include={"score", "low", "high"})

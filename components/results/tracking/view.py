@@ -17,6 +17,7 @@ from rlscale.components.results.reading import analyse_arm
 from rlscale.components.results.report.csv_tables import SAMPLE_FIELDS, sample_rows
 from rlscale.components.results.report.html import study_as_yaml
 from rlscale.components.results.report.plots import MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
+from rlscale.components.results.sentences import headline
 from rlscale.components.results.study_result import ArmResult, StudyResult
 from rlscale.components.results.tracking.connection import experiment_name, open_client, runs_url, tracking_uri
 from rlscale.components.results.tracking.metrics import (
@@ -42,6 +43,7 @@ _STATUS = {
     "running": "RUNNING",
     "paused": "SCHEDULED",
     "waiting": "SCHEDULED",
+    "parked": "SCHEDULED",
 }
 
 
@@ -81,6 +83,7 @@ class MlflowView:
         self._upload(run_id, files | {"scaling.png": render(scaling_plot([(arm.name, result)]), "png")})
         tags = {
             "mlflow.runName": arm.name,
+            "rlscale.status": result.status,
             **{
                 f"checkpoint/step{each.step}": self._store.backend.address(each.weights.prefix)
                 for each in line
@@ -89,21 +92,21 @@ class MlflowView:
             "mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES_FILE, "type": "table"}]),
             _NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
         }
-        self._finish(run_id, _STATUS[result.status], tags, state)
+        self._finish(run_id, _STATUS["finished" if result.collapsed else result.status], tags, state)
 
     def sync_earlier_arms(self) -> None:
         current = {arm.id for arm in self._manifest.arms}
         for arm_id, entry in stored_arms(self._store).items():
             if arm_id not in current:
                 [arm], study = entry.manifest.arms, entry.manifest.study
-                self.sync_arm(arm, study, analyse_arm(self._store, arm, study.tiers))
+                self.sync_arm(arm, study, analyse_arm(self._store, arm, study))
 
     def sync_study(self, result: StudyResult, report: Path, flow_run_url: str | None = None) -> None:
         for arm, arm_result in zip(self._manifest.arms, result.arms, strict=True):
             self.sync_arm(arm, self._manifest.study, arm_result)
         run = self._client.get_run(self._parent)
         settings = study_as_yaml(self._manifest)
-        state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses"})])
+        state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses", "decisions"})])
         if run.data.tags.get(_SYNCED_TAG) == state:
             return
         files = {"report.html": report.read_bytes(), "study.yaml": settings.encode()}
@@ -122,14 +125,14 @@ class MlflowView:
             if metric.key == "score"
         ]
         self._log_new(run, curves + list(analysis_metrics(result)))
-        statuses = {arm.status for arm in result.arms}
+        # Parking an arm, or stopping one that has collapsed, is the study working as it should.
+        statuses = {"finished" if arm.status == "parked" or arm.collapsed else arm.status for arm in result.arms}
         status = next(each for each in ("running", "stopped", "paused", "waiting", "finished") if each in statuses)
         note = "\n\n".join(f"**{arm.name}**: {arm.answer}" for arm in result.arms[:10])
         if flow_run_url:
             self._client.set_tag(self._parent, "rlscale.prefect_url", flow_run_url)
             note = f"{note}\n\n[The last flow run that changed this]({flow_run_url})"
-        if result.comparison:
-            note = f"{result.comparison.advice}\n\n{note}"
+        note = "\n\n".join([*headline(result), note])
         self._finish(self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state)
 
     def mark_interrupted(self, arm: Arm) -> None:

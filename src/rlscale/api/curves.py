@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -21,6 +22,7 @@ from rlscale.components.scaling.logs.table import Table
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.scaling.scores import PassAtKs, estimate_pass_at_k
+from rlscale.components.scaling.sizes import ModelSize, Sizes, across_sizes, untrained_sizes
 from rlscale.components.scaling.sketch import sketch
 from rlscale.components.scaling.sweeps import Sweeps, backtest_sweeps
 
@@ -93,6 +95,8 @@ def compare(
     seed_spread: float | None = None,
     at: float | None = None,
     target: float | None = None,
+    sizes: Sequence[float] = (),
+    new_sizes: Sequence[float] = (),
     plot: str | Path | None = None,
 ) -> Comparison:
     """Say whether one recipe's ceiling is higher than another's or it is only faster, and which runs to stop.
@@ -103,13 +107,19 @@ def compare(
         seed_spread: The standard deviation between seeds' ceilings, as a fraction. By default it is 0.015.
         at: Forecast each entry at this compute, and say whether to stop it. A study's compute is in FLOPs.
         target: Say which entry reaches this score first: a fraction, or with a range in the log's own units.
+        sizes: Each log's model size in parameters, in their order, to fit one law across them. A study knows its own.
+        new_sizes: Sizes that have not been trained, to forecast from that law.
     """
+    if not all(1 <= size < 1e18 for size in (*sizes, *new_sizes)):
+        raise UserError("A model's size is its number of parameters, as in --sizes 0.6e9 1.7e9 4e9.")
     spread = DEFAULT_SEED_SPREAD if seed_spread is None else seed_spread
     if not 0 <= spread <= 0.5:
         raise UserError(f"A seed spread of {spread:g} is impossible. Give a standard deviation such as 0.015.")
     image, names = _image_path(plot), _names(sources)
     if len(names) == 1 and not _is_log_file(Path(names[0]).expanduser()):
-        return _compare_study(names[0], arms, spread, at, _as_fraction(target, None), image)
+        if sizes:
+            raise UserError("A study knows its models' sizes, so leave out --sizes. --new-sizes forecasts others.")
+        return _compare_study(names[0], arms, spread, at, _as_fraction(target, None), new_sizes, image)
     if arms or not names or len(set(names)) < len(names):
         raise UserError("Give one study, with any --arm, or two or more different logs.")
     goal, selection = _as_fraction(target, score_range), Selection(x, y, where, score_range)
@@ -122,6 +132,8 @@ def compare(
     _check_computes([] if at is None else [at], [run.curve for run in runs], first.x)
     entries = [Entry(run.name, run.curve, related=runs) for run in runs]
     comparison = compare_entries(entries, spread, at=at, target=goal)
+    if sizes or new_sizes:
+        comparison.sizes = [_sizes_of_logs(runs, sizes, new_sizes, first.x, at)]
     comparison.warnings = [f"{name}: {note}" for name, log in logs.items() for note in log.notes]
     if len(scores := {log.y.rpartition(" - ")[2] for log in logs.values()}) > 1:
         comparison.warnings.append(f"The logs' scores have different names: {', '.join(sorted(scores))}.")
@@ -129,16 +141,39 @@ def compare(
     return comparison
 
 
+def _sizes_of_logs(
+    runs: Sequence[RelatedRun], sizes: Sequence[float], new_sizes: Sequence[float], x: str, at: float | None
+) -> Sizes:
+    if len(sizes) != len(runs):
+        names = ", ".join(run.name for run in runs)
+        raise UserError(f"--sizes needs a number of parameters for each of the {len(runs)} runs, in order: {names}.")
+    # FLOPs grow with a model's size, and the law needs a measure of training that does not.
+    in_flops = "flop" in x.lower()
+    known = [
+        ModelSize(run.name, size, size, replace(run.curve, compute=run.curve.compute / (size if in_flops else 1)))
+        for run, size in zip(runs, sizes, strict=True)
+    ]
+    unit, training, budget = ("FLOPs a parameter", None, at) if in_flops else (f"of {x}", at, None)
+    return across_sizes([*known, *untrained_sizes(known, new_sizes)], unit, training, budget)
+
+
 def _is_log_file(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() not in (".yaml", ".yml")
 
 
 def _compare_study(
-    study: str, arms: Sequence[str], spread: float, at: float | None, target: float | None, image: Path | None
+    study: str,
+    arms: Sequence[str],
+    spread: float,
+    at: float | None,
+    target: float | None,
+    new_sizes: Sequence[float],
+    image: Path | None,
 ) -> Comparison:
     from rlscale.api.studies import store_of
-    from rlscale.components.results.comparison import arm_entries, next_tier_factor
+    from rlscale.components.study.entries import arm_entries, next_tier_factor
     from rlscale.components.study.manifest import load_manifest
+    from rlscale.components.study.model_sizes import size_laws
 
     store = store_of(study, ())
     manifest = load_manifest(store)
@@ -149,8 +184,11 @@ def _compare_study(
             "Add one to the study, or train them further."
         )
     _check_computes([] if at is None else [at], [entry.curve for entry in entries], "FLOPs")
-    comparison = compare_entries(entries, spread, next_tier_factor(manifest), at=at, target=target)
+    comparison = compare_entries(entries, spread, next_tier_factor(store, manifest), at=at, target=target)
     comparison.warnings = notes
+    if new_sizes or len(manifest.study.models) > 1:
+        chosen = [arm for arm in manifest.arms if not arms or any(part in arm.name for part in arms)]
+        comparison.sizes = size_laws(store, chosen, at, new_sizes)
     comparison.plot = _draw(image, entries, "Training compute (nominal FLOPs)", manifest.study.suites[0].name, at or 0)
     return comparison
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
@@ -143,14 +143,14 @@ def export(
     overrides: Sequence[str] = (),
     *,
     arm: str | None = None,
-    step: int | None = None,
+    step: int | Literal["best"] | None = None,
 ) -> "Export":
     """Write a checkpoint and its tokenizer to a folder that `from_pretrained` loads.
 
     Args:
         destination: A new or empty folder.
-        arm: An arm's name or id, which is needed if the study has several.
-        step: The checkpoint's step. By default it is the last.
+        arm: An arm's name or id, which is needed if the study has several, unless the step is best.
+        step: The checkpoint's step, or best for the one that scores highest. By default it is the last.
     """
     from rlscale.components.study.export import export_checkpoint
 

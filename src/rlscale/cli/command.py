@@ -20,6 +20,8 @@ _FLAGS = {
     "every_seconds": Parameter("--every"),
     "arms": Parameter("--arm"),
     "k": Parameter(consume_multiple=True),
+    "sizes": Parameter(consume_multiple=True),
+    "new_sizes": Parameter(consume_multiple=True),
     "x": Parameter(help="The column of compute. By default it is guessed from the names."),
     "y": Parameter(help="The column of scores. By default it is guessed from the names."),
     "where": Parameter(help="Keep only some rows, as in type=eval or 'step>=100'."),
@@ -58,6 +60,8 @@ def _for_command_line(parameter: inspect.Parameter) -> inspect.Parameter:
         settings.append(Parameter(consume_multiple=True))
     if kind in (int, int | None, Sequence[int]):
         settings.append(Parameter(converter=_whole_numbers))
+    if parameter.name == "step":
+        settings.append(Parameter(converter=_step, show_choices=False))
     if parameter.default is not True:
         settings.append(
             Parameter(negative=(), show_default=bool(parameter.default) and parameter.default is not parameter.empty)
@@ -66,6 +70,12 @@ def _for_command_line(parameter: inspect.Parameter) -> inspect.Parameter:
         kind=parameter.POSITIONAL_ONLY if is_positional else parameter.KEYWORD_ONLY,
         annotation=Annotated[kind, *settings],
     )
+
+
+def _step(kind: Any, tokens: Sequence[Token]) -> int | str:
+    if (text := tokens[-1].value) != "best" and not text.removeprefix("-").isdecimal():
+        raise UserError(f"{tokens[0].keyword} takes whole numbers, such as 2, or the word best.")
+    return text if text == "best" else int(text)
 
 
 def _whole_numbers(kind: Any, tokens: Sequence[Token]) -> int | list[int]:

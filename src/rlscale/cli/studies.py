@@ -14,8 +14,12 @@ if TYPE_CHECKING:
     from rlscale.components.core.records import Reading
     from rlscale.components.results.analyses.target import TargetPlan
     from rlscale.components.results.study_result import StudyResult, TierResult
+    from rlscale.components.scaling.sizes import Sizes
     from rlscale.components.study.plan import PlannedArm
     from rlscale.components.study.preview import Preview
+
+
+_MOST_ARMS_SHOWN = 24
 
 
 @command(api.init)
@@ -40,20 +44,34 @@ def plan(out: Output, **options: Any) -> int:
         out.line(check.sentence())
     for preview in result.previews:
         _show_preview(preview, out)
-    for arm in result.arms:
+    for arm in result.arms[:_MOST_ARMS_SHOWN]:
         _show_planned_arm(arm, result.tier_unit, out)
+    if len(result.arms) > _MOST_ARMS_SHOWN:
+        out.line(f"\nAnd {count_of(len(result.arms) - _MOST_ARMS_SHOWN, 'more arm')}, which --json lists.")
     out.line()
     if result.flops_left is None or result.checkpoint_bytes is None:
         out.line("Tiers in device-hours have no price in FLOPs or storage until a step has been timed.")
     else:
         totals = f"{compact(result.flops_left)} FLOPs to train, {byte_size(result.checkpoint_bytes)} of checkpoints"
         out.line(f"In all: {count_of(len(result.arms), 'arm')}, {totals}.", "bold")
+    if result.cost:
+        out.line(f"With evaluation, that is {result.cost}. {result.cost_basis}")
+    if result.budget:
+        out.line(result.budget)
+    _show_sizes(result.sizes, out)
     if not all(arm.measured for arm in result.arms):
         out.line("Until an arm has trained, every sample is priced at max_new_tokens.")
     out.warnings(note for note in result.notes if note not in (result.refusal or ""))
     if result.refusal:
         print(f"rlscale: {result.refusal}", file=sys.stderr)
     return 2 if result.refusal else 0
+
+
+def _show_sizes(laws: Sequence["Sizes"], out: Output) -> None:
+    from rlscale.components.results.sentences import size_sentences
+
+    for sentence in (each for law in laws for each in size_sentences(law)):
+        out.line(sentence)
 
 
 def _show_reading(reading: "Reading", out: Output) -> None:
@@ -101,6 +119,8 @@ def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
         out.line(f"First, {compact(arm.warm_start_flops_left)} FLOPs for the warm start, which the model's arms share.")
     if arm.probe_flops_left:
         out.line(f"Probes: {compact(arm.probe_flops_left)} FLOPs.")
+    if arm.decay_flops_left:
+        out.line(f"Learning-rate decay: {compact(arm.decay_flops_left)} FLOPs.")
     if arm.checkpoints and arm.checkpoint_bytes is not None:
         time = f" (about {duration(arm.device_hours_left * 3600)})" if arm.device_hours_left else ""
         out.line(
@@ -118,7 +138,7 @@ def run(out: Output, **options: Any) -> int:
     out.line(f"Report: {result.report}")
     if result.mlflow_url:
         out.line(f"MLflow: {result.mlflow_url} (`rlscale ui` opens it)")
-    return 1 if any(arm.status == "stopped" for arm in result.arms) else 0
+    return 1 if any(arm.status == "stopped" and not arm.collapsed for arm in result.arms) else 0
 
 
 @command()
@@ -147,20 +167,34 @@ def status(out: Output, study: str | None = None, overrides: Sequence[str] = ())
 
 
 def _show_result(result: "StudyResult", out: Output) -> None:
+    from rlscale.components.results.sentences import best_in_words, stages_and_decays
+
     for arm in result.arms:
         out.line(f"\n{arm.name}: {arm.status}", "bold")
+        if arm.status == "parked":
+            out.line(f"It waits at step {arm.ledger.steps}, since {arm.reason}")
+            continue
         headings = [f"Tier ({result.tier_unit})", "Step", "FLOPs", "Forecast (90%)", f"Score on {arm.suite}"]
         out.table(headings, map(_tier_row, arm.tiers))
         for suite in arm.suites:
             out.line(suite.answer if suite is arm else f"On {suite.suite}: {suite.answer}")
+            for sentence in stages_and_decays(suite):
+                out.line(sentence)
             out.warnings(suite.warnings)
         if arm.reason:
             out.line(f"This arm stopped: {arm.reason}", "red")
-    if result.comparison:
+    if result.comparison and not result.decisions:
         from rlscale.cli.curves import show_comparison
 
         out.line()
         show_comparison(result.comparison, out)
+    out.line()
+    for decision in result.decisions:
+        out.line(decision.answer)
+    _show_sizes(result.sizes, out)
+    if best := best_in_words(result):
+        out.line(best, "bold")
+    out.line(result.spending.answer)
     out.warnings(result.damage)
     for group in result.analyses:
         out.warnings(f"{group.name}: {warning}" for warning in group.sections["hacking"].warnings)

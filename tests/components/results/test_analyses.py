@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlscale.components.core.settings.schema import Prices
+from rlscale.components.core.settings.spending import Prices
 from rlscale.components.results.analyses.ability import ability
 from rlscale.components.results.analyses.cost import cost
 from rlscale.components.results.analyses.hacking import TwoVerifiers, format_gain, hacking

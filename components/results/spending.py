@@ -1,0 +1,90 @@
+"""What a study has spent, what parking has saved, and what its next tier would cost and gain."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.ledger import Budget
+from rlscale.components.core.units import compact, count_of, duration
+from rlscale.components.results.study_result import ArmResult, NextTier, StudySpending
+from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.scaling.pairs import Entry
+from rlscale.components.storage.store import Store
+from rlscale.components.study.account import Account
+from rlscale.components.study.costs import Costs
+from rlscale.components.study.manifest import Manifest
+
+
+def study_spending(
+    store: Store, manifest: Manifest, results: Sequence[ArmResult], best: str | None, entries: Sequence[Entry]
+) -> StudySpending:
+    study, account, costs = manifest.study, Account(store, manifest).read_store(), Costs(store, manifest)
+    by_status = {result.id: result.status for result in results}
+    parked = [arm for arm in manifest.arms if by_status[arm.id] == "parked"]
+    spending = StudySpending(
+        flops=account.flops,
+        device_hours=account.device_hours,
+        money=account.spent("money") if study.prices.gpu_hour else None,
+        budget=study.budget.total if study.budget else None,
+        budget_unit=study.budget.unit if study.budget else None,
+        left=study.budget.total - account.spent(study.budget.unit) if study.budget else None,
+        saved_by_parking=costs.of(costs.work_left(parked, len(study.tiers.ladder))) if parked else None,
+    )
+    if best:
+        name = manifest.arm(best).name_without_seed
+        entry = next((each for each in entries if each.name == name), None)
+        spending.next_tier = _next_tier(store, manifest, costs, manifest.seeds()[name], entry)
+    spending.answer = _in_words(spending, len(parked), study.tiers.unit)
+    return spending
+
+
+def _next_tier(
+    store: Store, manifest: Manifest, costs: Costs, seeds: list[Arm], entry: Entry | None
+) -> NextTier | None:
+    """Price the best recipe's next tier. Past the top, that is one more at the ladder's last ratio."""
+    tiers = manifest.study.tiers
+    if not (live := [arm for arm in seeds if not costs.states[arm.id].stopped]):
+        return None
+    tier, ladder = min(map(costs.tiers_finished, live)) + 1, tiers.ladder
+    if is_new := tier > len(ladder):
+        ladder = [*ladder, ladder[-1] * (ladder[-1] / ladder[-2] if len(ladder) > 1 else 2)]
+        study = manifest.study.model_copy(update={"tiers": tiers.model_copy(update={"budgets": ladder})})
+        costs = Costs(store, manifest.model_copy(update={"study": study, "arms": live}))
+    ends = [end[1] for arm in live if (end := costs.pace(arm).reaches(Budget(tiers.unit, ladder[tier - 1])))]
+    if not ends:
+        return None
+    forecast = gain = None
+    if entry and (forecaster := diagnose(entry.curve, entry.related).forecaster):
+        now, forecast = forecaster.predict(np.array([entry.curve.compute[-1], np.mean(ends)]))
+        gain = Estimate(**{name: value - now.score for name, value in forecast})
+    return NextTier(
+        name=live[0].name_without_seed,
+        tier=tier,
+        budget=ladder[tier - 1],
+        is_in_study=not is_new,
+        cost=costs.of(costs.work_left(live, tier)),
+        forecast=forecast,
+        gain=gain,
+    )
+
+
+def _in_words(spending: StudySpending, parked: int, tier_unit: str) -> str:
+    money = "" if spending.money is None else f", costing {compact(spending.money)}"
+    time = duration(3600 * spending.device_hours)
+    sentences = [f"Spent so far, with evaluation: {compact(spending.flops)} FLOPs and {time} of device time{money}."]
+    if spending.budget and spending.left is not None:
+        share = 1 - spending.left / spending.budget
+        sentences.append(f"That is {share:.0%} of the budget of {compact(spending.budget)} ({spending.budget_unit}).")
+    if spending.saved_by_parking:
+        sentences.append(f"Parking {count_of(parked, 'arm')} has saved about {spending.saved_by_parking}.")
+    if ahead := spending.next_tier:
+        which = f"Tier {ahead.tier}" if ahead.is_in_study else "One more tier"
+        gain = ""
+        if ahead.gain:
+            gain = f", and should gain {ahead.gain.score:+.3f} ({ahead.gain.low:+.3f} to {ahead.gain.high:+.3f})"
+        sentences.append(
+            f"{which} of {ahead.name}, to {compact(ahead.budget)} {tier_unit}, would take {ahead.cost}{gain}."
+        )
+    return " ".join(sentences)

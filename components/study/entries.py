@@ -1,0 +1,71 @@
+"""A study's arms as entries of a comparison: one for each model and recipe, with its seeds as repeats."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from rlscale.components.core.errors import UserError
+from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
+from rlscale.components.scaling.pairs import Entry
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.store import Store
+from rlscale.components.study.collapse import stored_collapse
+from rlscale.components.study.manifest import Manifest
+from rlscale.components.study.related import StoredRuns
+
+
+def arm_entries(
+    store: Store, manifest: Manifest, containing: Sequence[str] = (), stored: StoredRuns | None = None
+) -> tuple[list[Entry], list[str]]:
+    """Return an entry for each model and recipe on the main suite, and notes on the arms that were left out."""
+    for part in containing:
+        if not any(part in arm.name for arm in manifest.arms):
+            raise UserError(f"No arm's name contains '{part}'. The arms: {', '.join(a.name for a in manifest.arms)}.")
+    arms = [arm for arm in manifest.arms if not containing or any(part in arm.name for part in containing)]
+    seeds: dict[str, list[list[Measured]]] = {}
+    stopped: dict[str, list[bool]] = {}
+    notes, groups = [], manifest.seeds()
+    for arm in arms:
+        line = (history := ArmHistory(store, arm.id)).checkpoints()
+        points = measurements(store, arm, arm.suites[0], line)
+        if len(points) < MIN_POINTS:
+            notes.append(f"{arm.name} is left out: it has fewer than {MIN_POINTS} evaluated checkpoints.")
+        else:
+            seeds.setdefault(arm.name_without_seed, []).append(points)
+            has_collapsed = manifest.study.stops_on_collapse and stored_collapse(store, arm, line)
+            stopped.setdefault(arm.name_without_seed, []).append(bool(history.head().stopped or has_collapsed))
+    # Every model starts from the same problems, and may then drop its own.
+    sets = [arm.suites[0].problems for arm in arms]
+    same_problems = len({each.fingerprint for each in sets}) == 1 or not any(each.dropped for each in sets)
+    entries, stored = [], stored or StoredRuns(store)
+    for name, runs in seeds.items():
+        curves = [curve_of(points, groups[name][0].recipe) for points in runs]
+        going = [points for points, has_stopped in zip(runs, stopped[name], strict=True) if not has_stopped]
+        if going:
+            furthest = max(curve.compute[-1] for curve in curves)
+            curves = [_held(each, furthest) if held else each for each, held in zip(curves, stopped[name], strict=True)]
+        curve = mean_of_seeds(curves)
+        last = np.mean([problem_scores(points[-1][1]) for points in runs], axis=0)
+        if len(curve) >= MIN_POINTS:
+            related = stored.related_to(groups[name], manifest.arms[0].suites[0].name, going or runs)
+            entries.append(Entry(name, curve, last if same_problems else None, related))
+    return entries, notes
+
+
+def _held(curve: Curve, up_to: float) -> Curve:
+    """Hold a seed that has stopped at its last score. Leaving it out would flatter its recipe."""
+    assert curve.sampling_error is not None
+    score, error = (np.r_[each, each[-1]] for each in (curve.score, curve.sampling_error))
+    return replace(curve, compute=np.r_[curve.compute, 2 * up_to], score=score, sampling_error=error)
+
+
+def next_tier_factor(store: Store, manifest: Manifest) -> float:
+    """Return the next tier's compute over that of the arm that is furthest on. Past the top, the ladder is extended."""
+    tiers = manifest.study.tiers
+    furthest = max((ArmHistory(store, arm.id).ledger() for arm in manifest.arms), key=lambda ledger: ledger.flops)
+    ladder, spent = tiers.ladder, furthest.spent(tiers.unit)
+    if spent and spent < ladder[-1]:
+        return next(amount for amount in ladder if amount > spent) / spent
+    return ladder[-1] / ladder[-2] if len(ladder) > 1 else 2.0

@@ -1,0 +1,221 @@
+"""Deciding which arms get their next tier: those that `compare --at` would continue, as far as the budget goes."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.settings.spending import StudyBudget
+from rlscale.components.core.units import count_of
+from rlscale.components.evaluation.measurements import curve_of, measurements
+from rlscale.components.scaling.curve import MIN_POINTS, Curve
+from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.estimate import Estimate, percent
+from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Contender
+from rlscale.components.scaling.ranking import rank_runs
+from rlscale.components.storage.store import Store
+from rlscale.components.study.costs import Costs
+from rlscale.components.study.decisions import Decision, Ground, Verdict, next_number
+from rlscale.components.study.entries import arm_entries
+from rlscale.components.study.ladder import budget_of
+from rlscale.components.study.manifest import Manifest
+
+# Answers tend to grow, so a rival is admitted only if the plan still fits with this much to spare.
+_MARGIN = 1.05
+_REASONS: dict[Ground, str] = {
+    "leads": "it leads",
+    "may win": "it may yet be the best",
+    "too few points": f"it has fewer than {MIN_POINTS} evaluated checkpoints, too few to judge by",
+    "kept": "budget.keep names it",
+    "budget raised": "the budget was raised",
+    "unlikely": "it is too unlikely to beat the rest by enough",
+    "unaffordable": "the budget that is left cannot pay for it as well as for the arms ahead of it",
+    "ended": "it has no more training to do",
+}
+_PARKING: tuple[Ground, ...] = ("unlikely", "unaffordable")
+
+
+@dataclass
+class Candidate:
+    """One model and recipe. Its seeds go on, or are parked, together."""
+
+    name: str
+    arms: list[Arm]
+    live: list[Arm]
+    """The seeds that have not stopped."""
+    tier: int
+    """How many tiers all of those have finished."""
+    curve: Curve | None = None
+    forecast: Estimate | None = None
+    chance: float | None = None
+    ground: Ground = "too few points"
+    ids: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ids = [arm.id for arm in self.arms]
+
+    @property
+    def stopped_ids(self) -> list[str]:
+        return [arm.id for arm in self.arms if arm not in self.live]
+
+    @property
+    def promise(self) -> tuple[bool, float]:
+        latest = float(self.curve.score[-1]) if self.curve else 0.0
+        return self.forecast is not None, self.forecast.score if self.forecast else latest
+
+
+def candidates_of(manifest: Manifest, costs: Costs) -> list[Candidate]:
+    return [
+        Candidate(
+            name, arms, [arm for arm in arms if not costs.states[arm.id].stopped], min(map(costs.tiers_finished, arms))
+        )
+        for name, arms in manifest.seeds().items()
+    ]
+
+
+def is_outdated(last: Decision, manifest: Manifest) -> bool:
+    """Say whether the budget, the tiers or the arms have changed since a decision."""
+    study, judged = manifest.study, {arm for entry in last.entries for arm in entry.arms}
+    same_tiers = (last.tiers.unit, last.tiers.ladder) == (study.tiers.unit, study.tiers.ladder)
+    return last.budget != study.budget or not same_tiers or judged != {arm.id for arm in manifest.arms}
+
+
+def leader_has_stopped(last: Decision, candidates: list[Candidate]) -> bool:
+    """Say whether a seed of a decision's leader has collapsed, failed or left the study since."""
+    then = next((entry for entry in last.entries if entry.name == last.leader), None)
+    return then is not None and not any((c.ids, c.stopped_ids) == (then.arms, then.stopped_arms) for c in candidates)
+
+
+def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: Decision | None) -> Decision:
+    """Judge the arms as the store has them now. The same store gives the same decision."""
+    study, budget, candidates = manifest.study, manifest.study.budget, candidates_of(manifest, costs)
+    assert budget
+    top, left = len(study.tiers.ladder), budget.total - spent
+    raised_by, is_leaderless = _raised_by(budget, last, left), bool(last and leader_has_stopped(last, candidates))
+    is_open = bool(raised_by or is_leaderless or (last and last.tiers.ladder[-1] != study.tiers.ladder[-1]))
+    before = {tuple(each.arms): each for each in last.entries if each.ground == "unlikely"} if last else {}
+    kept = [each for each in candidates if any(part in arm.name for part in budget.keep for arm in each.live)]
+    ranked = [each for each in candidates if each.live and (is_open or each in kept or tuple(each.ids) not in before)]
+    _rank(store, manifest, costs, ranked)
+    leader = max(ranked, key=lambda each: each.promise, default=None)
+    for each in candidates:
+        if each.tier == top:
+            each.ground = "ended"
+        elif each is leader:
+            each.ground = "leads"
+        elif each in kept:
+            each.ground = "kept"
+        elif each not in ranked:
+            each.ground = "unlikely"
+    if leader:
+        _fit_to_budget(costs, budget, sorted(ranked, key=lambda c: c.promise, reverse=True), top, left, raised_by)
+    verdicts = [
+        before[tuple(each.ids)] if each.ground == "unlikely" and each not in ranked else _verdict(each)
+        for each in candidates
+    ]
+    is_changed = last and is_outdated(last, manifest)
+    return Decision(
+        number=next_number(store),
+        tier=(tier := max((each.tier for each in candidates if each.live), default=0)),
+        cause="study changed" if is_changed else "leader stopped" if is_leaderless else "tier",
+        budget=budget,
+        tiers=study.tiers,
+        spent=spent,
+        leader=leader and leader.name,
+        entries=verdicts,
+        answer=_answer(tier, verdicts, leader),
+    )
+
+
+def _raised_by(budget: StudyBudget, last: Decision | None, left: float) -> float:
+    if last is None:
+        return 0.0
+    return max(budget.total - last.budget.total if budget.unit == last.budget.unit else left, 0.0)
+
+
+def _rank(store: Store, manifest: Manifest, costs: Costs, candidates: list[Candidate]) -> None:
+    """Give each candidate its forecast at the top tier, and the rule's verdict on it."""
+    judged = manifest.model_copy(update={"arms": [arm for each in candidates for arm in each.arms]})
+    entries = {entry.name: entry for entry in arm_entries(store, judged)[0]}
+    fitted = [each for each in candidates if each.name in entries]
+    for each in candidates:
+        arm = each.live[0]
+        short = curve_of(measurements(store, arm, arm.suites[0], costs.states[arm.id].checkpoints))
+        each.curve = entries[each.name].curve if each.name in entries else short
+    if not fitted:
+        return
+    contenders = [
+        Contender(entry, diagnose(entry.curve, entry.related), number, DEFAULT_SEED_SPREAD)
+        for number, entry in enumerate(entries[each.name] for each in fitted)
+    ]
+    tops = [top_tier_flops(manifest, costs, each.live) for each in fitted]
+    chances, going_on = rank_runs([c.forecaster for c in contenders], [c.seed_error for c in contenders], tops)
+    for each, contender, top, chance, goes_on in zip(fitted, contenders, tops, chances, going_on, strict=True):
+        [each.forecast] = contender.forecaster.predict(np.array([top]))
+        each.chance, each.ground = float(chance), "may win" if goes_on else "unlikely"
+
+
+def top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
+    """Return where the top tier ends for a recipe's seeds. In steps or tokens, that differs between recipes."""
+    top = budget_of(manifest.study.tiers, len(manifest.study.tiers.ladder))
+    if top.unit == "flops":
+        return top.amount
+    return fmean(end[1] for arm in arms if (end := costs.pace(arm).reaches(top)))
+
+
+def _fit_to_budget(
+    costs: Costs, budget: StudyBudget, best_first: list[Candidate], top: int, left: float, raised_by: float
+) -> None:
+    """Admit rivals only while whichever of them wins could still be taken as far as the leader could alone."""
+
+    def cost(candidate: Candidate, tier: int) -> float:
+        return costs.of(costs.work_left(candidate.live, tier)).in_unit(budget.unit) if tier > candidate.tier else 0.0
+
+    leader, unfinished = best_first[0], [each for each in best_first if each.tier < top]
+    goal = max(tier for tier in range(leader.tier, top + 1) if cost(leader, tier) <= max(left, 0))
+    committed = reserve = 0.0
+    for each in sorted(unfinished, key=lambda each: (each.ground not in ("leads", "kept"), each.ground == "unlikely")):
+        next_tier = cost(each, each.tier + 1)
+        rest = max(reserve, cost(each, goal) - next_tier)
+        if each.ground in ("leads", "kept") or (
+            each.ground != "unlikely" and _MARGIN * (committed + next_tier + rest) <= left
+        ):
+            committed, reserve = committed + next_tier, rest
+        elif next_tier <= raised_by and _MARGIN * (committed + next_tier + reserve) <= left:
+            committed, raised_by, each.ground = committed + next_tier, raised_by - next_tier, "budget raised"
+        elif each.ground != "unlikely":
+            each.ground = "unaffordable"
+
+
+def _verdict(candidate: Candidate) -> Verdict:
+    ended: Any = "finished" if candidate.live else "stopped"
+    outlook = ""
+    if candidate.forecast and candidate.chance is not None:
+        outlook = (
+            f". At the top tier it is forecast at {candidate.forecast}, "
+            f"and its chance of being the best is {percent(candidate.chance)}"
+        )
+    return Verdict(
+        name=candidate.name,
+        arms=candidate.ids,
+        stopped_arms=candidate.stopped_ids,
+        tiers_finished=candidate.tier,
+        flops=candidate.curve.compute.tolist() if candidate.curve else [],
+        scores=candidate.curve.score.tolist() if candidate.curve else [],
+        forecast=candidate.forecast,
+        probability_best=candidate.chance,
+        action=ended if candidate.ground == "ended" else "park" if candidate.ground in _PARKING else "continue",
+        ground=candidate.ground,
+        reason=f"{_REASONS[candidate.ground]}{outlook}.",
+    )
+
+
+def _answer(tier: int, verdicts: list[Verdict], leader: Candidate | None) -> str:
+    going, parked = (sum(each.action == action for each in verdicts) for action in ("continue", "park"))
+    counts = f"After tier {tier}, of {count_of(len(verdicts), 'recipe')}: {going} going on, {parked} parked."
+    if leader is None:
+        return counts
+    outlook = f", forecast at {leader.forecast} at the top tier" if leader.forecast else " on its latest score"
+    return f"{counts} {leader.name} leads{outlook}."
