@@ -1,4 +1,4 @@
-"""The `sweep` preset with its budget, beside training every arm and beside successive halving on those curves.
+"""The study in sweep.yaml with its budget, beside training every arm and beside successive halving on those curves.
 
     python benchmarks/sweep.py FOLDER [--set KEY=VALUE ...]
 
@@ -55,11 +55,14 @@ def main() -> None:
     options = parser.parse_args()
     outcomes: dict[str, list[tuple[float, float]]] = {}
     for seed in SEEDS:
-        study = rlscale.load_study("sweep", [*options.overrides, f"seeds=[{seed}]"])
+        study = rlscale.load_study(Path(__file__).with_suffix(".yaml"), [*options.overrides, f"seeds=[{seed}]"])
         everything = run_here(study.model_copy(update={"budget": None}), options.folder / f"everything-{seed}")
         budgeted = run_here(study, options.folder / f"budgeted-{seed}")
         table, whole = by_tier(everything), Account(everything.store, everything.manifest).read_store().flops
-        final, found = {name: tiers[-1][0] for name, tiers in table.items()}, best_arm(budgeted.store, budgeted.manifest)
+        final, found = (
+            {name: tiers[-1][0] for name, tiers in table.items()},
+            best_arm(budgeted.store, budgeted.manifest),
+        )
         assert found
         picks = {"rlscale": (found.name, Account(budgeted.store, budgeted.manifest).read_store().flops)}
         picks |= {f"halving from tier {tier}": halving(table, tier) for tier in (1, 2)}
@@ -68,7 +71,9 @@ def main() -> None:
         scores["rlscale"] = by_tier(budgeted)[found.name][-1][0]
         best = max(final.values())
         near = sum(best - score <= NEAR for score in final.values())
-        print(f"seed {seed}: best {best:.3f}, median {sorted(final.values())[len(final) // 2]:.3f}, {near} within {NEAR}")
+        print(
+            f"seed {seed}: best {best:.3f}, median {sorted(final.values())[len(final) // 2]:.3f}, {near} within {NEAR}"
+        )
         for method, (name, flops) in picks.items():
             outcomes.setdefault(method, []).append((best - scores[method], flops / whole))
             print(f"  {method:22}{name:58}regret {best - scores[method]:.3f}, compute {flops / whole:.1%}", flush=True)

@@ -49,6 +49,13 @@ class Siblings:
         offers = (SharedWork(source, self._offer(arm, line, source)) for source in self.of(arm))
         return max((each for each in offers if each.checkpoints), key=lambda o: o.checkpoints[-1].step, default=None)
 
+    def can_start(self, branch: Arm) -> bool:
+        """Say whether a side branch has begun, or the state that it starts from is still stored."""
+        line = ArmHistory(self._store, branch.id).checkpoints()
+        shared = self.shared_work(branch, line)
+        reached = max((each.step for each in [*line, *(shared.checkpoints if shared else [])]), default=0)
+        return reached >= branch.recipe.stages[-1].at
+
     def _offer(self, arm: Arm, line: Sequence[Checkpoint], source: Arm) -> list[Checkpoint]:
         history = ArmHistory(self._store, source.id)
         theirs, start = history.checkpoints(), max(len(line) - 1, 0)

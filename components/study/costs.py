@@ -91,8 +91,8 @@ class Costs:
             priced.update(work.key for work in pending[key])
             if not state.stopped:
                 self._add_training(own, tier, trained)
-            if with_decay and own.is_known:
-                self._add_decay(own)
+            if with_decay and self._study.decay and own.is_known:
+                self._add_decay(own, priced)
         return left
 
     def price_of(self, arm: Arm, work: Work) -> float:
@@ -134,19 +134,22 @@ class Costs:
                 left.checkpoints += len(ends | _grid_steps(self._study.checkpoints, span.after_step, span.last_step))
         left.evaluation += left.checkpoints * sum(self._flops_to_score(arm, suite) for suite in arm.suites)
 
-    def _add_decay(self, left: WorkLeft) -> None:
+    def _add_decay(self, left: WorkLeft, priced: set[str]) -> None:
         arm, study, state = left.arm, self._study, self.states[left.arm.id]
-        pace, scorings = self.pace(arm), 0
+        pace, branches = self.pace(arm), {}
         for _, branch in decay_branches(study, arm, state.checkpoints):
-            decay = branch.recipe.stages[-1]
-            done = max(ArmHistory(self._store, branch.id).ledger().steps - int(decay.at), 0)
-            left.decay += (steps := (decay.decay_steps or 0) - done) * pace.step_flops
-            scorings += steps > 0
+            if self._siblings.can_start(branch):
+                decay = branch.recipe.stages[-1]
+                done = max(ArmHistory(self._store, branch.id).ledger().steps - int(decay.at), 0)
+                branches[branch.id] = ((decay.decay_steps or 0) - done) * pace.step_flops
         for tier in (each for each in study.decayed_tiers if each > self.tiers_finished(arm)):
-            if spans := pace.spans(budget_of(study.tiers, tier)):
-                left.decay += decay_steps(study, spans[-1].last_step) * spans[-1].step_flops
-                scorings += 1
-        left.evaluation += scorings * sum(self._flops_to_score(arm, suite) for suite in arm.suites)
+            for last in (pace.spans(budget_of(study.tiers, tier)) or [])[-1:]:
+                key = f"{trunk_id(arm)} {arm.recipe.stages[: last.stages_begun]} {tier}"
+                branches[key] = decay_steps(study, last.last_step) * last.step_flops
+        own = [flops for key, flops in branches.items() if flops and key not in priced]
+        priced.update(branches)
+        left.decay += sum(own)
+        left.evaluation += len(own) * sum(self._flops_to_score(arm, suite) for suite in arm.suites)
 
     def _flops_to_score(self, arm: Arm, suite: SuiteProblems) -> float:
         line: Sequence[Checkpoint] = self.states[arm.id].checkpoints

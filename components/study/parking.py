@@ -1,5 +1,6 @@
 """Deciding which arms get their next tier: those that `compare --at` would continue, as far as the budget goes."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -8,7 +9,6 @@ import numpy as np
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.spending import StudyBudget
-from rlscale.components.core.units import count_of
 from rlscale.components.evaluation.measurements import curve_of, measurements
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.diagnosis import diagnose
@@ -66,7 +66,7 @@ class Candidate:
         return self.forecast is not None, self.forecast.score if self.forecast else latest
 
 
-def candidates_of(manifest: Manifest, costs: Costs) -> list[Candidate]:
+def _candidates_of(manifest: Manifest, costs: Costs) -> list[Candidate]:
     return [
         Candidate(
             name, arms, [arm for arm in arms if not costs.states[arm.id].stopped], min(map(costs.tiers_finished, arms))
@@ -82,42 +82,35 @@ def is_outdated(last: Decision, manifest: Manifest) -> bool:
     return last.budget != study.budget or not same_tiers or judged != {arm.id for arm in manifest.arms}
 
 
-def leader_has_stopped(last: Decision, candidates: list[Candidate]) -> bool:
+def _leader_has_stopped(last: Decision, candidates: list[Candidate]) -> bool:
     """Say whether a seed of a decision's leader has collapsed, failed or left the study since."""
     then = next((entry for entry in last.entries if entry.name == last.leader), None)
     return then is not None and not any((c.ids, c.stopped_ids) == (then.arms, then.stopped_arms) for c in candidates)
 
 
 def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: Decision | None) -> Decision:
-    """Judge the arms as the store has them now. The same store gives the same decision."""
-    study, budget, candidates = manifest.study, manifest.study.budget, candidates_of(manifest, costs)
+    """Judge every arm as the store has it now, parked ones too. The same store gives the same decision."""
+    study, budget, candidates = manifest.study, manifest.study.budget, _candidates_of(manifest, costs)
     assert budget
     top, left = len(study.tiers.ladder), budget.total - spent
-    raised_by, is_leaderless = _raised_by(budget, last, left), bool(last and leader_has_stopped(last, candidates))
-    is_open = bool(raised_by or is_leaderless or (last and last.tiers.ladder[-1] != study.tiers.ladder[-1]))
-    before = {tuple(each.arms): each for each in last.entries if each.ground == "unlikely"} if last else {}
-    kept = [each for each in candidates if any(part in arm.name for part in budget.keep for arm in each.live)]
-    ranked = [each for each in candidates if each.live and (is_open or each in kept or tuple(each.ids) not in before)]
+    ranked = [each for each in candidates if each.live]
     _rank(store, manifest, costs, ranked)
-    leader = max(ranked, key=lambda each: each.promise, default=None)
+    ranked.sort(key=lambda each: each.promise, reverse=True)
+    leader = ranked[0] if ranked else None
     for each in candidates:
         if each.tier == top:
             each.ground = "ended"
         elif each is leader:
             each.ground = "leads"
-        elif each in kept:
+        elif any(part in arm.name for part in budget.keep for arm in each.live):
             each.ground = "kept"
-        elif each not in ranked:
-            each.ground = "unlikely"
     if leader:
-        _fit_to_budget(costs, budget, sorted(ranked, key=lambda c: c.promise, reverse=True), top, left, raised_by)
-    verdicts = [
-        before[tuple(each.ids)] if each.ground == "unlikely" and each not in ranked else _verdict(each)
-        for each in candidates
-    ]
+        _fit_to_budget(costs, budget, ranked, top, left, _raised_by(budget, last, left))
+    verdicts = list(map(_verdict, candidates))
+    is_leaderless = last and _leader_has_stopped(last, candidates)
     is_changed = last and is_outdated(last, manifest)
     return Decision(
-        number=next_number(store),
+        number=(number := next_number(store)),
         tier=(tier := max((each.tier for each in candidates if each.live), default=0)),
         cause="study changed" if is_changed else "leader stopped" if is_leaderless else "tier",
         budget=budget,
@@ -125,7 +118,7 @@ def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: D
         spent=spent,
         leader=leader and leader.name,
         entries=verdicts,
-        answer=_answer(tier, verdicts, leader),
+        answer=_answer(number, tier, verdicts, leader),
     )
 
 
@@ -212,9 +205,11 @@ def _verdict(candidate: Candidate) -> Verdict:
     )
 
 
-def _answer(tier: int, verdicts: list[Verdict], leader: Candidate | None) -> str:
-    going, parked = (sum(each.action == action for each in verdicts) for action in ("continue", "park"))
-    counts = f"After tier {tier}, of {count_of(len(verdicts), 'recipe')}: {going} going on, {parked} parked."
+def _answer(number: int, tier: int, verdicts: list[Verdict], leader: Candidate | None) -> str:
+    words = {"continue": "going on", "park": "parked", "finished": "finished", "stopped": "stopped"}
+    tally = Counter(each.action for each in verdicts)
+    counts = ", ".join(f"{tally[action]} {word}" for action, word in words.items() if tally[action])
+    counts = f"Decision {number}, with the furthest at tier {tier}: {counts}."
     if leader is None:
         return counts
     outlook = f", forecast at {leader.forecast} at the top tier" if leader.forecast else " on its latest score"

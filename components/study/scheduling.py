@@ -13,7 +13,7 @@ from rlscale.components.study.costs import Costs
 from rlscale.components.study.decay import decay_branches
 from rlscale.components.study.decisions import Decision, latest_decision, parked_arms, store_decision
 from rlscale.components.study.ladder import read_state, remaining_work, tiers_finished
-from rlscale.components.study.parking import candidates_of, decide, is_outdated, leader_has_stopped
+from rlscale.components.study.parking import decide, is_outdated
 from rlscale.components.study.runner import StudyRun
 
 Round = tuple[list[Arm], int]
@@ -99,12 +99,9 @@ def _unfinished(run: StudyRun, costs: Costs, last: Decision | None) -> list[tupl
 
 
 def _calls_for_decision(run: StudyRun, costs: Costs, last: Decision | None) -> bool:
-    candidates = candidates_of(run.manifest, costs)
-    unfinished = {each.name for each in candidates if each.tier < len(run.study.tiers.ladder)}
-    if last is None or not unfinished or is_outdated(last, run.manifest) or leader_has_stopped(last, candidates):
-        return bool(unfinished)
-    has_moved = any(entry.action == "continue" for entry in last.entries)
-    return has_moved and any(entry.name in unfinished and entry.ground != "unlikely" for entry in last.entries)
+    if all(costs.tiers_finished(arm) == len(run.study.tiers.ladder) for arm in run.manifest.arms):
+        return False
+    return last is None or is_outdated(last, run.manifest) or any(each.action == "continue" for each in last.entries)
 
 
 def _warn_if_too_small(run: StudyRun, guard: BudgetGuard) -> None:
@@ -121,9 +118,7 @@ def _decay(run: StudyRun, arms: Sequence[Arm]) -> Iterator[Round]:
     by_tier: dict[int, list[Arm]] = defaultdict(list)
     for arm in arms if run.study.decay else []:
         for tier, branch in decay_branches(run.study, arm, ArmHistory(run.store, arm.id).checkpoints()):
-            line, start = ArmHistory(run.store, branch.id).checkpoints(), branch.recipe.stages[-1].at
-            shared = run.siblings.shared_work(branch, line)
-            if max((each.step for each in [*line, *(shared.checkpoints if shared else [])]), default=0) >= start:
+            if run.siblings.can_start(branch):
                 by_tier[tier].append(branch)
             else:
                 run.display.note(f"Tier {tier} of {arm.name} gets no decay: it ended before `decay` was set.")

@@ -18,3 +18,23 @@ def test_budgets_advance_parallel_arms_to_the_weights_of_one_run(store):
         assert (
             last_checkpoint(open_store(None, "smoke"), arm.id).weights_id == last_checkpoint(store, arm.id).weights_id
         )
+
+
+def test_a_study_with_a_budget_parks_shares_and_decays_a_tier_a_night_on_parallel_arms(tmp_path):
+    settings = [
+        *SMALL,
+        "recipes={prompts_per_step: 16, max_new_tokens: 1, kl: 0}",
+        "grid={recipes.lr: [1e-8, 3e-3], recipes.stages: [[], [{at: 14, prompts_per_step: 8}]]}",
+        "checkpoints.per_doubling=2",
+        "tiers.budgets=[12, 16]",
+        "decay.tiers=2",
+        "budget={flops: 1e12, keep: lr_3e-3}",
+        "hardware.parallel_arms=2",
+    ]
+    first, second = (cli_json("run", "smoke", "--max-tiers=1", *as_flags(settings)) for _ in range(2))
+    assert [arm["status"] for arm in first["arms"]] == ["parked"] * 2 + ["paused"] * 2
+    assert [arm["status"] for arm in second["arms"]] == ["parked"] * 2 + ["finished"] * 2
+    assert (first["steps_trained"], second["steps_trained"]) == (2 * 12, 4 + 2 + 2 * 4)
+    assert second["decisions"][0] == first["decisions"][0] and not second["notes"]
+    exported = cli_json("export", "smoke", tmp_path / "best", "--step", "best", *as_flags(settings))
+    assert exported["arm"] == second["best"]

@@ -1,29 +1,34 @@
-# Twelve recipes share one budget: all get the first tier, the losers are parked, and the winner goes to the top.
+# One budget for a sweep on a laptop: every arm gets the first tier, the losers are parked, and the winner is scaled.
 name: sweep
 
-models: scratch
+# Three sizes give a law in size and compute. A model may have recipe settings of its own.
+models:
+  - {name: small, source: scratch, scratch: {width: 32}}
+  - {name: medium, source: scratch, scratch: {width: 64}}
+  - {name: large, source: scratch, scratch: {width: 96}, recipe: {warmup_steps: 2}}
 
 environments:
   - source: generator:largest_digit
     verifier: last_number
     held_out: 256
 
+# The first 24 steps of the three are the same, so they are trained once.
 recipes:
-  - prompts_per_step: 16
-    max_new_tokens: 1
-    kl: 0.05
+  - {name: plain, <<: &shared {prompts_per_step: 8, samples_per_prompt: 8, max_new_tokens: 1, kl: 0.05, weight_decay: 0.1}}
+  - {name: staged, <<: *shared, stages: [{at: 24, prompts_per_step: 16, reset_reference: true}]}
+  # At this rate weight decay wipes the model, which shows a collapse.
+  - {name: reckless, <<: *shared, stages: [{at: 24, lr: 10}]}
 
 grid:
-  recipes.lr: [1e-4, 3e-4, 1e-3, 3e-3]
-  recipes.samples_per_prompt: [4, 16, 64]
+  recipes.lr: [3e-4, 3e-3]
 
-tiers: {unit: flops, first: 6.25e10, factor: 2, count: 5}
+tiers: {unit: steps, budgets: [64, 128, 256, 512]}
 
-# Training every arm to the top would take 1.2e13.
-budget: {flops: 4.8e12}
+budget: {flops: 4e12}
 
-suites:
-  - samples: 4
+decay: {tiers: 4}
+
+checkpoints: {per_doubling: 3, first_step: 3}
 
 # A made-up price.
 prices: {gpu_hour: 0.05}

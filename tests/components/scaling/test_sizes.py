@@ -1,0 +1,82 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import rlscale
+from rlscale.cli.main import main
+from rlscale.components.results.reading import analyse_study
+from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.sizes import ModelSize, across_sizes, fit_law, untrained_sizes
+from rlscale.components.study.plan import plan_study
+from support import climb, small_study, write_curve
+
+STEPS = np.linspace(0, 1000, 21)
+
+
+def truth(size, steps, most=0.3, half=5e9):
+    """Tan et al.'s law, in which a larger model starts higher and gains faster."""
+    return 1 - 0.8 * (size / 1e9) ** -0.1 * (1 + steps / 20) ** -(most / (1 + half / size))
+
+
+def family(rng, sizes=(1e9, 2e9, 4e9), **law):
+    def scores(size):
+        return truth(size, STEPS, **law) + rng.normal(0, 0.01) + rng.normal(0, 0.005, len(STEPS))
+
+    return [ModelSize(f"{size:g}", size, size, Curve(STEPS, scores(size))) for size in sizes]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_next_size_is_forecast_within_its_interval(seed):
+    rng = np.random.default_rng(seed)
+    law = {"most": rng.uniform(0.1, 0.4), "half": rng.uniform(1e9, 2e10)}
+    fitted = fit_law(family(rng, **law))
+    [near], [far], [longer] = (
+        fitted.predict(*each) for each in [(8e9, STEPS[-1:]), (3e10, STEPS[-1:]), (8e9, 9 * STEPS[-1:])]
+    )
+    assert near.low < truth(8e9, 1000, **law) < near.high < near.low + 0.3
+    assert min(far.score - far.low, longer.score - longer.low) > near.score - near.low
+
+
+def test_the_best_size_grows_with_the_budget():
+    rng = np.random.default_rng(0)
+
+    def from_nothing(size):
+        return Curve(STEPS, 1 - (1 + STEPS / 200) ** -(1 / (1 + 2e9 / size)) + rng.uniform(0, 0.002, len(STEPS)))
+
+    sizes = [ModelSize(f"{size:g}", size, size, from_nothing(size)) for size in (1e9, 2e9, 4e9)]
+    sizes += untrained_sizes(sizes, [8e9])
+    assert [across_sizes(sizes, "steps", None, budget).best for budget in (2e10, 1e14)] == ["1e+09", "8e9 parameters"]
+
+
+def test_two_sizes_give_no_law_and_say_so():
+    first, second, third = family(np.random.default_rng(0))
+    result = across_sizes([first, second, replace(third, parameters=second.parameters)], "steps", None, None)
+    assert result.best is None and "needs 3" in result.answer and "not 2 sizes" in result.answer
+
+
+def test_logs_in_steps_and_in_flops_give_one_forecast(tmp_path, capsys):
+    runs = family(np.random.default_rng(1))
+    steps = [write_curve(tmp_path / f"s{n}.csv", run.curve) for n, run in enumerate(runs)]
+    flops = [
+        write_curve(tmp_path / f"f{n}.csv", Curve(STEPS * run.cost, run.curve.score)) for n, run in enumerate(runs)
+    ]
+    for path in flops:
+        path.write_text(path.read_text().replace("compute", "flops"))
+    one, other = (rlscale.compare(logs, sizes=[1e9, 2e9, 4e9], new_sizes=[8e9]).sizes[0] for logs in (steps, flops))
+    assert one.sizes[-1].forecast.score == pytest.approx(other.sizes[-1].forecast.score, abs=1e-4)
+    assert main(["compare", *map(str, steps), "--sizes", "1e9", "2e9", "--new-sizes", "8e9"]) == 2
+    assert "for each of the 3 runs" in capsys.readouterr().err
+
+
+def test_a_new_size_is_forecast_before_it_trains_and_checked_after(store):
+    def study(widths):
+        return small_study(f"grid.models.scratch.width={widths}", "tiers.budgets=[6]", "checkpoints.per_doubling=3")
+
+    climb(store, study([32, 64, 96]))
+    [planned] = plan_study(store, study([32, 64, 96, 128])).sizes
+    assert [each.trained for each in planned.sizes] == [True, True, True, False]
+    result = analyse_study(store, climb(store, study([32, 64, 96, 128])))
+    [check] = result.sizes[0].checks
+    assert (check.arm, check.score) == (result.arms[3].name, result.arms[3].curve[-1].score)
+    assert check.forecast.score == pytest.approx(planned.sizes[3].forecast.score, abs=0.005)
