@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, bin_curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
+from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 
 FEWEST_SIZES = 3
@@ -129,7 +130,7 @@ def fit_law(sizes: Sequence[ModelSize]) -> SizeLaw | None:
 
 
 def _usable(sizes: Sequence[ModelSize]) -> list[ModelSize]:
-    return [each for each in sizes if each.curve and len(each.curve) >= MIN_POINTS]
+    return [each for each in sizes if each.curve and len(each.curve) >= MIN_POINTS and not has_surely_collapsed(each.curve)]
 
 
 def untrained_sizes(known: Sequence[ModelSize], parameters: Sequence[float]) -> list[ModelSize]:
@@ -149,7 +150,8 @@ def across_sizes(sizes: Sequence[ModelSize], unit: str, training: float | None, 
     runs = _usable(sizes)
     if (law := fit_law(sizes)) is None:
         found = count_of(len({run.parameters for run in runs}), "size")
-        return Sizes(answer=f"No law across sizes: it needs {FEWEST_SIZES} with {MIN_POINTS} points each, not {found}.")
+        needs = f"A law across sizes needs {FEWEST_SIZES} sizes, each with {MIN_POINTS} points and no collapse"
+        return Sizes(answer=f"{needs}; there is no law from {found}.")
     training, largest = training or law.longest, max(runs, key=lambda run: run.parameters)
     matched = "" if budget else f" (what {largest.name} spends on {compact(training)} {unit})"
     budget = budget or training * largest.cost

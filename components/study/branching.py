@@ -2,9 +2,9 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 from rlscale.components.core.arm import Arm
@@ -27,7 +27,9 @@ class SharedWork:
 class Siblings:
     """Knows which arms share a trunk. Arms from earlier settings have work to share too."""
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
+    def __init__(self, store: Store, manifest: Manifest, lines: Mapping[str, Sequence[Checkpoint]] | None = None) -> None:
+        """`lines` has arms' checkpoints as they were just read, for a caller that does not train."""
+        self._lines, self._history = lines or {}, cache(partial(ArmHistory, store))
         self._store, self._current = store, {arm.id for arm in manifest.arms}
         earlier = [entry.manifest.arms[0] for entry in stored_arms(store, but=self._current).values()]
         self._by_trunk: dict[str, list[Arm]] = defaultdict(list)
@@ -46,7 +48,8 @@ class Siblings:
 
     def shared_work(self, arm: Arm, line: Sequence[Checkpoint]) -> SharedWork | None:
         """Find the sibling whose checkpoints take an arm furthest past its own."""
-        offers = (SharedWork(source, self._offer(arm, line, source)) for source in self.of(arm))
+        sources = (each for each in self.of(arm) if self._lines.get(each.id, True))
+        offers = (SharedWork(source, self._offer(arm, line, source)) for source in sources)
         return max((each for each in offers if each.checkpoints), key=lambda o: o.checkpoints[-1].step, default=None)
 
     def can_start(self, branch: Arm) -> bool:
@@ -57,8 +60,8 @@ class Siblings:
         return reached >= branch.recipe.stages[-1].at
 
     def _offer(self, arm: Arm, line: Sequence[Checkpoint], source: Arm) -> list[Checkpoint]:
-        history = ArmHistory(self._store, source.id)
-        theirs, start = history.checkpoints(), max(len(line) - 1, 0)
+        history = self._history(source.id)
+        theirs, start = self._lines.get(source.id) or history.checkpoints(), max(len(line) - 1, 0)
         if len(theirs) <= start + 1 or (start and theirs[start].id != line[-1].id):
             return []
         present = set(history.stored_files())

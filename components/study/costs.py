@@ -50,14 +50,14 @@ class Costs:
                 self.states[arm.id] = unbegun[key]
             else:
                 self.states[arm.id] = unbegun[key] = read_state(ArmHistory(store, arm.id), arm, tiers)
-        self._siblings = Siblings(store, manifest)
+        self._lines = {arm_id: state.checkpoints for arm_id, state in self.states.items()}
+        self._siblings = Siblings(store, manifest, self._lines)
         self._paces: dict[str, Pace] = {}
         self._fixed_prices: dict[str, dict[str, float]] = {}
 
     @cached_property
     def throughput(self) -> Throughput:
-        lines = {arm_id: state.checkpoints for arm_id, state in self.states.items()}
-        return Throughput(self._store, self._study, lines, self._manifest.arms)
+        return Throughput(self._store, self._study, self._lines, self._manifest.arms)
 
     def tiers_finished(self, arm: Arm) -> int:
         return tiers_finished(self._study.tiers, self.states[arm.id])

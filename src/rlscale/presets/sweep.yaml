@@ -14,10 +14,10 @@ environments:
 
 # The first 24 steps of the three are the same, so they are trained once.
 recipes:
-  - {name: plain, <<: &shared {prompts_per_step: 8, samples_per_prompt: 8, max_new_tokens: 1, kl: 0.05, weight_decay: 0.1}}
-  - {name: staged, <<: *shared, stages: [{at: 24, prompts_per_step: 16, reset_reference: true}]}
+  - &plain {name: plain, prompts_per_step: 8, samples_per_prompt: 8, max_new_tokens: 1, kl: 0.05, weight_decay: 0.1}
+  - {<<: *plain, name: staged, stages: [{at: 24, prompts_per_step: 16, reset_reference: true}]}
   # At this rate weight decay wipes the model, which shows a collapse.
-  - {name: reckless, <<: *shared, stages: [{at: 24, lr: 10}]}
+  - {<<: *plain, name: reckless, stages: [{at: 24, lr: 10}]}
 
 grid:
   recipes.lr: [3e-4, 3e-3]

@@ -52,7 +52,7 @@ def test_the_best_size_grows_with_the_budget():
 def test_two_sizes_give_no_law_and_say_so():
     first, second, third = family(np.random.default_rng(0))
     result = across_sizes([first, second, replace(third, parameters=second.parameters)], "steps", None, None)
-    assert result.best is None and "needs 3" in result.answer and "not 2 sizes" in result.answer
+    assert result.best is None and "needs 3" in result.answer and "from 2 sizes" in result.answer
 
 
 def test_logs_in_steps_and_in_flops_give_one_forecast(tmp_path, capsys):
