@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
 from contextvars import copy_context
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from prefect import flow
@@ -24,7 +25,7 @@ from rlscale.components.study.ladder import Work
 from rlscale.components.study.manifest import Manifest, load_manifest
 from rlscale.components.study.prepare import remake_prepared_file
 from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling import rounds
+from rlscale.components.study.scheduling import run_rounds
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
 from rlscale.tasks.data import build_arms, pin_model, split_problems
@@ -51,8 +52,7 @@ def run_study(
     """
     with _start_run(study, *prepare_data(study, stop_if_changed), max_device_hours) as (run, mlflow):
         with closing(Worker()) as worker:
-            for arms, tier in rounds(run, max_tiers):
-                _advance_arms(run, mlflow, worker, arms, tier)
+            run_rounds(run, partial(_advance_arms, run, mlflow, worker), max_tiers)
         result = _publish(run, mlflow)
         if run.blocked_by:
             raise next(iter(run.blocked_by.values()))

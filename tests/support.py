@@ -25,7 +25,7 @@ from rlscale.components.storage.history import ArmHistory
 from rlscale.components.study.manifest import register
 from rlscale.components.study.prepare import prepare_arms
 from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling import rounds
+from rlscale.components.study.scheduling import run_rounds
 from rlscale.components.system.display import Display
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
@@ -118,18 +118,22 @@ def climb(store, study, *, worker=None, restart_each_time=False):
 
 def run_of(store, study, *, worker=None, max_tiers=None, restart_each_time=False):
     run = StudyRun(store, prepare(store, study), Display())
-    with closing(worker or Rank()) as worker:
-        for arms, tier in rounds(run, max_tiers):
-            for arm in arms:
-                runner = ArmRunner(run, arm, worker)
+    worker = worker or Rank()
 
-                def perform(work, runner=runner):
-                    if restart_each_time and work.kind == "train":
-                        worker.close()
-                    runner.do(work)
+    def advance(arms, tier):
+        for arm in arms:
+            runner = ArmRunner(run, arm, worker)
 
-                if runner.has_work(tier):
-                    runner.advance(tier, perform)
+            def perform(work, runner=runner):
+                if restart_each_time and work.kind == "train":
+                    worker.close()
+                runner.do(work)
+
+            if runner.has_work(tier):
+                runner.advance(tier, perform)
+
+    with closing(worker):
+        run_rounds(run, advance, max_tiers)
     return run
 
 

@@ -1,6 +1,7 @@
 """What a study has spent, what parking has saved, and what its next tier would cost and gain."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from rlscale.components.results.study_result import ArmResult, NextTier, StudySp
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.pairs import Entry
+from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import Store
 from rlscale.components.study.account import Account
 from rlscale.components.study.costs import Costs
@@ -30,12 +32,15 @@ def study_spending(
         budget=study.budget.total if study.budget else None,
         budget_unit=study.budget.unit if study.budget else None,
         left=study.budget.total - account.spent(study.budget.unit) if study.budget else None,
-        saved_by_parking=costs.of(costs.work_left(parked, len(study.tiers.ladder))) if parked else None,
     )
-    if best:
-        name = manifest.arm(best).name_without_seed
-        entry = next((each for each in entries if each.name == name), None)
-        spending.next_tier = _next_tier(store, manifest, costs, manifest.seeds()[name], entry)
+    # Pricing a probe reads its text, and damage to that must cost no other result.
+    with suppress(DamagedStore):
+        if parked:
+            spending.saved_by_parking = costs.of(costs.work_left(parked, len(study.tiers.ladder)))
+        if best:
+            name = manifest.arm(best).name_without_seed
+            entry = next((each for each in entries if each.name == name), None)
+            spending.next_tier = _next_tier(store, manifest, costs, manifest.seeds()[name], entry)
     spending.answer = _in_words(spending, len(parked), study.tiers.unit)
     return spending
 
@@ -76,7 +81,7 @@ def _in_words(spending: StudySpending, parked: int, tier_unit: str) -> str:
     sentences = [f"Spent so far, with evaluation: {compact(spending.flops)} FLOPs and {time} of device time{money}."]
     if spending.budget and spending.left is not None:
         share = 1 - spending.left / spending.budget
-        sentences.append(f"That is {share:.0%} of the budget of {compact(spending.budget)} ({spending.budget_unit}).")
+        sentences.append(f"That is {share:.0%} of budget.{spending.budget_unit}, {compact(spending.budget)}.")
     if spending.saved_by_parking:
         sentences.append(f"Parking {count_of(parked, 'arm')} has saved about {spending.saved_by_parking}.")
     if ahead := spending.next_tier:

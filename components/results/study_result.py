@@ -155,7 +155,7 @@ class StudySpending(BaseModel):
     budget: float | None
     budget_unit: BudgetUnit | None
     left: float | None
-    saved_by_parking: Cost | None
+    saved_by_parking: Cost | None = None
     next_tier: NextTier | None = None
     answer: str = ""
 

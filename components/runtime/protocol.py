@@ -25,15 +25,13 @@ KNOWN_ERRORS: dict[str, type[RlscaleError]] = {
 class _Command(BaseModel):
     store: str
     arm: Arm
+    """As `in_stage` gives it, for the checkpoint that the command starts from."""
     hardware: Hardware
     grading: Grading = Grading()
 
 
 class Train(_Command):
-    """Train from the arm's head to its next checkpoint, and report that while it is being stored.
-
-    The command's arm is as `in_stage` gives it.
-    """
+    """Train from the arm's head to its next checkpoint, and report that while it is being stored."""
 
     kind: Literal["train"] = "train"
     lease: str

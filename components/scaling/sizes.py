@@ -130,7 +130,9 @@ def fit_law(sizes: Sequence[ModelSize]) -> SizeLaw | None:
 
 
 def _usable(sizes: Sequence[ModelSize]) -> list[ModelSize]:
-    return [each for each in sizes if each.curve and len(each.curve) >= MIN_POINTS and not has_surely_collapsed(each.curve)]
+    return [
+        each for each in sizes if each.curve and len(each.curve) >= MIN_POINTS and not has_surely_collapsed(each.curve)
+    ]
 
 
 def untrained_sizes(known: Sequence[ModelSize], parameters: Sequence[float]) -> list[ModelSize]:

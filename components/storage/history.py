@@ -90,9 +90,9 @@ class _ArmIdentity(Record):
 
 
 class ArmHistory:
-    def __init__(self, store: Store, arm_id: str) -> None:
+    def __init__(self, store: Store, arm_id: str, *, folder: str = "arms") -> None:
         self.store = store
-        self.prefix = f"arms/{arm_id}"
+        self.prefix = f"{folder}/{arm_id}"
         self._head_key = f"{self.prefix}/head.json"
         self._known: dict[str, Checkpoint] = {}
         self.uploading: Checkpoint | None = None

@@ -1,7 +1,6 @@
 """What a study has spent, and the guard that keeps a run within its budget."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from threading import RLock
 
 from rlscale.components.core.arm import Arm
@@ -85,9 +84,11 @@ class Account:
 
     def _count_training(self, history: ArmHistory) -> None:
         self._lost_hours[history.prefix] = history.head().lost.device_hours
-        for parent, checkpoint in pairwise(history.checkpoints()):
+        before = Ledger()
+        for checkpoint in history.checkpoints():
             if checkpoint.id not in self._counted:
-                self._count(checkpoint.id, checkpoint.ledger - parent.ledger)
+                self._count(checkpoint.id, checkpoint.ledger - before)
+            before = checkpoint.ledger
 
     def _count_result(self, key: str) -> None:
         if key not in self._counted and (stored := self._store.find(key, StoredCost)):
@@ -122,6 +123,7 @@ class BudgetGuard:
         self.costs = self.read_store()
         self._held: dict[str, float] = {}
         self.lanes = 1
+        self.has_refused = False
 
     def read_store(self) -> Costs:
         self.account.read_store()
@@ -147,7 +149,7 @@ class BudgetGuard:
 
     def allowance(self, arm: Arm, work: Work) -> Allowance | None:
         """Set aside the scoring of the next checkpoint, and allow training on the rest, if there is any."""
-        probes = sum(flops for kind, flops in self.costs.fixed_prices(arm).items() if kind != "warm_start")
+        probes = sum(self.costs.probe_prices(arm).values())
         scoring = self._sampling_cost(arm, work, probes + sum(full_length_evaluation(arm, each) for each in arm.suites))
         step, unit = self._last_step(work), self.budget.unit
         with self.account.lock:

@@ -27,7 +27,9 @@ class SharedWork:
 class Siblings:
     """Knows which arms share a trunk. Arms from earlier settings have work to share too."""
 
-    def __init__(self, store: Store, manifest: Manifest, lines: Mapping[str, Sequence[Checkpoint]] | None = None) -> None:
+    def __init__(
+        self, store: Store, manifest: Manifest, lines: Mapping[str, Sequence[Checkpoint]] | None = None
+    ) -> None:
         """`lines` has arms' checkpoints as they were just read, for a caller that does not train."""
         self._lines, self._history = lines or {}, cache(partial(ArmHistory, store))
         self._store, self._current = store, {arm.id for arm in manifest.arms}

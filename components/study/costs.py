@@ -53,7 +53,8 @@ class Costs:
         self._lines = {arm_id: state.checkpoints for arm_id, state in self.states.items()}
         self._siblings = Siblings(store, manifest, self._lines)
         self._paces: dict[str, Pace] = {}
-        self._fixed_prices: dict[str, dict[str, float]] = {}
+        self._warm_starts: dict[str, float] = {}
+        self._probes: dict[tuple[str, str], dict[str, float]] = {}
 
     @cached_property
     def throughput(self) -> Throughput:
@@ -99,13 +100,18 @@ class Costs:
         """Return the most FLOPs that a piece of work other than training can take."""
         if work.kind in ("filter", "evaluate") and work.suite:
             return full_length_evaluation(arm, work.suite)
-        return self.fixed_prices(arm).get(work.kind, 0.0)
+        if work.kind == "warm_start":
+            if arm.start_id not in self._warm_starts:
+                self._warm_starts[arm.start_id] = warm_start_flops(self._store, arm)
+            return self._warm_starts[arm.start_id]
+        return self.probe_prices(arm).get(work.kind, 0.0) if work.kind.startswith("probe") else 0.0
 
-    def fixed_prices(self, arm: Arm) -> dict[str, float]:
-        if (key := f"{arm.start_id} {arm.probes}") not in self._fixed_prices:
-            warm_start = {"warm_start": warm_start_flops(self._store, arm)} if arm.warm_start else {}
-            self._fixed_prices[key] = probe_flops(self._store, arm) | warm_start
-        return self._fixed_prices[key]
+    def probe_prices(self, arm: Arm) -> dict[str, float]:
+        if not (arm.probes.suite or arm.probes.text):
+            return {}
+        if (key := _first_work_of(arm)) not in self._probes:
+            self._probes[key] = probe_flops(self._store, arm)
+        return self._probes[key]
 
     def _add_pending(self, left: WorkLeft, pending: list[Work]) -> None:
         for work in pending:
@@ -119,8 +125,7 @@ class Costs:
     def _add_training(self, left: WorkLeft, tier: int, trained: dict[str, tuple[int, int]]) -> None:
         arm, tiers = left.arm, self._study.tiers
         pace, ahead = self.pace(arm), range(self.tiers_finished(arm) + 1, tier + 1)
-        if arm.probes.suite or arm.probes.text:
-            left.probes += len(ahead) * sum(v for kind, v in self.fixed_prices(arm).items() if kind != "warm_start")
+        left.probes += len(ahead) * sum(self.probe_prices(arm).values())
         if (spans := pace.spans(budget_of(tiers, tier))) is None:
             left.is_known = False
             return

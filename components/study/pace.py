@@ -38,7 +38,10 @@ class Pace:
         full = [full_length_step(arm, recipe) for recipe in arm.recipe.in_each_stage]
         shares, hours_a_flop = [1.0, 1.0], 0.0
         if self.done.steps:
-            taken = [(b.step - a.step, full[len(stages_begun(arm.recipe, a.ledger))]) for a, b in pairwise(line)]
+            ledgers = pairwise([_NOTHING, *(checkpoint.ledger for checkpoint in line)])
+            taken = [
+                (after.steps - before.steps, full[len(stages_begun(arm.recipe, before))]) for before, after in ledgers
+            ]
             spent = (self.done.tokens, self.done.flops)
             shares = [spent[unit] / sum(steps * price[unit] for steps, price in taken) for unit in (0, 1)]
             hours_a_flop = self.done.device_hours / self.done.flops

@@ -207,7 +207,7 @@ def _verdict(candidate: Candidate) -> Verdict:
 
 def _answer(number: int, tier: int, verdicts: list[Verdict], leader: Candidate | None) -> str:
     words = {"continue": "going on", "park": "parked", "finished": "finished", "stopped": "stopped"}
-    tally = Counter(each.action for each in verdicts)
+    tally: Counter[str] = Counter(each.action for each in verdicts)
     counts = ", ".join(f"{tally[action]} {word}" for action, word in words.items() if tally[action])
     counts = f"Decision {number}, with the furthest at tier {tier}: {counts}."
     if leader is None:

@@ -94,7 +94,7 @@ class Training:
         ledger, budget, allowance = work.checkpoint.ledger, budget_of(runner.tiers, work.tier), runner.allowance
         is_decayed = work.tier in study.decayed_tiers and not runner.arm.branch_tiers
         command = Train(
-            **runner.command_fields(work) | {"arm": in_stage(runner.arm, ledger)},
+            **runner.command_fields(work),
             lease=lease,
             budget=budget,
             branch_points=self._run.siblings.branch_points(runner.arm, ledger) + [budget] * is_decayed,
@@ -233,8 +233,7 @@ class ArmRunner:
             return True
         self.allowance = guard.allowance(self.arm, work) if work.kind == "train" else None
         is_within = self.allowance is not None if work.kind == "train" else guard.approves(self.arm, work)
-        if not is_within and guard.lanes == 1:
-            self._note("The study's budget cannot pay for its next piece of work. Raise it to go on.")
+        guard.has_refused |= not is_within
         return is_within
 
     def _charge(self, key: str) -> None:
@@ -291,7 +290,8 @@ class ArmRunner:
         if self._most_tokens:
             left_open = [name for name in hardware.automatic if name != "micro_batch_tokens"]
             hardware = hardware.model_copy(update={"micro_batch_tokens": self._most_tokens, "automatic": left_open})
-        return {"store": self.run.store.address, "arm": self.arm, "hardware": hardware, "grading": study.grading}
+        arm = in_stage(self.arm, work.checkpoint.ledger)
+        return {"store": self.run.store.address, "arm": arm, "hardware": hardware, "grading": study.grading}
 
     def call(self, activity: str, command: Command, counted: str = "problem") -> None:
         """Send the worker a command, show its progress, and count its time against the run's budget."""

@@ -1,12 +1,13 @@
 """Which arms get the next tier."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import groupby
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.units import compact
-from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.history import ArmBusy, ArmHistory, hold_lease
 from rlscale.components.study.account import BudgetGuard
 from rlscale.components.study.collapse import check_for_collapse
 from rlscale.components.study.costs import Costs
@@ -20,9 +21,15 @@ Round = tuple[list[Arm], int]
 """Some arms, and the tier to take them to."""
 
 
-def rounds(run: StudyRun, max_tiers: int | None = None) -> Iterator[Round]:
-    """Yield a run's rounds. The next is asked for only once this one is in the store."""
-    return _within_budget(run, run.guard, max_tiers) if run.guard else _every_arm(run, max_tiers)
+def run_rounds(run: StudyRun, advance: Callable[[list[Arm], int], None], max_tiers: int | None = None) -> None:
+    """Have `advance` take arms to a tier, round after round, for as far as this run may go."""
+    try:
+        # Two runs at once would each think that all the rest of a budget was theirs.
+        with hold_lease(ArmHistory(run.store, "lease", folder="budget")) if run.study.budget else nullcontext():
+            for arms, tier in _within_budget(run, run.guard, max_tiers) if run.guard else _every_arm(run, max_tiers):
+                advance(arms, tier)
+    except ArmBusy as other_run:
+        run.display.note(f"The study was left alone, since it has a budget and {other_run}.")
 
 
 def _every_arm(run: StudyRun, max_tiers: int | None) -> Iterator[Round]:
@@ -60,15 +67,22 @@ def _within_budget(run: StudyRun, guard: BudgetGuard, max_tiers: int | None) -> 
         tiers_trained += trains
         # Arms that run side by side can each find the budget held by another, and leave some of it unspent.
         while goals:
-            done_before = run.work_done
+            done_before, guard.has_refused = run.work_done, False
             for tier, same_tier in groupby(goals, lambda goal: goal[1]):
                 yield [arm for arm, _ in same_tier], tier
             costs = _read_store(run, guard)
             goals = [(arm, tier) for arm, tier in goals if _lacks(run, costs, arm, tier)]
             if goals and run.work_done == done_before:
+                _note_any_refusal(run, guard)
                 return
-    parked = parked_arms(last)
+    parked, guard.has_refused = parked_arms(last), False
     yield from _decay(run, [arm for arm in arms if arm.id not in parked])
+    _note_any_refusal(run, guard)
+
+
+def _note_any_refusal(run: StudyRun, guard: BudgetGuard) -> None:
+    if guard.has_refused:
+        run.display.note("The study's budget cannot pay for its next piece of work. Raise it to go on.")
 
 
 def _read_store(run: StudyRun, guard: BudgetGuard) -> Costs:

@@ -309,6 +309,8 @@ class Study(Settings):
     models: OneOrMore[Model]
     environments: OneOrMore[Environment]
     recipes: OneOrMore[Recipe] = [Recipe()]
+    grid: dict[str, JsonValue] = Field({}, exclude=True)
+    """It is spelt out into `recipes` and `models` as the study is read, and is empty from then on."""
     seeds: OneOrMore[Whole] = [0]
     tiers: Tiers
     suites: OneOrMore[Suite] = Field([Suite()], validate_default=True)

@@ -119,7 +119,8 @@ def _draw_forecasts(axes: Axes, result: SuiteResult, colour: str, shade: float) 
     if result.outlook:
         outlook = np.array([(each.flops, each.score, each.low, each.high) for each in result.outlook]).T
         _draw_level(axes, outlook[0], outlook[1:], result.curve[-1].flops, colour, shade)
-    for forecast in (tier.forecast for tier in result.tiers if tier.forecast):
+    has_stopped = isinstance(result, ArmResult) and result.status == "stopped"
+    for forecast in (tier.forecast for tier in result.tiers if tier.forecast and (tier.reached or not has_stopped)):
         axes.plot([forecast.flops] * 2, [forecast.low, forecast.high], color=colour, linewidth=8, alpha=0.22)
         axes.plot(forecast.flops, forecast.score, "D", color=colour, markerfacecolor="white", markersize=6)
 

@@ -5,7 +5,7 @@ from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
 from rlscale.components.runtime.rank import Rank
 from rlscale.components.scaling.compare import compare_entries
-from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.store import store_at
 from rlscale.components.study import scheduling
 from rlscale.components.study.account import Account
@@ -202,3 +202,9 @@ def test_plan_prices_hours_from_a_stated_utilisation_and_then_from_the_store(sto
     timed = [ArmHistory(store, arm.id).ledger() for arm in manifest.arms]
     again = Costs(store, manifest).throughput.cost([(manifest.arms[0], sum(each.flops for each in timed), 0)])
     assert again.device_hours.low < sum(each.device_hours for each in timed) < again.device_hours.high
+
+
+def test_only_one_run_at_a_time_spends_a_budget(store):
+    with hold_lease(ArmHistory(store, "lease", folder="budget")):
+        run = run_of(store, sweep())
+    assert steps(run) == [0, 0] and "left alone" in run.display.notes[0]
