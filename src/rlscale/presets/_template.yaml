@@ -32,6 +32,10 @@ tiers:
   unit: steps
   budgets: [6, 11, 16]  # or first, factor and count
 
+# Try every combination, and let one total decide which go on: flops, device_hours or money.
+# grid: {recipes.lr: [3e-6, 1e-5], recipes.samples_per_prompt: [4, 16]}
+# budget: {device_hours: 1}
+
 # The first suite is the main one. A suite added later trains nothing.
 suites:
   - name: held-out
