@@ -1,7 +1,9 @@
 """Deciding which arms get their next tier: those that `compare --at` would continue, as far as the budget goes."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -31,7 +33,7 @@ _REASONS: dict[Ground, str] = {
     "kept": "budget.keep names it",
     "budget raised": "the budget was raised",
     "unlikely": "it is too unlikely to beat the rest by enough",
-    "unaffordable": "the budget that is left cannot pay for it as well as for the arms ahead of it",
+    "unaffordable": "the budget that is left cannot take it as far as the leader, beside those that go on",
     "ended": "it has no more training to do",
 }
 _PARKING: tuple[Ground, ...] = ("unlikely", "unaffordable")
@@ -66,6 +68,10 @@ class Candidate:
         return self.forecast is not None, self.forecast.score if self.forecast else latest
 
 
+Price = Callable[[Candidate, int], float]
+"""What it costs to take a candidate to the end of a tier, in the budget's unit."""
+
+
 def _candidates_of(manifest: Manifest, costs: Costs) -> list[Candidate]:
     return [
         Candidate(
@@ -96,7 +102,8 @@ def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: D
     ranked = [each for each in candidates if each.live]
     _rank(store, manifest, costs, ranked)
     ranked.sort(key=lambda each: each.promise, reverse=True)
-    leader = ranked[0] if ranked else None
+    cost = partial(_cost, costs, budget)
+    leader, goal = _leader(ranked, cost, top, left) if ranked else (None, 0)
     for each in candidates:
         if each.tier == top:
             each.ground = "ended"
@@ -104,8 +111,7 @@ def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: D
             each.ground = "leads"
         elif any(part in arm.name for part in budget.keep for arm in each.live):
             each.ground = "kept"
-    if leader:
-        _fit_to_budget(costs, budget, ranked, top, left, _raised_by(budget, last, left))
+    _fit_to_budget([each for each in ranked if each.tier < top], cost, goal, left, _raised_by(budget, last, left))
     verdicts = list(map(_verdict, candidates))
     is_leaderless = last and _leader_has_stopped(last, candidates)
     is_changed = last and is_outdated(last, manifest)
@@ -143,14 +149,14 @@ def _rank(store: Store, manifest: Manifest, costs: Costs, candidates: list[Candi
         Contender(entry, diagnose(entry.curve, entry.related), number, DEFAULT_SEED_SPREAD)
         for number, entry in enumerate(entries[each.name] for each in fitted)
     ]
-    tops = [top_tier_flops(manifest, costs, each.live) for each in fitted]
+    tops = [_top_tier_flops(manifest, costs, each.live) for each in fitted]
     chances, going_on = rank_runs([c.forecaster for c in contenders], [c.seed_error for c in contenders], tops)
     for each, contender, top, chance, goes_on in zip(fitted, contenders, tops, chances, going_on, strict=True):
         [each.forecast] = contender.forecaster.predict(np.array([top]))
         each.chance, each.ground = float(chance), "may win" if goes_on else "unlikely"
 
 
-def top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
+def _top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
     """Return where the top tier ends for a recipe's seeds. In steps or tokens, that differs between recipes."""
     top = budget_of(manifest.study.tiers, len(manifest.study.tiers.ladder))
     if top.unit == "flops":
@@ -158,18 +164,24 @@ def top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
     return fmean(end[1] for arm in arms if (end := costs.pace(arm).reaches(top)))
 
 
-def _fit_to_budget(
-    costs: Costs, budget: StudyBudget, best_first: list[Candidate], top: int, left: float, raised_by: float
-) -> None:
-    """Admit rivals only while whichever of them wins could still be taken as far as the leader could alone."""
+def _cost(costs: Costs, budget: StudyBudget, candidate: Candidate, tier: int) -> float:
+    return costs.of(costs.work_left(candidate.live, tier)).in_unit(budget.unit) if tier > candidate.tier else 0.0
 
-    def cost(candidate: Candidate, tier: int) -> float:
-        return costs.of(costs.work_left(candidate.live, tier)).in_unit(budget.unit) if tier > candidate.tier else 0.0
 
-    leader, unfinished = best_first[0], [each for each in best_first if each.tier < top]
-    goal = max(tier for tier in range(leader.tier, top + 1) if cost(leader, tier) <= max(left, 0))
+def _leader(best_first: list[Candidate], cost: Price, top: int, left: float) -> tuple[Candidate, int]:
+    """Of those that may win, return the most promising that the budget can take furthest, and that tier."""
+    first, *others = best_first
+    hopeful = [first, *(each for each in others if each.ground == ("may win" if first.forecast else "too few points"))]
+    reaches = [
+        (each, next(tier for tier in range(top, -1, -1) if cost(each, tier) <= max(left, 0))) for each in hopeful
+    ]
+    return max(reaches, key=lambda reach: reach[1])
+
+
+def _fit_to_budget(best_first: list[Candidate], cost: Price, goal: int, left: float, raised_by: float) -> None:
+    """Admit rivals only while whichever of them wins could still be taken to the tier that the leader can reach."""
     committed = reserve = 0.0
-    for each in sorted(unfinished, key=lambda each: (each.ground not in ("leads", "kept"), each.ground == "unlikely")):
+    for each in sorted(best_first, key=lambda each: (each.ground not in ("leads", "kept"), each.ground == "unlikely")):
         next_tier = cost(each, each.tier + 1)
         rest = max(reserve, cost(each, goal) - next_tier)
         if each.ground in ("leads", "kept") or (

@@ -5,14 +5,16 @@ from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
 from rlscale.components.runtime.rank import Rank
 from rlscale.components.scaling.compare import compare_entries
+from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.store import store_at
-from rlscale.components.study import scheduling
+from rlscale.components.study import parking, scheduling
 from rlscale.components.study.account import Account
 from rlscale.components.study.costs import Costs
 from rlscale.components.study.decisions import stored_decisions
 from rlscale.components.study.entries import arm_entries
 from rlscale.components.study.export import export_checkpoint
+from rlscale.components.study.parking import Candidate
 from rlscale.components.study.plan import plan_study
 from support import prepare, run_of, small_study
 
@@ -89,6 +91,16 @@ def test_a_rival_is_parked_if_it_would_keep_the_winner_from_the_top(store, tmp_p
     run = run_of(store, sweep(budget := spent(ample).flops + 1.1 * one_to_the_top, twins))
     assert sorted(steps(run)) == [11, 23] and spent(run).flops <= budget
     assert sorted(entry.ground for entry in stored_decisions(store)[0].entries) == ["leads", "unaffordable"]
+
+
+def test_a_promising_arm_that_cannot_reach_the_top_does_not_take_the_budget_of_one_that_can():
+    far = Candidate("far", [], [], 1, forecast=Estimate(score=0.9, low=0.2, high=1), ground="may win")
+    near = Candidate("near", [], [], 3, forecast=Estimate(score=0.8, low=0.7, high=0.9), ground="may win")
+
+    def cost(candidate, tier):
+        return max(2**tier - 2**candidate.tier, 0)
+
+    assert [parking._leader([far, near], cost, 4, left) for left in (14, 9, 7)] == [(far, 4), (near, 4), (far, 3)]
 
 
 def test_a_budget_in_money_counts_all_the_time_that_devices_were_held(store):
