@@ -19,7 +19,7 @@ grid:
 
 tiers: {unit: flops, first: 6.25e10, factor: 2, count: 5}
 
-# Training every arm to the top would take 1.2e13.
+# Training every arm to the top would take 1.23e13.
 budget: {flops: 4.8e12}
 
 suites:

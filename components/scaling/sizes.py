@@ -18,6 +18,7 @@ from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 FEWEST_SIZES = 3
 _MOST_POINTS = 30
 _LATE = 0.5
+_USABLE_ERROR = 0.1
 # For a factor of e in training beyond the longest run; about what one run's own forecast allows.
 _WIDTH_PER_REACH = 0.1
 _BOUNDS = ([-10, -3, -8, -8, -12, -8], [1, 3, 4, 8, 4, 8])
@@ -170,9 +171,10 @@ def across_sizes(sizes: Sequence[ModelSize], unit: str, training: float | None, 
     new = [f"{each.name} is forecast at {each.forecast}" for each in forecasts if not each.trained]
     outlook = f"After {compact(training)} {unit}, {', and '.join(new)}. " if new else ""
     doubt = f" The law cannot tell it from {second.name}." if second.at_budget.score > best.at_budget.low else ""
+    caution = ", which is too much to choose a size by" if law.left_out_error > _USABLE_ERROR else ""
     return Sizes(
         answer=f"{outlook}For a budget of {compact(budget)}{matched}, the best size is {best.name}, at "
-        f"{best.at_budget}.{doubt} Fitted without a size, the law misses it by {law.left_out_error:.3f}.",
+        f"{best.at_budget}.{doubt} Fitted without a size, the law misses it by {law.left_out_error:.3f}{caution}.",
         training=training,
         budget=budget,
         best=best.name,

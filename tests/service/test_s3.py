@@ -10,6 +10,7 @@ from botocore.exceptions import ClientError
 import rlscale
 from fake_vllm import vllm_python
 from rlscale.components.core.ledger import Ledger
+from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage import s3 as s3_backend
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
@@ -131,3 +132,10 @@ def test_a_wrong_bucket_key_or_server_is_refused_before_any_work(store, variable
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1) and message in done.stderr
     assert "wrong-secret" not in done.stderr and os.environ["AWS_ACCESS_KEY_ID"] not in done.stderr
     assert not list(home.glob("logs/*"))
+
+
+def test_a_budget_decides_and_shares_work_on_s3_as_on_a_disk(s3, store):
+    study = small_study("grid.recipes.stages=[[], [{at: 3, lr: 0.01}]]", "budget.flops=1e12", "decay.tiers=2")
+    remote, local = (analyse_study(each, climb(each, study)) for each in (s3(), store))
+    assert remote.decisions and (remote.decisions, remote.spending.flops) == (local.decisions, local.spending.flops)
+    assert [arm.decays[0].score for arm in remote.arms] == [arm.decays[0].score for arm in local.arms]

@@ -49,6 +49,12 @@ def test_with_lora_only_the_adapter_moves(store, tmp_path, monkeypatch):
     assert len(steps) == 4 and max(step["sampler_gap"] for step in steps) < 0.02
 
 
+def test_a_stage_with_a_longer_limit_gets_a_server_that_allows_it(store, tmp_path):
+    study = small_study(with_vllm(tmp_path), "recipes.stages=[{at: 1, max_new_tokens: 40}]", "tiers.budgets=[2]")
+    first, second = steps_of(store, climb(store, study).arms[0].id)
+    assert first["length"] <= 3 < 20 < second["length"]
+
+
 @pytest.fixture(scope="module")
 def tied(tmp_path_factory):
     """A running server for a model with tied embeddings and two end tokens."""

@@ -64,6 +64,7 @@ def test_a_first_suite_is_removed_from_training_and_a_later_one_yields(store, tm
 
 
 RECIPE_CHANGES = {
+    "stages": "[{at: 2, lr: 0.5}]",
     "lr": 2e-3,
     "warmup_steps": 3,
     "weight_decay": 0.1,
