@@ -12,7 +12,8 @@ from support import RLSCALE, SMALL, all_gone, as_flags, climb, last_checkpoint, 
 
 pytestmark = pytest.mark.xdist_group("faults")
 
-LONG = ["tiers.budgets=[300]", "checkpoints.first_step=20"]
+# Long and finely checkpointed, so that even a fast machine is interrupted four times before the end.
+LONG = ["tiers.budgets=[700]", "checkpoints={first_step: 20, per_doubling: 4}"]
 
 
 def test_a_run_survives_ctrl_c_a_shutdown_kill_9_and_a_killed_trainer(store):
@@ -43,7 +44,7 @@ def test_a_run_survives_ctrl_c_a_shutdown_kill_9_and_a_killed_trainer(store):
     next(child for child in children if "torch.distributed.run" in child.cmdline()).children()[0].kill()
     output, errors = run.communicate()
     assert run.returncode == 0, errors
-    assert json.loads(output)["steps_trained"] == 300 - resumed_from
+    assert json.loads(output)["steps_trained"] == 700 - resumed_from
     assert json.loads(output)["arms"][0]["ledger"]["flops_lost"] > 0
     ours, theirs = (last_checkpoint(each, undisturbed.id) for each in (stored, store))
     assert (ours.weights_id, ours.ledger.flops) == (theirs.weights_id, theirs.ledger.flops)
