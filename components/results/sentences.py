@@ -30,7 +30,7 @@ def size_sentences(law: Sizes) -> list[str]:
         f"{check.score:.3f}, {'inside' if check.held else 'outside'} that interval."
         for check in law.checks
     )
-    return [f"With {law.recipe}: {law.answer}" if law.recipe and law.sizes else law.answer, *checks]
+    return [law.sentence(), *checks]
 
 
 def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:

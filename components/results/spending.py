@@ -54,7 +54,7 @@ def _next_tier(
         return None
     tier, ladder = min(map(costs.tiers_finished, live)) + 1, tiers.ladder
     if is_new := tier > len(ladder):
-        ladder = [*ladder, ladder[-1] * (ladder[-1] / ladder[-2] if len(ladder) > 1 else 2)]
+        ladder = [*ladder, ladder[-1] * tiers.last_ratio]
         study = manifest.study.model_copy(update={"tiers": tiers.model_copy(update={"budgets": ladder})})
         costs = Costs(store, manifest.model_copy(update={"study": study, "arms": live}))
     ends = [end[1] for arm in live if (end := costs.pace(arm).reaches(Budget(tiers.unit, ladder[tier - 1])))]

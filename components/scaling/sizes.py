@@ -67,6 +67,9 @@ class Sizes(BaseModel):
     sizes: list[SizeForecast] = []
     checks: list[SizeCheck] = []
 
+    def sentence(self) -> str:
+        return f"With {self.recipe}: {self.answer}" if self.recipe and self.sizes else self.answer
+
 
 class _Fit:
     """Fits log(1 - score) = start + slope * log(size) - k(size) * progress, with a progress that levels off."""

@@ -6,7 +6,7 @@ from rlscale.components.core.arm import Arm, suite_id
 from rlscale.components.core.records import Record
 from rlscale.components.evaluation.measurements import best_checkpoint, curve_of, measurements
 from rlscale.components.scaling.falls import has_surely_collapsed
-from rlscale.components.storage.history import Checkpoint
+from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
 
 
@@ -29,6 +29,11 @@ def _key(arm: Arm, checkpoint: Checkpoint) -> str:
 
 def stored_collapse(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> Collapse | None:
     return store.find(_key(arm, line[-1]), Collapse) if line else None
+
+
+def has_stopped(history: ArmHistory, arm: Arm, line: Sequence[Checkpoint], *, stop_on_collapse: bool) -> bool:
+    """Say whether a fault has ended an arm's training, or a collapse has where the study asks for that."""
+    return bool(history.head().stopped or (stop_on_collapse and stored_collapse(history.store, arm, line)))
 
 
 def check_for_collapse(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> Collapse | None:

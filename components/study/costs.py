@@ -68,7 +68,7 @@ class Costs:
         if arm.id not in self._paces:
             line = self.states[arm.id].checkpoints
             if shared := self._siblings.shared_work(arm, line):
-                line = [*(line or ArmHistory(self._store, shared.source.id).checkpoints()[:1]), *shared.checkpoints]
+                line = [*line, *shared.checkpoints]
             self._paces[arm.id] = Pace(arm, line)
         return self._paces[arm.id]
 

@@ -11,7 +11,7 @@ from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
 from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
-from rlscale.components.study.collapse import stored_collapse
+from rlscale.components.study.collapse import has_stopped
 from rlscale.components.study.manifest import Manifest
 from rlscale.components.study.related import StoredRuns
 
@@ -34,15 +34,15 @@ def arm_entries(
             notes.append(f"{arm.name} is left out: it has fewer than {MIN_POINTS} evaluated checkpoints.")
         else:
             seeds.setdefault(arm.name_without_seed, []).append(points)
-            has_collapsed = manifest.study.stops_on_collapse and stored_collapse(store, arm, line)
-            stopped.setdefault(arm.name_without_seed, []).append(bool(history.head().stopped or has_collapsed))
+            is_stopped = has_stopped(history, arm, line, stop_on_collapse=manifest.study.stops_on_collapse)
+            stopped.setdefault(arm.name_without_seed, []).append(is_stopped)
     # Every model starts from the same problems, and may then drop its own.
     sets = [arm.suites[0].problems for arm in arms]
     same_problems = len({each.fingerprint for each in sets}) == 1 or not any(each.dropped for each in sets)
     entries, stored = [], stored or StoredRuns(store)
     for name, runs in seeds.items():
         curves = [curve_of(points, groups[name][0].recipe) for points in runs]
-        going = [points for points, has_stopped in zip(runs, stopped[name], strict=True) if not has_stopped]
+        going = [points for points, is_stopped in zip(runs, stopped[name], strict=True) if not is_stopped]
         if going:
             furthest = max(curve.compute[-1] for curve in curves)
             curves = [_held(each, furthest) if held else each for each, held in zip(curves, stopped[name], strict=True)]
@@ -68,4 +68,4 @@ def next_tier_factor(store: Store, manifest: Manifest) -> float:
     ladder, spent = tiers.ladder, furthest.spent(tiers.unit)
     if spent and spent < ladder[-1]:
         return next(amount for amount in ladder if amount > spent) / spent
-    return ladder[-1] / ladder[-2] if len(ladder) > 1 else 2.0
+    return tiers.last_ratio

@@ -13,7 +13,7 @@ from rlscale.components.evaluation.measurements import budget_key, evaluation_ke
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.storage.history import ArmHistory, Checkpoint, base_checkpoint
-from rlscale.components.study.collapse import stored_collapse
+from rlscale.components.study.collapse import has_stopped
 from rlscale.components.study.forecasts import forecast_key
 
 WorkKind = Literal[
@@ -132,8 +132,7 @@ def read_state(
     line = history.checkpoints()
     keys = {work.key for work in work_called_for(arm, tiers, _begun(arm, line))}
     done = frozenset(key for key in keys if key in known_done or history.store.find(key, Record))
-    has_collapsed = stop_on_collapse and stored_collapse(history.store, arm, line)
-    return ArmState(line, done, stopped=bool(history.head().stopped or has_collapsed))
+    return ArmState(line, done, stopped=has_stopped(history, arm, line, stop_on_collapse=stop_on_collapse))
 
 
 def _begun(arm: Arm, line: Sequence[Checkpoint]) -> Sequence[Checkpoint]:

@@ -140,9 +140,11 @@ def _rank(store: Store, manifest: Manifest, costs: Costs, candidates: list[Candi
     entries = {entry.name: entry for entry in arm_entries(store, judged)[0]}
     fitted = [each for each in candidates if each.name in entries]
     for each in candidates:
-        arm = each.live[0]
-        short = curve_of(measurements(store, arm, arm.suites[0], costs.states[arm.id].checkpoints))
-        each.curve = entries[each.name].curve if each.name in entries else short
+        if each.name in entries:
+            each.curve = entries[each.name].curve
+        else:
+            arm = each.live[0]
+            each.curve = curve_of(measurements(store, arm, arm.suites[0], costs.states[arm.id].checkpoints))
     if not fitted:
         return
     contenders = [

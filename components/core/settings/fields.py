@@ -46,9 +46,11 @@ def name_from(source: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]", "-", last).strip("._-")[:LONGEST_NAME] or "unnamed"
 
 
-OneOrMore = Annotated[
-    list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value]), Field(min_length=1)
-]
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(as_list), Field(min_length=1)]
 Name = Annotated[str, AfterValidator(_safe_name)]
 Count = Annotated[int, Field(ge=1, le=10**18), BeforeValidator(_not_boolean)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_boolean)]

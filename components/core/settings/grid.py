@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from rlscale.components.core.settings.fields import LONGEST_NAME, name_from
+from rlscale.components.core.settings.fields import LONGEST_NAME, as_list, name_from
 
 MAX_ARMS = 50_000
 # The key that an item may be written as, and the item where the study lists none.
@@ -30,22 +30,18 @@ def expand_grid(study: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(grid := study.pop("grid") or {}, dict):
         raise ValueError("grid must give a list of values for each key, as in {recipes.lr: [1e-6, 3e-6]}")
     axes = {key: _values(key, values) for key, values in grid_axes(grid).items()}
-    items = {group: _as_list(study.get(group, default)) for group, (_, default) in _GROUPS.items()}
-    arms = math.prod(map(len, [*axes.values(), *items.values(), _as_list(study.get("seeds", [0]))]))
+    items = {group: as_list(study.get(group, default)) for group, (_, default) in _GROUPS.items()}
+    arms = math.prod(map(len, [*axes.values(), *items.values(), as_list(study.get("seeds", [0]))]))
     if arms > MAX_ARMS:
         raise ValueError(f"the grid makes {arms:,} arms, past the limit of {MAX_ARMS:,}; list fewer values")
     for group in _GROUPS:
         if own := {key.partition(".")[2]: values for key, values in axes.items() if key.startswith(f"{group}.")}:
             study[group] = [each for item in items[group] for each in _combinations(group, item, own)]
-    for model in (each for each in _as_list(study.get("models")) if isinstance(each, dict)):
+    for model in (each for each in as_list(study.get("models")) if isinstance(each, dict)):
         settings = grid_axes(model["recipe"], "recipes.") if isinstance(model.get("recipe"), dict) else {}
         if both := next((key for key in settings if key in axes), None):
             raise ValueError(f"the grid varies {both}, but a model's own recipe sets it; remove one of them")
     return study
-
-
-def _as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def _values(key: str, values: Any) -> list[Any]:
@@ -55,7 +51,7 @@ def _values(key: str, values: Any) -> list[Any]:
             f"the grid cannot vary '{key}'. Its keys are settings of recipes or models, such as recipes.lr or "
             "models.scratch.width; list seeds under seeds, and give other data a study of its own"
         )
-    if not (listed := _as_list(values)):
+    if not (listed := as_list(values)):
         raise ValueError(f"the grid lists no value for {key}; list some, or remove that key")
     if len(set(map(repr, listed))) < len(listed):
         raise ValueError(f"the grid lists a value of {key} twice; list each once")

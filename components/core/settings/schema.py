@@ -246,6 +246,12 @@ class Tiers(Settings):
         # Rounded so that 100 * 1.1 is 110 steps and not a hair more.
         return [float(f"{self.first * self.factor**index:.12g}") for index in range(self.count)]
 
+    @property
+    def last_ratio(self) -> float:
+        """The factor by which the ladder is taken to go on past its top."""
+        ladder = self.ladder
+        return ladder[-1] / ladder[-2] if len(ladder) > 1 else 2.0
+
     @model_validator(mode="after")
     def _rises(self) -> Self:
         series = (self.first, self.factor, self.count)

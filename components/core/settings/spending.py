@@ -1,13 +1,13 @@
 """What a study may spend, and what its compute costs."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
 from rlscale.components.core.settings.fields import OneOrMore, Positive, Settings, optional
 
 BudgetUnit = Literal["flops", "device_hours", "money"]
-_UNITS: tuple[BudgetUnit, ...] = ("flops", "device_hours", "money")
+BUDGET_UNITS: tuple[BudgetUnit, ...] = get_args(BudgetUnit)
 
 
 class Prices(Settings):
@@ -30,7 +30,7 @@ class StudyBudget(Settings):
 
     @property
     def unit(self) -> BudgetUnit:
-        return next(unit for unit in _UNITS if getattr(self, unit))
+        return next(unit for unit in BUDGET_UNITS if getattr(self, unit))
 
     @property
     def total(self) -> float:
@@ -46,6 +46,6 @@ class StudyBudget(Settings):
 
     @model_validator(mode="after")
     def _has_one_total(self) -> Self:
-        if sum(getattr(self, unit) is not None for unit in _UNITS) != 1:
+        if sum(getattr(self, unit) is not None for unit in BUDGET_UNITS) != 1:
             raise ValueError("give exactly one of flops, device_hours and money")
         return self

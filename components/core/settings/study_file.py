@@ -23,12 +23,12 @@ from rlscale.components.core.settings.schema import (
     Suite,
     usual_grading,
 )
+from rlscale.components.core.settings.spending import BUDGET_UNITS
 from rlscale.components.core.text_files import read_text
 
 _TEXT_KEYS = ("prompt", "system", "revision", "force")
 _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
 _SERIES = ("first", "factor", "count")
-_TOTALS = ("flops", "device_hours", "money")
 MAX_STUDY_BYTES = 1_000_000
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".arrow", ".gz", ".bz2", ".zst", ".xlsx")
 _PLUGIN_KEYS: tuple[str, ...] = ("verifier", "rewards", "strict_verifier", "reader", "advantage", "objective")
@@ -77,8 +77,8 @@ def apply_override(study: dict[str, Any], override: str) -> None:
         # Tiers are given either as budgets or as a series, so setting one form drops the other.
         for name in _SERIES if path[1] == "budgets" else ("budgets",) if path[1] in _SERIES else ():
             study["tiers"].pop(name, None)
-    if path[0] == "budget" and path[-1] in _TOTALS and isinstance(study.get("budget"), dict):
-        study["budget"] = {name: each for name, each in study["budget"].items() if name not in _TOTALS}
+    if path[0] == "budget" and path[-1] in BUDGET_UNITS and isinstance(study.get("budget"), dict):
+        study["budget"] = {name: each for name, each in study["budget"].items() if name not in BUDGET_UNITS}
     if isinstance(study.get("grid"), dict):
         # One value for a key that the grid varies takes the place of its list.
         study["grid"] = {name: each for name, each in grid_axes(study["grid"]).items() if name != ".".join(path)}

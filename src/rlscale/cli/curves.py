@@ -78,7 +78,7 @@ def compare(out: Output, **options: Any) -> None:
     out.data(result.model_dump(mode="json"))
     show_comparison(result, out)
     for law in result.sizes:
-        out.line(f"With {law.recipe}: {law.answer}" if law.recipe and law.sizes else law.answer, "bold")
+        out.line(law.sentence(), "bold")
     out.warnings(f"{entry.name}: {warning}" for entry in result.entries for warning in entry.warnings)
     if result.plot:
         out.line(f"Plot: {result.plot}")
