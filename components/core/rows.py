@@ -18,7 +18,7 @@ from statistics import mode
 from typing import Any
 
 from rlscale.components.core.errors import UserError, first_line
-from rlscale.components.core.text_files import COMPRESSED, check_file, read_text
+from rlscale.components.core.text_files import check_file, inner_suffix, read_text
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _START_OF_VALUE = re.compile(r"[^\s\ufeff\x1a]")
@@ -75,6 +75,10 @@ class DelimitedText:
         repeated = [name for name, count in Counter(self.columns).items() if name and count > 1]
         if repeated:
             raise UserError(f"{path} has two columns named '{repeated[0]}'. Rename one of them.")
+
+    @property
+    def header(self) -> str:
+        return self._text.split("\n", self._header_line)[self._header_line - 1]
 
     def __iter__(self) -> Iterator[NumberedRow]:
         """Yield each row below the header with its line number, padded to the header's width."""
@@ -164,8 +168,7 @@ def read_rows(path: Path, is_header: HeaderTest, max_bytes: int) -> Iterator[tup
     if is_parquet(path):
         return ((f"row {number}", row) for number, row in enumerate(_parquet_rows(path), 1))
     text = read_text(path, max_bytes)
-    suffix = Path(path.stem).suffix if path.suffix in COMPRESSED else path.suffix
-    if suffix.lower() in JSON_SUFFIXES or text[:1000].lstrip().startswith("{"):
+    if inner_suffix(path) in JSON_SUFFIXES or text[:1000].lstrip().startswith("{"):
         return ((f"line {line}", row) for line, row in json_rows(text, path))
     table = DelimitedText(text, path, is_header)
     return ((f"line {line}", dict(zip(table.columns, cells, strict=True))) for line, cells in table)

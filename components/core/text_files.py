@@ -21,15 +21,19 @@ _WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
 _MOJIBAKE = re.compile(r"[\xa1-\xff\u201a\u0192]{4}|\b[\xc0-\xff]{3}\b|Ã[\xa0-\xbf]|â€")
 
 
+class EmptyFile(UserError):
+    """A file is absent, or nothing has been written to it."""
+
+
 def check_file(path: Path, max_bytes: int) -> None:
     """Refuse a file that is missing, empty or past the limit, without reading it."""
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file in it.")
     if not path.is_file():
-        raise UserError(f"There is no file {path}. Check the path.")
+        raise EmptyFile(f"There is no file {path}. Check the path.")
     size = path.stat().st_size
     if size == 0:
-        raise UserError(f"{path} is empty. Check that it was saved or copied whole.")
+        raise EmptyFile(f"{path} is empty. Check that it was saved or copied whole.")
     if size > max_bytes:
         raise UserError(
             f"{path} is {size / 1e6:,.0f} MB, past the limit of {max_bytes / 1e6:,.0f} MB. "
@@ -52,14 +56,28 @@ def _decompressed(path: Path, max_bytes: int) -> bytes:
     return bytes(data)
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """Return a file's text, with newlines for line ends and no byte-order mark."""
+def inner_suffix(path: Path) -> str:
+    """Return the suffix that a file has once it is unpacked, in lower case."""
+    return (Path(path.stem) if path.suffix in COMPRESSED else path).suffix.lower()
+
+
+def read_text(path: Path, max_bytes: int, *, whole_lines: bool = False) -> str:
+    """Return a file's text, with newlines for line ends and no byte-order mark.
+
+    With `whole_lines`, leave out a last line that has not been ended, as while another program writes it.
+    """
     check_file(path, max_bytes)
     try:
         data = _decompressed(path, max_bytes) if path.suffix in COMPRESSED else path.read_bytes()
     except OSError as error:
         fix = "Check its permissions." if isinstance(error, PermissionError) else "Check that it was copied whole."
         raise UserError(f"Cannot read {path}: {error.strerror or error}. {fix}") from error
+    if whole_lines:
+        end = data.rfind(b"\n") + 1
+        # In UTF-16 a zero follows the newline. A file that was truncated under its writer begins with zeros.
+        data = data[: end + (end > 0 and data[end : end + 1] == b"\0")].lstrip(b"\0")
+        if not data.strip():
+            raise EmptyFile(f"{path} has no whole line yet.")
     if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
         raise UserError(f"{path} is not text, but {kind}.")
     encodings = _WIDE_ENCODINGS if data.count(0) > len(data) // 4 else _ENCODINGS

@@ -1,10 +1,13 @@
 """An MLflow run's metrics as a table."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from rlscale.components.core.errors import UserError, suggest
-from rlscale.components.scaling.logs.series import Selection, compute_rank, score_rank
+from rlscale.components.scaling.logs.names import compute_rank, score_rank
+from rlscale.components.scaling.logs.series import Selection
+from rlscale.components.scaling.logs.signals import measure_of
 from rlscale.components.scaling.logs.table import Table, table_of_records
 from rlscale.components.system.home import quiet_libraries
 
@@ -16,7 +19,8 @@ def read_run(run_id: str, selection: Selection) -> Table:
     steps: dict[int, dict[str, Any]] = defaultdict(dict)
     try:
         client = open_client()
-        names = list(client.get_run(run_id).data.metrics)
+        logged = client.get_run(run_id).data
+        names = list(logged.metrics)
         for name in _worth_fetching(names, selection):
             # In order of time, so that a step logged again after a restart keeps its later value.
             for point in sorted(client.get_metric_history(run_id, name), key=lambda point: point.timestamp):
@@ -29,11 +33,11 @@ def read_run(run_id: str, selection: Selection) -> Table:
     if selection.y and selection.y not in names:
         raise UserError(f"The run '{run_id}' has no metric '{selection.y}'. {suggest(selection.y, names)}")
     records = ((0, {"step": step, **values}) for step, values in sorted(steps.items()))
-    return table_of_records(f"the MLflow run {run_id}", "MLflow run", records)
+    return replace(table_of_records(f"the MLflow run {run_id}", "MLflow run", records), settings=logged.params)
 
 
 def _worth_fetching(names: list[str], selection: Selection) -> list[str]:
-    """Pick the metrics that could be the compute or the score, since each history is a request of its own."""
+    """Pick the metrics that could be the compute, the score or a sign of health, since each history is a request of its own."""
     if not (selection.y or any(score_rank(name) is not None for name in names)):
         return names
     return [
@@ -41,6 +45,7 @@ def _worth_fetching(names: list[str], selection: Selection) -> list[str]:
         for name in names
         if name in (selection.x, selection.y)
         or compute_rank(name) is not None
+        or measure_of(name)
         or (score_rank(name) is not None and not selection.y)
         or any(condition.startswith(name) for condition in selection.where)
     ]

@@ -1,122 +1,82 @@
 """Telling a log's format from its content, and reading it into a table."""
 
 import re
-from collections.abc import Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.dtypes import StringDType
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.core.rows import JSON_SUFFIXES, DelimitedText, column_key, is_parquet, json_rows, open_parquet
-from rlscale.components.core.text_files import check_file, read_text
-from rlscale.components.scaling.logs.numbers import is_numeric, looks_numeric
-from rlscale.components.scaling.logs.table import (
-    MAX_LOG_BYTES,
-    MAX_LOG_ROWS,
-    Column,
-    Table,
-    check_row_count,
-    table_of_cells,
-    table_of_records,
-)
+from rlscale.components.core.rows import JSON_SUFFIXES, column_key, is_parquet, open_parquet
+from rlscale.components.core.text_files import check_file, inner_suffix, read_text
+from rlscale.components.scaling.logs.console import read_by_pattern, read_console
+from rlscale.components.scaling.logs.json_logs import read_json, read_results, result_files, trainer_state_in
+from rlscale.components.scaling.logs.names import score_rank
+from rlscale.components.scaling.logs.numbers import is_numeric
+from rlscale.components.scaling.logs.spreadsheets import read_delimited, read_workbook
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Column, NoValuesYet, Table, check_row_count
 from rlscale.components.scaling.logs.tensorboard import event_files, read_events
 
-_VERL_STEP = re.compile(r"(?<![\w/])step:(\d+) - ([^\n]*)")
-_VERL_VALUE = re.compile(r"(?:np\.\w+\(|tensor\()?([-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|nan|inf))")
-_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]")
-_ARCHIVES = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"\x1f\x8b": "compressed", b"\xd0\xcf": "a spreadsheet"}
+
+@dataclass(frozen=True, kw_only=True)
+class HowToRead:
+    pattern: str | None = None
+    is_growing: bool = False
+    """Whether the log is still being written, so that its last line may be cut short."""
+    header: str = ""
+    """The header that a growing table had before its file was rotated."""
 
 
-def read_log(path: Path) -> Table:
+def is_one_log(folder: Path) -> bool:
+    """Say whether a folder is the log of one run, as opposed to holding a log for each of several."""
+    return bool(event_files(folder) or trainer_state_in(folder) or result_files(folder))
+
+
+def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:  # noqa: B008
     if files := event_files(path):
-        return table_of_records(str(path), "TensorBoard events", read_events(files))
-    if (path / "trainer_state.json").is_file():
-        path /= "trainer_state.json"
+        return read_events(str(path), files)
+    path = trainer_state_in(path) or path
+    if files := result_files(path):
+        return read_results(path, files)
     check_file(path, MAX_LOG_BYTES)
-    return _spread_out(_read_parquet(path) if is_parquet(path) else _read_text(path))
-
-
-def _read_text(path: Path) -> Table:
+    if is_parquet(path):
+        return _spread_out(_read_parquet(path))
     with path.open("rb") as file:
-        start = file.read(4)
-    for signature, kind in _ARCHIVES.items():
-        if start.startswith(signature):
-            raise UserError(f"{path} is {kind}. Unpack it, or save it as CSV.")
-    text = read_text(path, MAX_LOG_BYTES)
-    if path.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\{\s*["}]|\[\s*\{)', text[:10_000]):
-        return _read_json(text, path)
-    if "step:" in text and _VERL_STEP.search(text):
-        return table_of_records(str(path), "verl console log", _verl_records(text))
-    if text.count("\n") > 2 * MAX_LOG_ROWS:
-        check_row_count(text.count("\n"), str(path))
-    return _read_delimited(text, path)
+        is_zip = file.read(4) == b"PK\x03\x04"
+    return _spread_out(read_workbook(path) if is_zip else _read_text(path, how))
 
 
-def _read_json(text: str, path: Path) -> Table:
-    if '"log_history"' in text:
-        history = next(json_rows(text, path), (0, {}))[1].get("log_history")
-        if isinstance(history, list):
-            records = ((0, record) for record in history if isinstance(record, dict))
-            return table_of_records(str(path), "TRL trainer_state.json", records)
-    is_array = text[:10_000].lstrip().startswith("[")
-    rows = json_rows(text, path)
-    return table_of_records(str(path), "JSON", ((0 if is_array else line, row) for line, row in rows))
+def _read_text(path: Path, how: HowToRead) -> Table:
+    suffix = inner_suffix(path)
+    text = read_text(path, MAX_LOG_BYTES, whole_lines=how.is_growing and suffix != ".json")
+    if how.pattern:
+        return read_by_pattern(text, str(path), how.pattern)
+    if suffix in JSON_SUFFIXES:
+        return read_json(text, path)
+    is_json = re.match(r'\s*(\{\s*["}]|\[\s*\{)', text[:10_000])
+    # Any text passes for a table of some kind, so one that has no score may be a console log.
+    try:
+        table = read_json(text, path) if is_json else read_delimited(text, path, how.header)
+    except UserError as error:
+        if suffix in (".csv", ".tsv"):
+            raise
+        with suppress(NoValuesYet):
+            return read_console(text, str(path))
+        if suffix in (".log", ".out"):
+            raise NoValuesYet(f"{error} If it is a console log, say where its numbers are with --pattern.") from None
+        raise
+    if suffix not in (".csv", ".tsv") and not _has_a_score(table):
+        with suppress(NoValuesYet):
+            return read_console(text, str(path))
+    return table
 
 
-def _verl_records(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    line, counted = 1, 0
-    for match in _VERL_STEP.finditer(text):
-        line += text.count("\n", counted, match.start())
-        counted = match.start()
-        record: dict[str, Any] = {"step": int(match[1])}
-        for field in _COLOUR_CODE.sub("", match[2]).split(" - "):
-            name, _, rest = field.partition(":")
-            if value := _VERL_VALUE.match(rest):
-                record[name.strip()] = float(value[1])
-        yield line, record
-
-
-def _read_delimited(text: str, path: Path) -> Table:
-    table = DelimitedText(text, path, _heads_numbers)
-    names = table.columns
-    if all(looks_numeric(name) for name in names if name):
-        raise UserError(f"{path} has no header. Add a first line that names the columns, such as compute,score.")
-    if len(names) < 2:
-        raise UserError(
-            f"{path} is not a table or a log that rlscale knows. Use CSV, TSV, Parquet, JSON Lines, "
-            "trainer_state.json, a verl console log or TensorBoard events."
-        )
-    name = {"\t": "TSV"}.get(table.delimiter, "CSV")
-    if any(each.endswith("__MIN") for each in names):
-        name = "W&B export"
-    elif names == ["Wall time", "Step", "Value"]:
-        name = "TensorBoard export"
-    rows = iter(table)
-    first = list(islice(rows, 1))
-    if first and _only_units(units := first[0][1]):
-        # A percent sign there changes what the numbers mean, so it joins the column's name.
-        names = [f"{each} (%)" if "%" in unit else each for each, unit in zip(names, units, strict=True)]
-        first = []
-    return table_of_cells(str(path), name, names, chain(first, rows))
-
-
-def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
-    """Say whether a row is a log's header: two or more names, numbers below them, and no wider table after it."""
-    names = [cell for cell in cells if cell.strip()]
-    below = below[1:] if below and _only_units(below[0]) else below
-    if len(names) < 2 or any(map(looks_numeric, names)) or not below:
-        return False
-    later = ([cell for cell in row if cell.strip()] for row in below[:5] if row != cells)
-    has_later_header = any(len(row) >= len(names) and not any(map(looks_numeric, row)) for row in later)
-    return any(map(looks_numeric, below[0])) and not has_later_header
-
-
-def _only_units(cells: list[str]) -> bool:
-    return all(_UNIT.fullmatch(cell.strip()) for cell in cells)
+def _has_a_score(table: Table) -> bool:
+    # A line of a console log that is taken for a header has values in its names.
+    names = (name for name, column in table.columns.items() if is_numeric(column) and not re.search("[:=]", name))
+    return any(score_rank(name) is not None for name in names)
 
 
 def _read_parquet(path: Path) -> Table:
@@ -150,4 +110,4 @@ def _spread_out(table: Table) -> Table:
         column = values.on(keys.rows[keys.cells == metric])
         if len(column.rows):
             columns[f"metric {metric}" if metric in columns else metric] = column
-    return Table(table.origin, "MLflow export", columns, table.lines)
+    return replace(table, format="MLflow export", columns=columns)

@@ -11,32 +11,33 @@ from rlscale.components.core.rows import column_key, read_rows
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.backtest import Run
 from rlscale.components.scaling.curve import mean_of_seeds
-from rlscale.components.scaling.logs.formats import read_log
+from rlscale.components.scaling.logs.formats import is_one_log, read_log
+from rlscale.components.scaling.logs.names import metric_of
 from rlscale.components.scaling.logs.series import Selection, Series, select_series
 from rlscale.components.scaling.logs.several_runs import MOST_RUNS, names_a_run, split_runs
 from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table
-from rlscale.components.scaling.logs.tensorboard import event_files
 from rlscale.components.scaling.related import RelatedRun
 
 _INDEX = "index.csv"
 _NOT_LOGS = (".md", ".png", ".svg", ".pdf", ".yaml", ".yml", ".py")
 
 
-ReadTable = Callable[[str], Table]
+ReadTable = Callable[[str, Selection], Table]
 
 
-def _read_file(name: str) -> Table:
-    return read_log(Path(name).expanduser())
+def _read_file(name: str, selection: Selection) -> Table:
+    return read_log(Path(name).expanduser(), selection)
 
 
 def read_series(source: str, selection: Selection, read_table: ReadTable = _read_file) -> Series:
     """Read one log, or the seeds of one recipe: logs joined by commas, or in one folder."""
-    parts = [select_series(read_table(each), selection) for each in _seed_sources(source)]
+    parts = [select_series(read_table(each, selection), selection) for each in logs_named(source)]
     require_same_axis(parts, source)
     return _with_note_on_seeds(
         replace(
             parts[0],
             seeds=[seed for part in parts for seed in part.seeds],
+            signals=[signals for part in parts for signals in part.signals],
             notes=[note for part in parts for note in part.notes],
         )
     )
@@ -48,10 +49,10 @@ def read_entries(sources: Sequence[str], selection: Selection, read_table: ReadT
     labels = short if len(set(short)) == len(sources) and not any("," in each for each in sources) else sources
     entries = {}
     for label, source in zip(labels, sources, strict=True):
-        if _seed_sources(source) != [source]:
+        if logs_named(source) != [source]:
             entries[label] = read_series(source, selection, read_table)
             continue
-        table, runs = read_table(source), {}
+        table, runs = read_table(source, selection), {}
         # Beside other logs, a file that reads as one curve is one entry under its own name.
         with suppress(UserError):
             runs = {"": select_series(table, selection)} if len(sources) > 1 else {}
@@ -67,17 +68,17 @@ def read_related(
     source: str, sources: Sequence[str], own: Series, selection: Selection, read_table: ReadTable
 ) -> list[RelatedRun]:
     """Read every run in some files and folders but the one that was read from `source`, by its columns if possible."""
-    files = list(dict.fromkeys(each for source in sources for each in _seed_sources(source)))
+    files = list(dict.fromkeys(each for source in sources for each in logs_named(source)))
     if len(files) > MOST_RUNS:
         raise UserError(f"There are {len(files):,} related logs, and the limit is {MOST_RUNS}. Name the most alike.")
     short = [Path(file).name for file in files]
     runs = []
     for label, file in zip(short if len(set(short)) == len(files) else files, files, strict=True):
-        table, metric = read_table(file), own.y.rpartition(" - ")[2]
+        table, metric = read_table(file, selection), metric_of(own.y)
         same = replace(
             selection,
             x=own.x if own.x in table.columns else selection.x,
-            y=metric if selection.y or any(n.rpartition(" - ")[2] == metric for n in table.columns) else None,
+            y=metric if selection.y or metric in map(metric_of, table.columns) else None,
             where=[each for each in selection.where if not (names_a_run(table, each) or _limits(own.x, each))],
         )
         for run, series in split_runs(table, same).items():
@@ -85,18 +86,18 @@ def read_related(
             if _same_file(file, source) and series.seeds[0].contains(own.seeds[0]):
                 continue
             name = run if run and len(files) == 1 else f"{label}: {run}" if run else label
-            if series.y.rpartition(" - ")[2] != metric:
+            if metric_of(series.y) != metric:
                 own.notes.append(f"The score of the related run {name} has another name, '{series.y}'.")
             runs.append(RelatedRun(name, mean_of_seeds(series.seeds)))
     return runs
 
 
 def _limits(column: str, condition: str) -> bool:
-    return column_key(re.split("[!<>=]", condition)[0]) == column_key(column)
+    return column_key(re.split("[!<>=]", condition)[0]) in (column_key(column), "line")
 
 
 def _same_file(file: str, source: str) -> bool:
-    return Path(file).expanduser().resolve() in [Path(each).expanduser().resolve() for each in _seed_sources(source)]
+    return Path(file).expanduser().resolve() in [Path(each).expanduser().resolve() for each in logs_named(source)]
 
 
 def _with_note_on_seeds(series: Series) -> Series:
@@ -151,8 +152,9 @@ def _logs_in(folder: Path) -> list[Path]:
     )
 
 
-def _seed_sources(source: str) -> list[str]:
+def logs_named(source: str) -> list[str]:
+    """List the logs that a source stands for: itself, those joined by commas, or those in a folder."""
     path = Path(source).expanduser()
-    if path.is_dir() and not event_files(path) and not (path / "trainer_state.json").is_file():
+    if path.is_dir() and not is_one_log(path):
         return [str(each) for each in _logs_in(path)] or [source]
     return [source] if path.exists() else source.split(",")

@@ -3,7 +3,8 @@
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -13,44 +14,26 @@ from rlscale.components.core.rows import column_key
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import FRACTIONS, Floats, ScoreRange
+from rlscale.components.scaling.health import Signal
+from rlscale.components.scaling.logs.compute_axis import is_clock, seconds_since_start, with_plain_counts
+from rlscale.components.scaling.logs.formats import HowToRead
+from rlscale.components.scaling.logs.names import compute_rank, is_diagnostic, is_loss, score_rank
 from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers
-from rlscale.components.scaling.logs.table import Rows, Table
+from rlscale.components.scaling.logs.restarts import LastRun, last_run
+from rlscale.components.scaling.logs.run_settings import settings_of
+from rlscale.components.scaling.logs.signals import read_signals
+from rlscale.components.scaling.logs.table import Column, Rows, Table
 
 _FILTER = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.DOTALL)
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
-_SERIES_NAME = re.compile(r"(run|run_id|run_name|run_uuid|type|split|mode|phase|kind|model|arm|recipe|suite|dataset)")
+_SERIES_NAME = re.compile(r"run|run_id|run_name|run_uuid|type|split|mode|phase|kind|model|arm|recipe|suite|dataset|sheet")
 _MOST_SERIES = 50
 _ROUNDING = 1e-6
-
-
-# Best first. Each must match the whole name.
-_COMPUTE = (
-    "compute",
-    "(total |training )?flops?",
-    "(gpu|device) hours",
-    "(global )?steps?",
-    "(.* )?(steps?|iterations?|iter)",
-    "(num |total )?tokens",
-    "relative time.*|hours|elapsed.*|runtime",
-    "epochs?|episodes?|x",
-)
-_HELD_OUT = r"(?=.*\b(val|valid|validation|eval|test)\b)"
-_RIGHT = r"acc|accuracy|correct|correctness|pass|success|solved"
-_SCORE = (
-    "score",
-    rf"{_HELD_OUT}.*\b({_RIGHT}|scores?|rewards?)\b.*",
-    rf".*\b({_RIGHT})\b.*",
-    r".*\b(scores?|rewards?)\b.*",
-    "value|y",
-)
-_NOT_A_SCORE = re.compile(
-    r"\b(min|max|std|var|low|high|best|worst|aux|format|time|timing|seconds|loss|length|frac|steps?|num|count)\b"
-)
 _MOST_LISTED = 12
 
 
 @dataclass(frozen=True)
-class Selection:
+class Selection(HowToRead):
     x: str | None = None
     y: str | None = None
     where: Sequence[str] = ()
@@ -64,36 +47,77 @@ class Series:
     y: str
     seeds: list[Curve]
     notes: list[str]
+    signals: list[dict[str, Signal]] = field(default_factory=list)
+    """Each seed's entropy, KL and lengths, as far as the log has them."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    new_runs: list[int] = field(default_factory=list)
+    """The rows at which the steps start again. The seeds are those of the run after the last."""
+    header: str = ""
 
 
-def filtered(table: Table, conditions: Sequence[str]) -> Table:
-    for condition in conditions:
+def filtered(table: Table, selection: Selection) -> Table:
+    table = with_plain_counts(table, selection.x)
+    for condition in selection.where:
         table = table.on(_matching_rows(table, condition))
     return table
 
 
 def select_series(table: Table, selection: Selection) -> Series:
-    table = filtered(table, selection.where)
+    table = filtered(table, selection)
     x = table.find(selection.x) if selection.x else None
     y = table.find(selection.y) if selection.y else _only(table, score_candidates(table, x), "score", "--y")
     x = x or choose_compute(table, y)
     if x == y:
         raise UserError(f"The compute and the score are both the column '{x}'. Change --x or --y.")
-    notes: list[str] = []
+    notes = [f"'{y}' is named like a loss, and is read as a score, where higher is better."] * is_loss(y)
+    if is_clock(table, x):
+        table = replace(table, columns=table.columns | {x: seconds_since_start(table, x)})
+        notes.append(f"'{x}' holds clock times, so the compute is the seconds since the earliest.")
+    elif x == "position" == table.axis:
+        notes.append("The log has no steps, so the compute is each value's position in it, counted from 1.")
     rows, compute, score = _points(table, x, y, notes)
     score = _as_fractions(table, y, rows, score, selection.score_range)
     if selection.score_range is None and "reward" in y.casefold() and not re.search(r"val|test", y.casefold()):
         notes.append(f"'{y}' is taken to have the range 0..1. If it can go higher or lower, state that with --range.")
     _require_one_series(table, rows, compute)
     units = ScoreRange(*selection.score_range) if selection.score_range else FRACTIONS
-    seeds = [replace(_settle_repeats(compute[part], score[part], notes), units=units) for part in _by_seed(table, rows)]
-    return Series(table.format, x, y, seeds, list(dict.fromkeys(notes)))
+    seeds, signals, parts = [], [], _by_seed(table, rows)
+    for part in parts:
+        run = last_run(compute[part], score[part], is_growing=selection.is_growing)
+        notes += _notes_on_restarts(table, rows[part], compute[part], run)
+        kept = part[run.kept]
+        seeds.append(replace(_settle_repeats(compute[kept], score[kept], notes), units=units))
+        # A lone run's other measures may stand on rows of their own.
+        own = rows[kept] if len(parts) > 1 else np.arange(rows[kept[0]] * bool(run.new_runs), table.length)
+        end = compute[kept].max() if run.resumed else np.inf
+        signals.append({name: each.up_to(end) for name, each in read_signals(table.on(own), x, y).items()})
+    new_runs = rows[run.new_runs].tolist() if len(parts) == 1 else []
+    return Series(
+        table.format, x, y, seeds, list(dict.fromkeys(notes)), signals, settings_of(table), new_runs, table.header
+    )
+
+
+def _notes_on_restarts(table: Table, rows: Rows, compute: Floats, run: LastRun) -> list[str]:
+    notes = []
+    if run.new_runs:
+        line = table.line_of(rows[run.new_runs[-1]])
+        notes.append(
+            f"{table.where(rows[run.new_runs[-1]])}: the steps start again, so the log holds {len(run.new_runs) + 1} "
+            f"runs, and only the last is read. --where 'line<{line}' leaves that one out."
+        )
+    if run.resumed:
+        steps = ", ".join(map(compact, compute[run.resumed][:10]))
+        notes.append(f"The run went back to {steps}, as after a restart, so what was logged from there on is replaced.")
+    return notes
 
 
 def _matching_rows(table: Table, condition: str) -> Rows:
     match = _FILTER.fullmatch(condition)
     if not match:
         raise UserError(f"--where {condition} is not a condition. Write it like type=eval or 'step>=100'.")
+    if match[1].strip() == "line" and "line" not in map(column_key, table.columns):
+        rows = np.arange(table.length)
+        table = replace(table, columns={"line": Column(rows, np.asarray(table.line_of(rows), dtype=float))})
     name, operator, wanted = table.find(match[1].strip()), match[2], normalize("NFC", match[3].strip())
     column = table.columns[name]
     if is_numeric(column) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", wanted):
@@ -117,9 +141,7 @@ def _points(table: Table, x: str, y: str, notes: list[str]) -> tuple[Rows, Float
         rows = rows[:-1]
     if len(rows) == 0:
         raise UserError(f"No row of {table.origin} has both '{x}' and '{y}'. Choose others with --x and --y.")
-    both = Table(
-        table.origin, table.format, {**table.columns, **{n: table.columns[n].on(rows) for n in (x, y)}}, table.lines
-    )
+    both = replace(table, columns=table.columns | {name: table.columns[name].on(rows) for name in (x, y)})
     compute, score = to_numbers(both, x), to_numbers(both, y)
     usable = np.isfinite(compute) & np.isfinite(score)
     if not usable.any():
@@ -150,6 +172,8 @@ def _as_fractions(table: Table, y: str, rows: Rows, score: Floats, stated: tuple
     fractions = (score - low) / (high - low)
     worst = int(np.maximum(-fractions, fractions - 1).argmax())
     if not -_ROUNDING <= fractions[worst] <= 1 + _ROUNDING:
+        if is_loss(y):
+            raise _no_score(table, [y])
         # The largest value seen says nothing of the largest possible, so only a percentage's range is guessed.
         is_percent = score.min() >= 0 and score.max() <= 100 and "reward" not in y.casefold()
         example = "If it is in percent, add --range 0 100. Otherwise state" if is_percent else "State"
@@ -205,30 +229,18 @@ def _settle_repeats(compute: Floats, score: Floats, notes: list[str]) -> Curve:
     return Curve(distinct, score[::-1][from_end])
 
 
-def _words(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", name.casefold()))
-
-
-def compute_rank(name: str) -> int | None:
-    # In a W&B export, "run - metric" columns belong to one run; the shared axis has no run.
-    return None if " - " in name else _rank(_words(name), _COMPUTE)
-
-
-def score_rank(name: str) -> int | None:
-    metric = _words(name.rpartition(" - ")[2])
-    return None if _NOT_A_SCORE.search(metric) else _rank(metric, _SCORE)
-
-
-def _rank(words: str, patterns: tuple[str, ...]) -> int | None:
-    return next((rank for rank, pattern in enumerate(patterns) if re.fullmatch(pattern, words)), None)
-
-
 def score_candidates(table: Table, x: str | None, *, of_any_length: bool = False) -> list[str]:
     """List the columns that are equally likely to be the score."""
     numeric = [name for name, column in table.columns.items() if name != x and is_numeric(column)]
     ranks = {name: rank for name in numeric if (rank := score_rank(name)) is not None}
     if not ranks:
         rest = [name for name in numeric if compute_rank(name) is None and not name.endswith(("__MIN", "__MAX"))]
+        rest = [name for name in rest if name != table.axis and not is_clock(table, name)]
+        if any(map(is_diagnostic, rest)) and len(others := [name for name in rest if not is_diagnostic(name)]) < (
+            2 if x is None and len(numeric) == len(rest) else 1
+        ):
+            raise _no_score(table, [name for name in rest if name not in others])
+        rest = [name for name in rest if not is_diagnostic(name)]
         # With no telling names, two columns are read as x and y.
         two_unnamed = x is None and len(numeric) == len(rest) == 2
         return rest[1:] if two_unnamed else rest or numeric
@@ -238,12 +250,24 @@ def score_candidates(table: Table, x: str | None, *, of_any_length: bool = False
     return [name for name in (ranks if of_any_length else long_enough) if ranks[name] == best]
 
 
+def _no_score(table: Table, names: list[str]) -> UserError:
+    has = f"a loss, '{loss}'," if (loss := next(filter(is_loss, names), None)) else f"'{names[0]}'"
+    return UserError(
+        f"{table.origin} has {has} and no score. A forecast needs a column where higher is better, such as a reward "
+        "or an accuracy. Log one, or name it with --y."
+    )
+
+
 def choose_compute(table: Table, y: str) -> str:
+    if table.axis:
+        return table.axis
     rows = table.columns[y].rows
-    numeric = [name for name, column in table.columns.items() if name != y and is_numeric(column)]
-    beside = [name for name in numeric if np.isin(rows, table.columns[name].rows, assume_unique=True).mean() > 0.5]
-    ranks = {name: rank for name in beside if (rank := compute_rank(name)) is not None}
-    return min(ranks, key=ranks.__getitem__) if ranks else _only(table, beside, "compute", "--x")
+    beside = [n for n, each in table.columns.items() if np.isin(rows, each.rows, assume_unique=True).mean() > 0.5]
+    numeric = [name for name in beside if name != y and is_numeric(table.columns[name])]
+    if ranks := {name: rank for name in numeric if (rank := compute_rank(name)) is not None}:
+        return min(ranks, key=ranks.__getitem__)
+    clocks = [name for name in beside if is_clock(table, name)]
+    return _only(table, clocks or [name for name in numeric if not is_diagnostic(name)], "compute", "--x")
 
 
 def _only(table: Table, names: list[str], role: str, flag: str) -> str:

@@ -2,15 +2,19 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.rows import column_key
 from rlscale.components.core.units import count_of
+from rlscale.components.scaling.logs.names import metric_of, run_of
 from rlscale.components.scaling.logs.series import Selection, Series, filtered, score_candidates, select_series
 from rlscale.components.scaling.logs.table import Table
 
 MOST_RUNS = 200
-_RUN_LABELS = ("run_name", "run", "name", "experiment", "arm", "recipe", "model", "run_id", "run_uuid")
+_RUN_LABELS = ("run_name", "run", "name", "experiment", "arm", "recipe", "model", "run_id", "run_uuid", "sheet")
 
 
 def split_runs(table: Table, selection: Selection, *, any_columns: bool = False) -> dict[str, Series]:
@@ -18,7 +22,7 @@ def split_runs(table: Table, selection: Selection, *, any_columns: bool = False)
 
     With `any_columns`, all columns that could be the score are runs, and not only those named "run - metric".
     """
-    table, selection = filtered(table, selection.where), replace(selection, where=())
+    table, selection = filtered(table, selection), replace(selection, where=())
     if columns := _columns_of_runs(table, selection, any_columns):
         return {name: select_series(table, replace(selection, y=column)) for name, column in columns.items()}
     for label in _label_columns(table):
@@ -37,7 +41,11 @@ def split_runs(table: Table, selection: Selection, *, any_columns: bool = False)
                 note = f"{count_of(strays, 'row')} left out, whose '{label}' no other row has."
                 next(iter(runs.values())).notes.append(note)
             return runs
-    return {"": select_series(table, selection)}
+    if not (series := select_series(table, selection)).new_runs:
+        return {"": series}
+    spans = enumerate(pairwise([0, *series.new_runs, table.length]), 1)
+    same = replace(selection, x=series.x, y=series.y)
+    return {f"run {number}": select_series(table.on(np.arange(*span)), same) for number, span in spans}
 
 
 def names_a_run(table: Table, condition: str) -> bool:
@@ -54,11 +62,11 @@ def _columns_of_runs(table: Table, selection: Selection, any_columns: bool) -> d
     if selection.y in table.columns:
         return {}
     if selection.y:
-        columns = [name for name in table.columns if column_key(name.rpartition(" - ")[2]) == column_key(selection.y)]
+        columns = [name for name in table.columns if column_key(metric_of(name)) == column_key(selection.y)]
     else:
         columns = score_candidates(table, selection.x and table.find(selection.x), of_any_length=True)
-    if all(" - " in name for name in columns) and len({name.rpartition(" - ")[2] for name in columns}) == 1:
-        return {name.rpartition(" - ")[0]: name for name in columns}
+    if all(" - " in name for name in columns) and len(set(map(metric_of, columns))) == 1:
+        return {run_of(name): name for name in columns}
     if any_columns and len(columns) > 1 and not any(" - " in name for name in columns) and not _label_columns(table):
         return {name: name for name in columns}
     return {}

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 from unicodedata import normalize
@@ -20,6 +20,10 @@ MAX_LOG_ROWS = 3_000_000
 _CHUNK_ROWS = 250
 
 Rows = NDArray[np.intp]
+
+
+class NoValuesYet(UserError):
+    """A log has no values, as at the start of a run."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,22 @@ class Table:
     columns: dict[str, Column]
     lines: Rows | None = None
     """Each row's line in the file, if it has one."""
+    axis: str | None = None
+    """The column that is the compute, where the format tells."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The run's settings, where the log states any beside its rows."""
+    header: str = ""
+
+    @property
+    def length(self) -> int:
+        return 1 + max(int(column.rows[-1]) for column in self.columns.values())
+
+    def line_of(self, rows: int | Rows) -> int | Rows:
+        """Return the rows' lines, or in a format without lines their numbers, counted from 1."""
+        return rows + 1 if self.lines is None else self.lines[rows]
 
     def where(self, row: int) -> str:
-        return f"{self.origin}, row {row + 1}" if self.lines is None else f"{self.origin}, line {self.lines[row]}"
+        return f"{self.origin}, {'row' if self.lines is None else 'line'} {self.line_of(row)}"
 
     def find(self, name: str) -> str:
         """Return the column that a user means by a name."""
@@ -58,7 +75,7 @@ class Table:
 
     def on(self, rows: Rows) -> "Table":
         columns = {name: column.on(rows) for name, column in self.columns.items()}
-        return Table(self.origin, self.format, {n: c for n, c in columns.items() if len(c.rows)}, self.lines)
+        return replace(self, columns={name: column for name, column in columns.items() if len(column.rows)})
 
 
 def table_of_records(origin: str, format_name: str, records: Iterable[tuple[int, dict[str, Any]]]) -> Table:
@@ -134,5 +151,5 @@ def _joined(origin: str, format_name: str, parts: dict[str, list[Column]], lines
         if name and sum(map(len, cells)):
             columns[name] = Column(np.concatenate([piece.rows for piece in pieces]), np.concatenate(cells))
     if not columns:
-        raise UserError(f"{origin} has no rows of values. Check that it is a training log, and that it is whole.")
+        raise NoValuesYet(f"{origin} has no rows of values. Check that it is a training log, and that it is whole.")
     return Table(origin, format_name, columns, None if lines is None else np.array(lines))

@@ -1,13 +1,17 @@
 """Scalars from TensorBoard event files. TensorBoard's own loader checks each record in pure Python, too slowly."""
 
+import json
+import re
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.text_files import check_file
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table, table_of_records
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
@@ -24,8 +28,13 @@ def event_files(path: Path) -> list[Path]:
         return [path] if b"brain.Event:" in file.read(64) else []
 
 
-def read_events(files: Sequence[Path]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield one record for each run of events at the same step."""
+def read_events(origin: str, files: Sequence[Path]) -> Table:
+    settings: dict[str, Any] = {}
+    return replace(table_of_records(origin, "TensorBoard events", _records(files, settings)), settings=settings)
+
+
+def _records(files: Sequence[Path], settings: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield one record for each run of events at the same step, and add any settings that are met to `settings`."""
     from tensorboard.compat.proto.event_pb2 import Event
 
     record: dict[str, Any] = {}
@@ -35,6 +44,8 @@ def read_events(files: Sequence[Path]) -> Iterator[tuple[int, dict[str, Any]]]:
             event = Event.FromString(payload)
             for value in event.summary.value:
                 if (number := _scalar(value)) is None:
+                    if value.tag.startswith(("args/", "hyperparameters/")) and value.tensor.string_val:
+                        settings |= _settings(value.tensor.string_val[0].decode(errors="replace"))
                     continue
                 if record and (record["step"] != event.step or value.tag in record):
                     yield 0, record
@@ -42,6 +53,13 @@ def read_events(files: Sequence[Path]) -> Iterator[tuple[int, dict[str, Any]]]:
                 record["step"] = event.step
                 record["metric step" if value.tag == "step" else value.tag] = number
     yield 0, record
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """Read settings as transformers writes them, in JSON, or as open-instruct does, in a Markdown table."""
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(text))
+    return dict(re.findall(r"^\|(\w+)\|(.*)\|$", text, re.MULTILINE)[1:])
 
 
 def _scalar(value: Any) -> float | None:

@@ -1,0 +1,28 @@
+"""A run's settings, as far as its log tells them."""
+
+import re
+from typing import Any
+
+from rlscale.components.scaling.logs.table import Table
+
+_SECRET = re.compile(r"(?i)(^|[\W_])(token|key|secret|password|passwd|auth|credentials?)$|secret|password")
+_COLUMN_OF_A_SETTING = re.compile(r"(?i)(\w+/)?(lr|learning.rate|seed|model|beta|batch.size|(max|total).steps|task)")
+_MOST_SETTINGS, _LONGEST = 200, 250
+
+
+def settings_of(table: Table) -> dict[str, str]:
+    """Return the settings that a log states, and its columns that name one and never change. Keys are left out."""
+    constant = {
+        name: column.cells[0]
+        for name, column in table.columns.items()
+        if _COLUMN_OF_A_SETTING.fullmatch(name) and (column.cells == column.cells[0]).all()
+    }
+    plain = {name: _text(value) for name, value in (constant | table.settings).items()}
+    kept = [(n, text) for n, text in plain.items() if text and not _SECRET.search(n) and not re.search("://.*@", text)]
+    return dict(kept[:_MOST_SETTINGS])
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.12g}"
+    return str(value)[:_LONGEST].encode(errors="replace").decode() if isinstance(value, str | int) else ""

@@ -1,0 +1,78 @@
+"""Finding entropy, KL, lengths and token counts among a log's columns, whatever a trainer calls them."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from rlscale.components.core.errors import UserError
+from rlscale.components.scaling.estimate import Floats
+from rlscale.components.scaling.health import Signal
+from rlscale.components.scaling.logs.names import metric_of, run_of, words_of
+from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers
+from rlscale.components.scaling.logs.table import Table
+
+_ANSWER = "(completions?|response|generation|gen|seq|output)"
+_NAMES = {
+    "entropy": r"(.* )?entropy( .*)?",
+    "kl": r"(.* )?kl( .*)?",
+    "length": rf"((.* )?{_ANSWER} (.* )?|mean |avg )?(lengths?|len)( mean| avg)?",
+    "truncated": rf"(.* )?({_ANSWER} (length )?clip(ped)? ratio|truncated|truncation rate|no eos ratios avg)",
+    "silent_groups": r"(.* )?(frac reward zero std|zero std share)",
+}
+# Extremes, settings, and the KL between two steps' policies, which is on another scale than that from the reference.
+_SOMETHING_ELSE = re.compile(
+    r"\b(min|max|coef|coeff|beta|bonus|mask|rewards|error|approx|ppo|sample|prompt|terminated|(in)?correct|"
+    r"eval|val|test|rollout corr)\b|(?<!zero )\bstd\b"
+)
+_TOKENS_SO_FAR = re.compile(r"(train )?(num input tokens seen|(num |total )?tokens( seen)?)")
+_TOKENS_OF_A_STEP = re.compile(r"perf total num tokens")
+
+
+def measure_of(name: str) -> str | None:
+    """Say which sign of a run's health a column holds, if any."""
+    words = words_of(metric_of(name))
+    found = (measure for measure, pattern in _NAMES.items() if re.fullmatch(pattern, words))
+    return None if _SOMETHING_ELSE.search(words) else next(found, None)
+
+
+def read_signals(table: Table, x: str, y: str = "") -> dict[str, Signal]:
+    """Return each sign of a run's health that the table has for the run whose score is `y`."""
+    signals = {}
+    # Of several names for one measure, the shortest is the plainest.
+    for name in sorted((name for name in table.columns if run_of(name) == run_of(y) and name != y), key=len):
+        if (measure := measure_of(name)) and measure not in signals and (signal := column_against(table, x, name)):
+            signals[measure] = signal
+    return signals
+
+
+def read_token_counts(table: Table, x: str) -> Signal | None:
+    """Return the tokens of prompts and answers that a run had trained on by each step, if its log allows that."""
+    for name in table.columns:
+        so_far, of_a_step = (each.fullmatch(words_of(name)) for each in (_TOKENS_SO_FAR, _TOKENS_OF_A_STEP))
+        if not (so_far or of_a_step) or not (signal := column_against(table, x, name)) or signal.values.min() <= 0:
+            continue
+        steps, tokens = signal.compute, signal.values
+        if of_a_step and steps[0] <= 1 and (np.diff(steps) == 1).all():
+            return Signal(name, steps, tokens.cumsum())
+        if so_far and (np.diff(tokens) > 0).all() and _grows_with_steps(steps, tokens):
+            return signal
+    return None
+
+
+def _grows_with_steps(steps: Floats, tokens: Floats) -> bool:
+    """Tell a running total from one step's count, which can rise too as answers get longer."""
+    return bool(tokens[-1] - tokens[0] >= 0.1 * (steps[-1] - steps[0]) * tokens[0] / max(steps[0], 1))
+
+
+def column_against(table: Table, x: str, name: str) -> Signal | None:
+    """Return a column's numbers against the compute, with the later of any that repeat. A bad column gives None."""
+    rows = np.intersect1d(table.columns[x].rows, table.columns[name].rows, assume_unique=True)
+    both = Table(table.origin, table.format, {each: table.columns[each].on(rows) for each in (x, name)})
+    with suppress(UserError):
+        if len(rows) and is_numeric(both.columns[name]):
+            compute, values = to_numbers(both, x)[::-1], to_numbers(both, name)[::-1]
+            finite = np.isfinite(compute) & np.isfinite(values)
+            distinct, latest = np.unique(compute[finite], return_index=True)
+            return Signal(name, distinct, values[finite][latest]) if len(distinct) else None
+    return None
