@@ -2,7 +2,9 @@
 
 import re
 
-STEP_IN_A_NAME = re.compile(r"(?i)(?<![a-z])(?:checkpoint|ckpt|(?:global_?)?steps?|iter|iteration)[-_=]?(\d{1,15})(?!\d)")
+STEP_IN_A_NAME = re.compile(
+    r"(?i)(?<![a-z])(?:checkpoint|ckpt|(?:global_?)?steps?|iter|iteration)[-_=]?(\d{1,15})(?!\d)"
+)
 """Finds the step in the name of a checkpoint's folder, such as checkpoint-20 or global_step_20."""
 
 

@@ -78,9 +78,3 @@ def _create_bucket(environment: dict[str, str]) -> None:
     client = boto3.client("s3", "us-east-1", endpoint_url=environment["AWS_ENDPOINT_URL"], **keys)  # type: ignore[call-overload]
     if BUCKET not in [bucket["Name"] for bucket in client.list_buckets()["Buckets"]]:
         client.create_bucket(Bucket=BUCKET)
-
-
-def address_of_running_stack() -> str | None:
-    file = home() / "stack" / "env"
-    lines = file.read_text().splitlines() if file.is_file() else []
-    return next((line.partition("=")[2] for line in lines if line.startswith("export PREFECT_API_URL=")), None)

@@ -26,6 +26,7 @@ class Advice(BaseModel):
     """The forecast at twice the compute, less the level now."""
     target_probability: float | None = None
     """The chance of reaching the target by the farthest compute that is forecast."""
+    has_reached_target: bool = False
 
 
 def advise(diagnosed: Diagnosed, approach: Approach | None, horizon: float) -> Advice:
@@ -47,9 +48,11 @@ def advise(diagnosed: Diagnosed, approach: Approach | None, horizon: float) -> A
     reason = (
         setback or f"The chance of reaching {score} by {compact(min(horizon, approach.grid[-1]))} is {percent(chance)}."
     )
-    if approach.chance_by(end) >= _REACHED:
+    if has_reached := approach.chance_by(end) >= _REACHED:
         action, reason = "stop", f"The run has already reached {score}. {setback}".strip()
-    return Advice(action=action, reason=reason, doubling_gain=gain, target_probability=chance)
+    return Advice(
+        action=action, reason=reason, doubling_gain=gain, target_probability=chance, has_reached_target=has_reached
+    )
 
 
 def _setback(forecaster: Forecaster) -> str:

@@ -10,6 +10,7 @@ from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import Diagnosed, Kind, check_reach
 from rlscale.components.scaling.estimate import Estimate, ScoreRange
 from rlscale.components.scaling.forecast import TESTED_REACH, LeanedOn
+from rlscale.components.scaling.health import Change
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.scaling.target import Target, approach
 
@@ -58,6 +59,8 @@ class Fit(BaseModel):
     in_log_units: FitInLogUnits
     diagnoses: list[Kind]
     warnings: list[str]
+    health: list[dict[str, Change]] = []
+    """For each seed, how its entropy, KL and lengths have changed, as far as the log has them."""
     plot: str | None = None
     sketch: str = Field(default="", exclude=True, repr=False)
     """The curve drawn in characters."""

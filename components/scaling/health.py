@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.special import stdtrit
 
+from rlscale.components.core.records import Record
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
 
 FEWEST_STEPS = 8
@@ -25,6 +26,19 @@ class Signal:
     def up_to(self, compute: float) -> "Signal":
         kept = self.compute <= compute
         return Signal(self.column, self.compute[kept], self.values[kept])
+
+
+class StoredSignal(Record):
+    column: str
+    compute: list[float]
+    values: list[float]
+
+    @classmethod
+    def of(cls, signal: Signal) -> "StoredSignal":
+        return cls(column=signal.column, compute=signal.compute.tolist(), values=signal.values.tolist())
+
+    def signal(self) -> Signal:
+        return Signal(self.column, np.array(self.compute), np.array(self.values))
 
 
 class Change(BaseModel):

@@ -47,3 +47,10 @@ def quiet_libraries() -> None:
     """Turn off telemetry and chatter, unless the user has set otherwise. Call it before importing the libraries."""
     for name, value in QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+
+
+def address_of_running_stack() -> str | None:
+    """Return the address of the Prefect server that `rlscale up` is running, if it is."""
+    file = home() / "stack" / "env"
+    lines = file.read_text().splitlines() if file.is_file() else []
+    return next((line.partition("=")[2] for line in lines if line.startswith("export PREFECT_API_URL=")), None)

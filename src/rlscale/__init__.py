@@ -7,22 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlscale.api.callback import ForecastCallback
     from rlscale.api.curves import backtest, compare, fit, passk
     from rlscale.api.grading import grade
+    from rlscale.api.importing import import_logs
     from rlscale.api.service import deploy, gc, sync
-    from rlscale.api.studies import export, init, load_study, plan, report, run, status
+    from rlscale.api.studies import evaluate, export, init, load_study, plan, report, run, status
+    from rlscale.api.watching import watch
     from rlscale.components.core.errors import RlscaleError, UserError
 
 __all__ = [
+    "ForecastCallback",
     "RlscaleError",
     "UserError",
     "backtest",
     "compare",
     "deploy",
+    "evaluate",
     "export",
     "fit",
     "gc",
     "grade",
+    "import_logs",
     "init",
     "load_study",
     "passk",
@@ -31,13 +37,23 @@ __all__ = [
     "run",
     "status",
     "sync",
+    "watch",
 ]
 
-_HOMES = ("components.core.errors", "api.studies", "api.curves", "api.grading", "api.service")
+_HOMES = {
+    "components.core.errors": ("RlscaleError", "UserError"),
+    "api.callback": ("ForecastCallback",),
+    "api.curves": ("backtest", "compare", "fit", "passk"),
+    "api.grading": ("grade",),
+    "api.importing": ("import_logs",),
+    "api.service": ("deploy", "gc", "sync"),
+    "api.studies": ("evaluate", "export", "init", "load_study", "plan", "report", "run", "status"),
+    "api.watching": ("watch",),
+}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'rlscale' has no attribute '{name}'")
-    modules = (import_module(f"rlscale.{home}") for home in _HOMES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"rlscale.{home}"), name)
+    raise AttributeError(f"module 'rlscale' has no attribute '{name}'")

@@ -6,7 +6,15 @@ import numpy as np
 
 from rlscale.components.results.analyses.section import Cell, Line, Plot, Section, Table, lacking
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.health import FEWEST_STEPS, Change, Signal, change_of, changes_in, health_warnings, mean_over_steps
+from rlscale.components.scaling.health import (
+    FEWEST_STEPS,
+    Change,
+    Signal,
+    change_of,
+    changes_in,
+    health_warnings,
+    mean_over_steps,
+)
 
 MEASURES = {
     "reward_bits": "Bits of reward an episode",

@@ -4,17 +4,30 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from time import time as now
 
+import numpy as np
 from mlflow.entities import Metric
 
 from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
+from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.history import Checkpoint
 
 LAST_STEP_METRIC = "ledger/steps"
+# MLflow's own database takes about 10,000 values a second.
+_MOST_POINTS_OF_A_LOG = 500
 
 
-def _metrics(values: dict[str, float], step: int, time: float) -> Iterator[Metric]:
+def metrics_at(values: dict[str, float], step: int, time: float) -> Iterator[Metric]:
     # With the stored time, sending a point again changes nothing.
     return (Metric(name, float(value), int(time * 1000), step) for name, value in values.items())
+
+
+def thinned(name: str, steps: Floats, values: Floats, time: float, skip: int = 0) -> Iterator[Metric]:
+    """Yield another trainer's metric, less its first `skip` values. Of a long one, yield the means of even blocks."""
+    size = -(-len(values) // _MOST_POINTS_OF_A_LOG)
+    for start in range(skip, len(values), size):
+        last = min(start + size, len(values)) - 1
+        value = values[last] if name == "compute" else np.mean(values[start : last + 1])
+        yield from metrics_at({name: value}, int(steps[last]), time)
 
 
 def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Metric]:
@@ -29,18 +42,18 @@ def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Me
                 **{f"ledger/{n}": getattr(ledger, n) for n in ("flops", "flops_saved", "tokens", "device_hours")},
                 LAST_STEP_METRIC: ledger.steps,
             }
-            yield from _metrics(values, ledger.steps, record.time)
+            yield from metrics_at(values, ledger.steps, record.time)
         if checkpoint.steps and checkpoint.step > after_step:
-            yield from _metrics({"train/seconds_checkpoint": checkpoint.seconds}, checkpoint.step, checkpoint.time)
+            yield from metrics_at({"train/seconds_checkpoint": checkpoint.seconds}, checkpoint.step, checkpoint.time)
 
 
 def result_metrics(result: ArmResult, line: Sequence[Checkpoint]) -> Iterator[Metric]:
     times = {checkpoint.step: checkpoint.time for checkpoint in line}
     for point in result.curve:
-        yield from _metrics({"score": point.score, "flops": point.flops}, point.step, times[point.step])
+        yield from metrics_at({"score": point.score, "flops": point.flops}, point.step, times[point.step])
     for suite in result.suites:
         for step, values in _suite_values(suite):
-            yield from _metrics(values, step, times[step])
+            yield from metrics_at(values, step, times[step])
 
 
 def analysis_metrics(result: StudyResult) -> Iterator[Metric]:
@@ -54,7 +67,7 @@ def analysis_metrics(result: StudyResult) -> Iterator[Metric]:
             for field, suffix in (("score", ""), ("low", "_low"), ("high", "_high"))
             if field == "score" or figure.low < figure.high
         }
-        yield from _metrics(values, step, now())
+        yield from metrics_at(values, step, now())
 
 
 def _suite_values(suite: SuiteResult) -> Iterator[tuple[int, dict[str, float]]]:

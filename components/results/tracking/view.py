@@ -1,14 +1,11 @@
 """Bringing MLflow up to date with the store. Every call can be repeated, and catches up on missed ones."""
 
 import json
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
-from mlflow.exceptions import MlflowException
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
@@ -19,22 +16,17 @@ from rlscale.components.results.report.html import study_as_yaml
 from rlscale.components.results.report.plots import MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
 from rlscale.components.results.sentences import headline
 from rlscale.components.results.study_result import ArmResult, StudyResult
-from rlscale.components.results.tracking.connection import experiment_name, open_client, runs_url, tracking_uri
+from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, is_synced
 from rlscale.components.results.tracking.metrics import (
     LAST_STEP_METRIC,
     analysis_metrics,
     result_metrics,
     training_metrics,
 )
-from rlscale.components.runtime.services import local_mlflow_uri
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
 from rlscale.components.study.manifest import Manifest, flatten, stored_arms, training_settings
-from rlscale.components.system.home import home_folder
 
-_KEY_TAG = "rlscale.key"
-_SYNCED_TAG = "rlscale.synced"
-_NOTE_TAG = "mlflow.note.content"
 _SAMPLES_FILE = "samples.json"
 _SAMPLE_PROBLEMS = 32
 _STATUS = {
@@ -51,23 +43,25 @@ class MlflowView:
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store = store
         self._manifest = manifest
-        self._client = open_client()
-        self._experiment = self._open_experiment(experiment_name(manifest.study.name))
-        self._parent = self._open_run(content_id(store.address), manifest.study.name, {}).info.run_id
+        self._experiment = Experiment(manifest.study.name)
+        self._client = self._experiment.client
+        self._parent = self._experiment.open_run(content_id(store.address), manifest.study.name, {}).info.run_id
 
     @property
     def url(self) -> str:
-        return runs_url(self._experiment)
+        return self._experiment.url
 
     def sync_arm(self, arm: Arm, study: Study, result: ArmResult) -> None:
         line = ArmHistory(self._store, arm.id).checkpoints()
         if not line:
             return
         # The first checkpoint's id is unique, so a study trained again from nothing gets new runs.
-        run = self._open_run(f"{arm.id}-{line[0].id}-{self._parent}", arm.name, {"mlflow.parentRunId": self._parent})
+        run = self._experiment.open_run(
+            f"{arm.id}-{line[0].id}-{self._parent}", arm.name, {"mlflow.parentRunId": self._parent}
+        )
         run_id = run.info.run_id
         state = content_id(result.model_dump(mode="json"))
-        if run.data.tags.get(_SYNCED_TAG) == state:
+        if is_synced(run, state):
             return
         settings = flatten(training_settings(study, arm))
         settings |= {"seed": arm.seed, "models.revision": arm.model.revision, "arm_id": arm.id}
@@ -75,7 +69,7 @@ class MlflowView:
         self._client.log_batch(run_id, params=params)
         if not run.inputs or not run.inputs.dataset_inputs:
             self._client.log_inputs(run_id, list(self._datasets(arm)))
-        self._log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
+        self._experiment.log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
         self._log_new(run, list(result_metrics(result, line)))
         rows = sample_rows(self._store, arm, _SAMPLE_PROBLEMS)
         table = {"columns": SAMPLE_FIELDS, "data": [list(row.values()) for row in rows]}
@@ -90,9 +84,9 @@ class MlflowView:
                 if each.weights and each.evaluated
             },
             "mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES_FILE, "type": "table"}]),
-            _NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
+            NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
         }
-        self._finish(run_id, _STATUS["finished" if result.collapsed else result.status], tags, state)
+        self._experiment.finish(run_id, _STATUS["finished" if result.collapsed else result.status], tags, state)
 
     def sync_earlier_arms(self) -> None:
         current = {arm.id for arm in self._manifest.arms}
@@ -107,7 +101,7 @@ class MlflowView:
         run = self._client.get_run(self._parent)
         settings = study_as_yaml(self._manifest)
         state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses", "decisions"})])
-        if run.data.tags.get(_SYNCED_TAG) == state:
+        if is_synced(run, state):
             return
         files = {"report.html": report.read_bytes(), "study.yaml": settings.encode()}
         files["scaling.png"] = render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png")
@@ -133,12 +127,14 @@ class MlflowView:
             self._client.set_tag(self._parent, "rlscale.prefect_url", flow_run_url)
             note = f"{note}\n\n[The last flow run that changed this]({flow_run_url})"
         note = "\n\n".join([*headline(result), note])
-        self._finish(self._parent, _STATUS[status], {_NOTE_TAG: note, "rlscale.store": self._store.address}, state)
+        self._experiment.finish(
+            self._parent, _STATUS[status], {NOTE_TAG: note, "rlscale.store": self._store.address}, state
+        )
 
     def mark_interrupted(self, arm: Arm) -> None:
         query = f"params.arm_id = '{arm.id}' and attributes.status = 'RUNNING'"
-        for run_id in [self._parent, *(r.info.run_id for r in self._client.search_runs([self._experiment], query))]:
-            self._finish(run_id, "KILLED", {}, state="")
+        for run_id in [self._parent, *(r.info.run_id for r in self._client.search_runs([self._experiment.id], query))]:
+            self._experiment.finish(run_id, "KILLED", {}, state="")
 
     def _datasets(self, arm: Arm) -> Iterator[DatasetInput]:
         for context, sets in (("training", arm.environments), ("evaluation", arm.suites)):
@@ -148,42 +144,6 @@ class MlflowView:
                 dataset = Dataset(each.name, each.problems.fingerprint, *source)
                 yield DatasetInput(dataset, [InputTag("mlflow.data.context", context)])
 
-    def _open_experiment(self, name: str) -> str:
-        experiment = self._client.get_experiment_by_name(name)
-        if experiment is None:
-            # MLflow's own default is relative to the working folder.
-            location = (
-                (home_folder("mlflow", "artifacts") / name).as_uri() if tracking_uri() == local_mlflow_uri() else None
-            )
-            tags = {"mlflow.experimentKind": "custom_model_development"}
-            # Another run may be creating it too.
-            with suppress(MlflowException):
-                self._client.create_experiment(name, location, tags)
-            experiment = self._client.get_experiment_by_name(name)
-        if experiment.lifecycle_stage == "deleted":
-            # A deleted experiment keeps its name, so no new one can be made.
-            self._client.restore_experiment(experiment.experiment_id)
-        return str(experiment.experiment_id)
-
-    def _open_run(self, key: str, name: str, tags: dict[str, str]) -> Any:
-        def oldest() -> list[Any]:
-            query = f"tags.`{_KEY_TAG}` = '{key}'"
-            return list(self._client.search_runs([self._experiment], query, max_results=1, order_by=["start_time ASC"]))
-
-        if found := oldest():
-            return found[0]
-        created = self._client.create_run(self._experiment, tags={_KEY_TAG: key, **tags}, run_name=name)
-        # If two runs both got here, the later one gives way.
-        [first] = oldest()
-        if first.info.run_id != created.info.run_id:
-            self._client.delete_run(created.info.run_id)
-        return first
-
-    def _log(self, run_id: str, metrics: Iterable[Metric]) -> None:
-        remaining = iter(metrics)
-        while batch := list(islice(remaining, 1000)):
-            self._client.log_batch(run_id, metrics=batch)
-
     def _log_new(self, run: Any, metrics: list[Metric]) -> None:
         logged = {
             (key, point.step)
@@ -191,7 +151,7 @@ class MlflowView:
             for point in self._client.get_metric_history(run.info.run_id, key)
         }
         unique = {(metric.key, metric.step): metric for metric in metrics}
-        self._log(run.info.run_id, (metric for key, metric in unique.items() if key not in logged))
+        self._experiment.log(run.info.run_id, (metric for key, metric in unique.items() if key not in logged))
 
     def _upload(self, run_id: str, files: dict[str, bytes]) -> None:
         with self._store.staging() as folder:
@@ -199,11 +159,3 @@ class MlflowView:
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
             self._client.log_artifacts(run_id, str(folder))
-
-    def _finish(self, run_id: str, status: str, tags: dict[str, str], state: str) -> None:
-        if status in ("RUNNING", "SCHEDULED"):
-            self._client.update_run(run_id, status=status)
-        else:
-            self._client.set_terminated(run_id, status)
-        # Written last, so that a sync cut short is done again.
-        self._client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])

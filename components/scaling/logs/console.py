@@ -90,7 +90,9 @@ def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
     steps = [bars[number - 1] for number, _ in records]
     # Buffered output prints many dictionaries after one bar, and then the bar is not their step.
     if all(steps) and tells_apart(steps):
-        return [(number, values | {"step": step}) for (number, values), step in zip(records, steps, strict=True)], "step"
+        return [
+            (number, values | {"step": step}) for (number, values), step in zip(records, steps, strict=True)
+        ], "step"
     if tells_apart([values["epoch"] for _, values in records]):
         return records, "epoch"
     position, placed = 0, []

@@ -34,7 +34,7 @@ def is_one_log(folder: Path) -> bool:
     return bool(event_files(folder) or trainer_state_in(folder) or result_files(folder))
 
 
-def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:  # noqa: B008
+def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:
     if files := event_files(path):
         return read_events(str(path), files)
     path = trainer_state_in(path) or path

@@ -26,7 +26,9 @@ from rlscale.components.scaling.logs.table import Column, Rows, Table
 
 _FILTER = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.DOTALL)
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
-_SERIES_NAME = re.compile(r"run|run_id|run_name|run_uuid|type|split|mode|phase|kind|model|arm|recipe|suite|dataset|sheet")
+_SERIES_NAME = re.compile(
+    r"run|run_id|run_name|run_uuid|type|split|mode|phase|kind|model|arm|recipe|suite|dataset|sheet"
+)
 _MOST_SERIES = 50
 _ROUNDING = 1e-6
 _MOST_LISTED = 12

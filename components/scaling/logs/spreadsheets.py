@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 import zipfile
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import chain, islice
@@ -22,7 +23,6 @@ from rlscale.components.scaling.logs.table import (
     table_of_cells,
     table_of_records,
 )
-from collections.abc import Iterator
 
 _UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]")
 

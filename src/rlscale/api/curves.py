@@ -1,32 +1,28 @@
 """The functions that work on any trainer's curves and counts. None imports torch or Prefect."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from rlscale.api.logs import Relatives, as_fraction, check_computes, fit_series, names_of, read_table
 from rlscale.components.core.errors import UserError
-from rlscale.components.core.units import compact
 from rlscale.components.scaling.backtest import Section, backtest_runs
 from rlscale.components.scaling.compare import Comparison, compare_entries
-from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
-from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.fit import Fit, summarise_fit
+from rlscale.components.scaling.curve import MIN_POINTS, mean_of_seeds
+from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.counts import read_counts
 from rlscale.components.scaling.logs.formats import read_log
-from rlscale.components.scaling.logs.runs import ReadTable, read_entries, read_related, read_runs, read_series
+from rlscale.components.scaling.logs.names import metric_of
+from rlscale.components.scaling.logs.runs import read_entries, read_runs, read_series
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.logs.table import Table
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
-from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
+from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.scores import PassAtKs, estimate_pass_at_k
 from rlscale.components.scaling.sizes import ModelSize, Sizes, across_sizes, untrained_sizes
-from rlscale.components.scaling.sketch import sketch
 from rlscale.components.scaling.sweeps import Sweeps, backtest_sweeps
 
-_FARTHEST_REACH = 1e30
 _LARGEST_K = 10**15
 
 
@@ -48,9 +44,11 @@ def fit(
     y: str | None = None,
     where: Sequence[str] = (),
     score_range: tuple[float, float] | None = None,
+    pattern: str | None = None,
     at: Sequence[float] = (),
     target: float | None = None,
     related: Sequence[str | Path] = (),
+    imported: bool = True,
     plot: str | Path | None = None,
 ) -> Fit:
     """Fit a log's score against its compute, forecast it, and say whether to go on.
@@ -61,27 +59,14 @@ def fit(
         target: Find the compute that reaches this score: a fraction, or with a range in the log's own units.
         related: Logs, or folders of logs, of runs on the same task that went further.
     """
-    goal, image, selection = _as_fraction(target, score_range), _image_path(plot), Selection(x, y, where, score_range)
-    series = read_series(str(file), selection, _table_reader(selection))
-    curve = mean_of_seeds(series.seeds)
-    _check_computes(at, [curve], series.x)
-    others = read_related(str(file), _names(related), series, selection, _table_reader(selection))
-    diagnosed = diagnose(curve, others)
-    result = summarise_fit(curve, diagnosed, at, goal)
-    result.format, result.x, result.y = series.format, series.x, series.y
-    result.warnings += series.notes + _notes_on_related(curve, others, result)
-    result.sketch = sketch(diagnosed.forecaster) if diagnosed.forecaster else ""
-    result.plot = _draw(image, [Entry(Path(file).name, curve, related=others)], series.x, series.y, max(at, default=0))
+    goal, image = as_fraction(target, score_range), _image_path(plot)
+    selection = Selection(x, y, where, score_range, pattern=pattern)
+    series = read_series(str(file), selection, read_table)
+    curve, relatives = mean_of_seeds(series.seeds), Relatives(str(file), related, selection, imported=imported)
+    result = fit_series(series, relatives, at, goal)
+    entry = Entry(Path(file).name, curve, related=relatives.of(series, [curve]))
+    result.plot = _draw(image, [entry], series.x, series.y, max(at, default=0))
     return result
-
-
-def _notes_on_related(curve: Curve, related: Sequence[RelatedRun], result: Fit) -> list[str]:
-    unused = [run.name for run in related if not run.can_inform(curve)]
-    needs = f"start before {compact(curve.compute[-1])} and go past {compact(LEAST_LEAD * curve.compute[-1])}"
-    notes = [f"Not used, since a related run must {needs}: {', '.join(unused)}."] if unused else []
-    if result.forecast and not result.leaned_on and any(run.can_inform(curve) for run in related):
-        notes.append("No related run matches this one so far, so the forecast rests on the run alone.")
-    return notes
 
 
 def compare(
@@ -91,12 +76,14 @@ def compare(
     y: str | None = None,
     where: Sequence[str] = (),
     score_range: tuple[float, float] | None = None,
+    pattern: str | None = None,
     arms: Sequence[str] = (),
     seed_spread: float | None = None,
     at: float | None = None,
     target: float | None = None,
     sizes: Sequence[float] = (),
     new_sizes: Sequence[float] = (),
+    imported: bool = True,
     plot: str | Path | None = None,
 ) -> Comparison:
     """Say whether one recipe's ceiling is higher than another's or it is only faster, and which runs to stop.
@@ -115,29 +102,31 @@ def compare(
     spread = DEFAULT_SEED_SPREAD if seed_spread is None else seed_spread
     if not 0 <= spread <= 0.5:
         raise UserError(f"A seed spread of {spread:g} is impossible. Give a standard deviation such as 0.015.")
-    image, names = _image_path(plot), _names(sources)
+    image, names = _image_path(plot), names_of(sources)
     if len(names) == 1 and not _is_log_file(Path(names[0]).expanduser()):
         if sizes:
             raise UserError("A study knows its models' sizes, so leave out --sizes. --new-sizes forecasts others.")
-        return _compare_study(names[0], arms, spread, at, _as_fraction(target, None), new_sizes, image)
+        return _compare_study(names[0], arms, spread, at, as_fraction(target, None), new_sizes, image)
     if arms or not names or len(set(names)) < len(names):
         raise UserError("Give one study, with any --arm, or two or more different logs.")
-    goal, selection = _as_fraction(target, score_range), Selection(x, y, where, score_range)
-    logs = read_entries(names, selection, _table_reader(selection))
+    goal, selection = as_fraction(target, score_range), Selection(x, y, where, score_range, pattern=pattern)
+    logs = read_entries(names, selection, read_table)
     if len(logs) < 2:
         raise UserError(
             f"There is nothing to compare {names[0]} with. It holds one run. Give two or more logs, or one study."
         )
     runs, first = [RelatedRun(name, mean_of_seeds(log.seeds)) for name, log in logs.items()], next(iter(logs.values()))
-    _check_computes([] if at is None else [at], [run.curve for run in runs], first.x)
-    entries = [Entry(run.name, run.curve, related=runs) for run in runs]
+    check_computes([] if at is None else [at], [run.curve for run in runs], first.x)
+    relatives = Relatives("", (), selection, imported=imported)
+    related = [*runs, *relatives.of(first, [run.curve for run in runs])]
+    entries = [Entry(run.name, run.curve, related=related) for run in runs]
     comparison = compare_entries(entries, spread, at=at, target=goal)
     if sizes or new_sizes:
         comparison.sizes = [_sizes_of_logs(runs, sizes, new_sizes, first.x, at)]
-    comparison.warnings = [f"{name}: {note}" for name, log in logs.items() for note in log.notes]
-    if len(scores := {log.y.rpartition(" - ")[2] for log in logs.values()}) > 1:
+    comparison.warnings = [f"{name}: {note}" for name, log in logs.items() for note in log.notes] + relatives.notes
+    if len(scores := {metric_of(log.y) for log in logs.values()}) > 1:
         comparison.warnings.append(f"The logs' scores have different names: {', '.join(sorted(scores))}.")
-    comparison.plot = _draw(image, entries, first.x, first.y.rpartition(" - ")[2], at or 0)
+    comparison.plot = _draw(image, entries, first.x, metric_of(first.y), at or 0)
     return comparison
 
 
@@ -183,7 +172,7 @@ def _compare_study(
             f"'{study}' does not have two recipes or models with {MIN_POINTS} evaluated checkpoints each. "
             "Add one to the study, or train them further."
         )
-    _check_computes([] if at is None else [at], [entry.curve for entry in entries], "FLOPs")
+    check_computes([] if at is None else [at], [entry.curve for entry in entries], "FLOPs")
     comparison = compare_entries(entries, spread, next_tier_factor(store, manifest), at=at, target=target)
     comparison.warnings = notes
     if new_sizes or len(manifest.study.models) > 1:
@@ -200,6 +189,7 @@ def backtest(
     y: str | None = None,
     where: Sequence[str] = (),
     score_range: tuple[float, float] | None = None,
+    pattern: str | None = None,
     related: bool = False,
     sweeps: bool = False,
 ) -> Backtest:
@@ -210,7 +200,7 @@ def backtest(
         related: Also forecast each run with the others of its group as related runs.
         sweeps: Also replay each group, stopping the runs that `compare --at` would stop.
     """
-    runs, notes = read_runs(Path(folder).expanduser(), Selection(x, y, where, score_range))
+    runs, notes = read_runs(Path(folder).expanduser(), Selection(x, y, where, score_range, pattern=pattern))
     replayed = backtest_sweeps(runs) if sweeps else None
     protocol, by_reach, with_related = backtest_runs(runs, related)
     notes += ["Errors, interval scores and regrets are fractions of the range."] if score_range else []
@@ -229,42 +219,6 @@ def passk(file: str | Path, k: Sequence[int]) -> PassAtKs:
     if not k or not all(1 <= each <= _LARGEST_K for each in k):
         raise UserError("Each k must be a whole number from 1 to 1e15, as in --k 1 10 100.")
     return estimate_pass_at_k(*read_counts(read_log(Path(file).expanduser())), k)
-
-
-def _names(sources: Sequence[str | Path] | Path) -> list[str]:
-    return [str(sources)] if isinstance(sources, str | Path) else [str(source) for source in sources]
-
-
-def _as_fraction(target: float | None, score_range: tuple[float, float] | None) -> float | None:
-    low, high = score_range or (0, 1)
-    # An empty range is refused with the log, whose message is the clearer one.
-    if target is None or not low < high:
-        return None
-    if low <= target <= high:
-        return (target - low) / (high - low)
-    if score_range:
-        raise UserError(f"The target {target:g} is outside the range {low:g}..{high:g}. Give it in the log's units.")
-    raise UserError(f"The target {target:g} is not a fraction. Give a score between 0 and 1, such as 0.6.")
-
-
-def _check_computes(computes: Sequence[float], curves: Sequence[Curve], unit: str) -> None:
-    farthest = _FARTHEST_REACH * min(curve.compute[-1] or math.inf for curve in curves)
-    for compute in computes:
-        if not (math.isfinite(compute) and 0 <= compute <= farthest):
-            raise UserError(f"Cannot forecast at {compute:g}. Give a compute of 0 or more, in the unit of '{unit}'.")
-
-
-def _table_reader(selection: Selection) -> ReadTable:
-    """Make a reader of log files, and of MLflow runs given as runs:/ID."""
-
-    def read_table(name: str) -> Table:
-        if not name.startswith("runs:/"):
-            return read_log(Path(name).expanduser())
-        from rlscale.components.results.tracking.metric_log import read_run
-
-        return read_run(name.removeprefix("runs:/").strip("/"), selection)
-
-    return read_table
 
 
 def _image_path(plot: str | Path | None) -> Path | None:

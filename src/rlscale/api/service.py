@@ -9,10 +9,9 @@ from rlscale.api.studies import StudyLike, budget_options, load_study, store_of
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import POOL, require_prefect
-from rlscale.components.runtime.stack import address_of_running_stack
 from rlscale.components.storage.retention import Collected, collect_garbage
 from rlscale.components.study.manifest import load_manifest
-from rlscale.components.system.home import home_folder, quiet_libraries
+from rlscale.components.system.home import address_of_running_stack, home_folder, quiet_libraries
 
 if TYPE_CHECKING:
     from rlscale.flows.deployment import Deployment

@@ -10,7 +10,8 @@ from cyclopts import Parameter, Token
 from rlscale.components.core.errors import UserError
 from rlscale.presets import preset_names
 
-_POSITIONAL = ("study", "path", "destination", "file", "folder", "sources")
+_POSITIONAL = ("study", "path", "file", "files", "folder", "sources")
+_ONLY_IN_PYTHON = ("out", "on_update")
 # What a signature cannot say: flags that are not named as their argument, and help that many commands share.
 _FLAGS = {
     "study": Parameter(help=f"A YAML file, or a preset: {', '.join(preset_names())}."),
@@ -26,6 +27,8 @@ _FLAGS = {
     "y": Parameter(help="The column of scores. By default it is guessed from the names."),
     "where": Parameter(help="Keep only some rows, as in type=eval or 'step>=100'."),
     "score_range": Parameter("--range", help="The lowest and highest possible reward, if not 0 and 1."),
+    "pattern": Parameter(help=r"A regular expression that finds the numbers, as in 'it (?P<step>\d+) (?P<score>\S+)'."),
+    "imported": Parameter(help="Learn from imported runs with the same score and compute, if no others are named."),
     "plot": Parameter(help="Also write a plot, as .png or .svg."),
     "json": Parameter(help="Print one JSON object and nothing else."),
 }
@@ -37,9 +40,13 @@ def command(source: Callable[..., object] | None = None) -> Callable[[Command], 
     """Make a command of a function that takes an Output and then keywords: those of `source`, or else its own."""
 
     def decorate(function: Command) -> Command:
-        parameters = [each for each in inspect.signature(source or function).parameters.values() if each.name != "out"]
+        parameters = [
+            each
+            for name, each in inspect.signature(source or function).parameters.items()
+            if name not in _ONLY_IN_PYTHON
+        ]
         parameters.append(inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool))
-        parameters = list(map(_for_command_line, parameters))
+        parameters = [_for_command_line(each, is_first=not index) for index, each in enumerate(parameters)]
         function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         function.__annotations__ = {each.name: each.annotation for each in parameters}
         function.__doc__ = (source or function).__doc__
@@ -48,12 +55,12 @@ def command(source: Callable[..., object] | None = None) -> Callable[[Command], 
     return decorate
 
 
-def _for_command_line(parameter: inspect.Parameter) -> inspect.Parameter:
-    is_positional = parameter.name in _POSITIONAL
+def _for_command_line(parameter: inspect.Parameter, *, is_first: bool) -> inspect.Parameter:
+    is_positional = (is_first and parameter.name in _POSITIONAL) or parameter.name == "destination"
     kind: Any = parameter.annotation
-    if is_positional:
+    if is_positional or parameter.name in _POSITIONAL:
         # Python may pass a path or a loaded study here, but a command line has only text.
-        kind = list[str] if parameter.name == "sources" else str | None
+        kind = list[str] if parameter.name in ("sources", "files") else str | None
     settings = [_FLAGS.get(parameter.name, Parameter())]
     if kind == Sequence[str | Path]:
         kind = Sequence[str]

@@ -9,6 +9,7 @@ from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.backtest import Difference, Section
 from rlscale.components.scaling.compare import Comparison, Standing
 from rlscale.components.scaling.estimate import FRACTIONS, ScoreRange, percent
+from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.forecast import describe_leaning
 from rlscale.components.scaling.sweeps import Sweeps
 from rlscale.components.scaling.target import Target
@@ -18,6 +19,10 @@ from rlscale.components.scaling.target import Target
 def fit(out: Output, **options: Any) -> None:
     result = api.fit(**options)
     out.data(result.model_dump(mode="json"))
+    show_fit(result, out)
+
+
+def show_fit(result: Fit, out: Output) -> None:
     seeds, units, shown = (
         f", the mean of {result.seeds} seeds" * (result.seeds > 1),
         result.score_range,

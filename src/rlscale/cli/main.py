@@ -17,6 +17,7 @@ COMMANDS = {
     "init": ("studies", "Write a commented study file."),
     "plan": ("studies", "Check a study and price it, without training."),
     "run": ("studies", "Run a study, or the part of it that is not done yet."),
+    "evaluate": ("studies", "Score another trainer's checkpoints on a study's suites."),
     "status": ("studies", "Show a study's results so far, or all stored studies."),
     "report": ("studies", "Rebuild a study's HTML report from the store."),
     "doctor": ("studies", "Try this machine, or a study's hardware settings, on a tiny model."),
@@ -27,6 +28,8 @@ COMMANDS = {
     "sync": ("service", "Rebuild a study's MLflow experiment from the store."),
     "gc": ("service", "Delete the checkpoint files that the retention rule does not keep."),
     "fit": ("curves", "Forecast a run from any log, and say whether to go on."),
+    "watch": ("logs", "Follow a run's log as it grows: forecasts, their checks, and alerts."),
+    "import": ("logs", "Put other trainers' logs into the store and MLflow."),
     "compare": ("curves", "Say which recipe ends higher or is only faster, and which to stop."),
     "backtest": ("curves", "Test the forecaster on finished runs, beside simpler methods."),
     "passk": ("curves", "Estimate pass@k from counts of correct samples."),
@@ -45,7 +48,8 @@ def _run_command(words: list[str]) -> int:
         name_transform=lambda name: name.replace("_", "-"),
     )
     for place, (name, (module, summary)) in enumerate(COMMANDS.items()):
-        app.command(f"rlscale.cli.{module}:{name}", name=name, help=summary, sort_key=place)
+        function_name = "import_logs" if name == "import" else name
+        app.command(f"rlscale.cli.{module}:{function_name}", name=name, help=summary, sort_key=place)
     see_help = f"See `{' '.join(['rlscale', *COMMANDS.keys() & words[:1]])} --help`."
     if not words:
         raise UserError(f"Name a command. {see_help}")

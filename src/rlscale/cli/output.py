@@ -26,6 +26,13 @@ class Output:
             width=None if stream.isatty() else 160,
         )
 
+    @property
+    def is_terminal(self) -> bool:
+        return self._stream.isatty() and not self._as_json
+
+    def clear(self) -> None:
+        self._console.clear()
+
     def data(self, value: dict[str, Any]) -> None:
         if self._as_json:
             print(json.dumps(value, allow_nan=False), file=self._stream, flush=True)

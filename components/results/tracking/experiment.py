@@ -1,0 +1,73 @@
+"""One MLflow experiment, whose runs are found again by a key, so that every call can be repeated."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from mlflow.entities import Metric, RunTag
+from mlflow.exceptions import MlflowException
+
+from rlscale.components.results.tracking.connection import experiment_name, open_client, runs_url, tracking_uri
+from rlscale.components.runtime.services import local_mlflow_uri
+from rlscale.components.system.home import home_folder
+
+NOTE_TAG = "mlflow.note.content"
+_KEY_TAG = "rlscale.key"
+_SYNCED_TAG = "rlscale.synced"
+
+
+class Experiment:
+    def __init__(self, name: str) -> None:
+        self.client = open_client()
+        self.id = self._open(experiment_name(name))
+        self.url = runs_url(self.id)
+
+    def _open(self, name: str) -> str:
+        experiment = self.client.get_experiment_by_name(name)
+        if experiment is None:
+            # MLflow's own default is relative to the working folder.
+            location = (
+                (home_folder("mlflow", "artifacts") / name).as_uri() if tracking_uri() == local_mlflow_uri() else None
+            )
+            tags = {"mlflow.experimentKind": "custom_model_development"}
+            # Another run may be creating it too.
+            with suppress(MlflowException):
+                self.client.create_experiment(name, location, tags)
+            experiment = self.client.get_experiment_by_name(name)
+        if experiment.lifecycle_stage == "deleted":
+            # A deleted experiment keeps its name, so no new one can be made.
+            self.client.restore_experiment(experiment.experiment_id)
+        return str(experiment.experiment_id)
+
+    def open_run(self, key: str, name: str, tags: dict[str, str]) -> Any:
+        def oldest() -> list[Any]:
+            query = f"tags.`{_KEY_TAG}` = '{key}'"
+            return list(self.client.search_runs([self.id], query, max_results=1, order_by=["start_time ASC"]))
+
+        if found := oldest():
+            return found[0]
+        created = self.client.create_run(self.id, tags={_KEY_TAG: key, **tags}, run_name=name)
+        # If two runs both got here, the later one gives way.
+        [first] = oldest()
+        if first.info.run_id != created.info.run_id:
+            self.client.delete_run(created.info.run_id)
+        return first
+
+    def log(self, run_id: str, metrics: Iterable[Metric]) -> None:
+        remaining = iter(metrics)
+        while batch := list(islice(remaining, 1000)):
+            self.client.log_batch(run_id, metrics=batch)
+
+    def finish(self, run_id: str, status: str, tags: dict[str, str], state: str) -> None:
+        if status in ("RUNNING", "SCHEDULED"):
+            self.client.update_run(run_id, status=status)
+        else:
+            self.client.set_terminated(run_id, status)
+        # Written last, so that a sync cut short is done again.
+        self.client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])
+
+
+def is_synced(run: Any, state: str) -> bool:
+    """Say whether a run was last finished in this state."""
+    return bool(run.data.tags.get(_SYNCED_TAG) == state)

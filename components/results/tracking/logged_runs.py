@@ -1,0 +1,57 @@
+"""Imported logs as MLflow runs."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from mlflow.entities import Metric, Param
+
+from rlscale.components.core.units import compact
+from rlscale.components.logged.imported import ImportedRun, ImportedRuns
+from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, is_synced
+from rlscale.components.results.tracking.metrics import metrics_at, thinned
+from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.fit import Fit, summarise_fit
+from rlscale.components.scaling.health import changes_in, health_warnings
+
+_LARGEST_STEP = 2**53
+
+
+def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedRun) -> str:
+    """Bring one run up to date, and return its id in MLflow."""
+    found = experiment.open_run(run.id, run.name, {"rlscale.source": run.source, "rlscale.format": run.format})
+    run_id, state = str(found.info.run_id), repr(run.last_compute)
+    if is_synced(found, state) or not (points := imported.points(run)):
+        return run_id
+    settings = {
+        re.sub(r"[^\w ./-]|\.(?=[./]|$)|^/|/$|/(?=/)", "_", name)[:250]: text for name, text in run.settings.items()
+    }
+    settings |= {"log.x": run.x, "log.y": run.y, "log.range": f"{run.score_range.low:g} to {run.score_range.high:g}"}
+    experiment.client.log_batch(
+        run_id, params=[Param(*each) for each in settings.items() if each[0] not in found.data.params]
+    )
+    curve = Curve(np.array(points.compute), np.array(points.score), units=run.score_range)
+    signals = {name: each.signal() for name, each in points.signals.items()}
+    # MLflow's steps are whole numbers, so any other compute is a metric beside each point's position.
+    is_whole = curve.compute[-1] < _LARGEST_STEP and bool((curve.compute % 1 == 0).all())
+    columns = {"score": (curve.compute, curve.score), "compute": (curve.compute, curve.compute)}
+    columns |= {f"train/{name}": (each.compute, each.values) for name, each in signals.items()}
+    before, metrics = float(found.data.metrics.get("compute", -1)), list[Metric]()
+    for name, (compute, values) in columns.items():
+        steps = compute if is_whole else np.searchsorted(curve.compute, compute) + 1.0
+        metrics += thinned(name, steps, values, run.time, skip=int(np.sum(compute <= before)))
+    fit = summarise_fit(curve, diagnose(curve), (), None)
+    experiment.log(run_id, [*_fit_metrics(fit, int(curve.compute[-1]) if is_whole else len(curve), run.time), *metrics])
+    note = [f"'{run.y}' against '{run.x}', to {compact(run.last_compute)}.", fit.advice.reason, *fit.warnings]
+    experiment.finish(run_id, "FINISHED", {NOTE_TAG: " ".join(note + health_warnings(changes_in(signals)))}, state)
+    return run_id
+
+
+def _fit_metrics(fit: Fit, step: int, time: float) -> Iterator[Metric]:
+    levels = dict(zip(("score_at_2x", "score_at_10x"), fit.forecast, strict=False)) | {"ceiling": fit.ceiling}
+    values = {} if fit.collapse_risk is None else {"fit/collapse_risk_at_10x": fit.collapse_risk}
+    for name, level in levels.items():
+        if level:
+            values |= {f"fit/{name}": level.score, f"fit/{name}_low": level.low, f"fit/{name}_high": level.high}
+    return metrics_at(values, step, time)

@@ -1,0 +1,60 @@
+"""What is sure enough to act on in a run that is still going.
+
+A live run is judged again and again, so advice that is right nine times in ten would soon stop a healthy one.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Literal
+
+from rlscale.components.core.units import compact
+from rlscale.components.scaling.advice import Advice, advise
+from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.falls import has_surely_collapsed
+from rlscale.components.scaling.forecast import TESTED_REACH
+from rlscale.components.scaling.related import RelatedRun
+from rlscale.components.scaling.target import approach
+
+AlertKind = Literal["collapse", "plateau", "target_out_of_reach", "target_reached"]
+_SHARES_JUDGED = (1, 0.75, 0.5)
+_FEWEST_POINTS = 20
+
+
+def alerts_for(
+    curve: Curve, related: Sequence[RelatedRun] = (), target: float | None = None, horizon: float | None = None
+) -> dict[AlertKind, str]:
+    """Return a sentence for each alert that holds now. A target must be reached by the compute `horizon`."""
+    if has_surely_collapsed(curve):
+        return {"collapse": diagnose(curve).diagnoses["collapsed"]}
+    alerts: dict[AlertKind, str] = {}
+    is_long_enough, end = len(curve) >= _FEWEST_POINTS, curve.compute[-1]
+    if is_long_enough and all(each.action == "stop" for each in _advice_over_a_doubling(curve, related, None, None)):
+        alerts["plateau"] = f"The run has shown no gain worth its compute from {compact(end / 2)} to {compact(end)}."
+    if target is not None:
+        opinions = _advice_over_a_doubling(curve, related, target, horizon)
+        if (now := next(opinions)).has_reached_target:
+            alerts["target_reached"] = now.reason
+        elif is_long_enough and all(map(_is_out_of_reach, (now, *opinions))):
+            alerts["target_out_of_reach"] = f"The target of {curve.units.of(target):g} is out of reach. {now.reason}"
+    return alerts
+
+
+def _advice_over_a_doubling(
+    curve: Curve, related: Sequence[RelatedRun], target: float | None, horizon: float | None
+) -> Iterator[Advice]:
+    for share in _SHARES_JUDGED:
+        diagnosed = diagnose(curve.up_to(share * curve.compute[-1]), related)
+        course = approach(diagnosed, target) if diagnosed.forecaster and target is not None else None
+        yield advise(diagnosed, course, horizon or TESTED_REACH * curve.compute[-1])
+
+
+def _is_out_of_reach(advice: Advice) -> bool:
+    return advice.action == "stop" and not advice.has_reached_target
+
+
+def firm_advice(advice: Advice, alerts: Collection[AlertKind]) -> Advice:
+    """Hold back the advice to stop until an alert bears it out."""
+    if advice.action == "continue" or alerts:
+        return advice
+    reason = f"There are grounds to stop, but they have not lasted long enough to act on. {advice.reason}"
+    return advice.model_copy(update={"action": "continue", "reason": reason})

@@ -1,0 +1,99 @@
+"""The function that puts other trainers' logs into the store and MLflow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from rlscale.api.logs import address_of, names_of, read_table
+from rlscale.components.core.errors import UserError
+from rlscale.components.logged.imported import LOGS_STORE, ImportedRuns, Outcome
+from rlscale.components.scaling.fit import Point
+from rlscale.components.scaling.logs.json_logs import TRAINER_STATE
+from rlscale.components.scaling.logs.runs import logs_named
+from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.several_runs import split_runs
+from rlscale.components.storage.store import open_store
+from rlscale.components.system.home import quiet_libraries
+
+# Every run of a trainer has a file or a folder of such a name, so it is the folder above that tells them apart.
+_COMMON_NAMES = (TRAINER_STATE, "metrics.", "logging.jsonl", "trainer_log.jsonl", "output.log", "files", "checkpoint-")
+_COMMON_NAMES += ("events.out",)
+
+
+class RunOfALog(BaseModel):
+    name: str
+    id: str
+    status: Outcome
+    source: str
+    x: str
+    y: str
+    points: int
+    last: Point
+    settings: dict[str, str]
+    mlflow_run_id: str | None = None
+
+
+class Import(BaseModel):
+    runs: list[RunOfALog]
+    store: str
+    mlflow_url: str | None
+    """None if MLflow could not be updated."""
+    warnings: list[str]
+
+
+def import_logs(
+    files: Sequence[str | Path],
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    where: Sequence[str] = (),
+    score_range: tuple[float, float] | None = None,
+    pattern: str | None = None,
+) -> Import:
+    """Put logs into the store and MLflow, where later forecasts learn from them. Importing twice adds nothing.
+
+    Args:
+        files: Logs, folders of logs, or runs:/ID for MLflow runs. A file may hold several runs.
+    """
+    selection = Selection(x, y, where, score_range, pattern=pattern)
+    sources = dict.fromkeys(address_of(log) for name in names_of(files) for log in logs_named(name))
+    if not sources:
+        raise UserError("Name one or more logs, or a folder of them.")
+    # All are read first, so that a bad file leaves the store as it was.
+    read = [(name, source, series) for source in sources for name, series in _runs_in(source, selection)]
+    store = open_store(None, LOGS_STORE, writable=True)
+    imported, result = ImportedRuns(store), Import(runs=[], store=store.address, mlflow_url=None, warnings=[])
+    stored = [imported.add(*each) for each in read]
+    for (name, _, series), (run, status) in zip(read, stored, strict=True):
+        [curve], known = series.seeds, run.model_dump(include={"name", "id", "source", "x", "y", "settings"})
+        last = Point(compute=curve.compute[-1], score=curve.score[-1])
+        result.runs.append(RunOfALog(**known, status=status, points=len(curve), last=last))
+        result.warnings += [f"{name}: {note}" for note in series.notes]
+    quiet_libraries()
+    try:
+        from rlscale.components.results.tracking.experiment import Experiment
+        from rlscale.components.results.tracking.logged_runs import sync_imported
+
+        experiment = Experiment(LOGS_STORE)
+        for shown, (run, _) in zip(result.runs, stored, strict=True):
+            shown.mlflow_run_id = sync_imported(experiment, imported, run)
+        result.mlflow_url = experiment.url
+    except Exception as error:
+        fix = "Install the whole product" if isinstance(error, ImportError) else "Check MLFLOW_TRACKING_URI"
+        result.warnings.append(
+            f"The runs are in the store, but MLflow could not be updated ({type(error).__name__}). "
+            f"{fix}, and import them again."
+        )
+    return result
+
+
+def _runs_in(source: str, selection: Selection) -> Iterator[tuple[str, Series]]:
+    """Yield each run in a log, and each of its seeds, with a name."""
+    parts = (part for part in reversed(Path(source).parts) if not part.startswith(_COMMON_NAMES))
+    file = next(parts, Path(source).name)
+    for run, series in split_runs(read_table(source, selection), selection).items():
+        for number, (curve, signals) in enumerate(zip(series.seeds, series.signals, strict=True), 1):
+            name = ": ".join(filter(None, [file, run, f"seed {number}" * (len(series.seeds) > 1)]))
+            yield name, replace(series, seeds=[curve], signals=[signals])

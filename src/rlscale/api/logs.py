@@ -1,0 +1,118 @@
+"""What the functions that take logs share: reading them, finding related runs, and fitting one."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from rlscale.components.core.errors import RlscaleError, UserError
+from rlscale.components.core.units import compact
+from rlscale.components.logged.imported import LOGS_STORE, ImportedRuns
+from rlscale.components.scaling.curve import Curve, mean_of_seeds
+from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.fit import Fit, summarise_fit
+from rlscale.components.scaling.health import changes_in, health_warnings
+from rlscale.components.scaling.logs.formats import read_log
+from rlscale.components.scaling.logs.runs import read_related
+from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.table import Table
+from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
+from rlscale.components.scaling.sketch import sketch
+from rlscale.components.storage.store import open_store
+
+_FARTHEST_REACH = 1e30
+
+
+def read_table(name: str, selection: Selection) -> Table:
+    """Read a log file, or an MLflow run given as runs:/ID."""
+    if not name.startswith("runs:/"):
+        return read_log(Path(name).expanduser(), selection)
+    from rlscale.components.results.tracking.metric_log import read_run
+
+    return read_run(name.removeprefix("runs:/").strip("/"), selection)
+
+
+def address_of(source: str | Path) -> str:
+    """Name a log in a way that does not depend on the working folder."""
+    path, text = Path(source).expanduser(), str(source)
+    if text.startswith("runs:/"):
+        return text
+    parts = [text] if path.exists() else text.split(",")
+    # Not resolved, since a link such as latest.log may be moved to the next file.
+    return ",".join(str(Path(part).expanduser().absolute()) for part in parts)
+
+
+class Relatives:
+    """Finds a log's related runs: those that the user named, or else any that have been imported."""
+
+    def __init__(self, source: str, named: Sequence[str | Path], selection: Selection, *, imported: bool) -> None:
+        self._source, self._named, self._selection, self._may_import = source, names_of(named), selection, imported
+        self._read: dict[tuple[str, str], list[RelatedRun]] = {}
+        self.notes: list[str] = []
+
+    @property
+    def are_named(self) -> bool:
+        return bool(self._named)
+
+    def of(self, series: Series, curves: Sequence[Curve]) -> list[RelatedRun]:
+        if not self._named:
+            return self._imported.related_to(series, curves) if self._imported else []
+        if (key := (series.x, series.y)) not in self._read:
+            self._read[key] = read_related(self._source, self._named, series, self._selection, read_table)
+        return self._read[key]
+
+    @cached_property
+    def _imported(self) -> ImportedRuns | None:
+        try:
+            return ImportedRuns(open_store(None, LOGS_STORE)) if self._may_import else None
+        except (RlscaleError, OSError, ImportError) as error:
+            self.notes.append(f"No imported run is used, since the store cannot be read: {error}")
+            return None
+
+
+def fit_series(series: Series, relatives: Relatives, at: Sequence[float], goal: float | None) -> Fit:
+    curve = mean_of_seeds(series.seeds)
+    check_computes(at, [curve], series.x)
+    related = relatives.of(series, [curve])
+    result = summarise_fit(curve, diagnosed := diagnose(curve, related), at, goal)
+    result.format, result.x, result.y = series.format, series.x, series.y
+    result.warnings += series.notes + relatives.notes
+    result.warnings += _notes_on_related(curve, related, result) if relatives.are_named else []
+    result.health = [changes_in(signals) for signals in series.signals]
+    for number, changes in enumerate(result.health, 1):
+        seed = f"In seed {number} of {len(result.health)}: " * (len(result.health) > 1)
+        result.warnings += [seed + warning for warning in health_warnings(changes)]
+    result.sketch = sketch(diagnosed.forecaster) if diagnosed.forecaster else ""
+    return result
+
+
+def _notes_on_related(curve: Curve, related: Sequence[RelatedRun], result: Fit) -> list[str]:
+    unused = [run.name for run in related if not run.can_inform(curve)]
+    needs = f"start before {compact(curve.compute[-1])} and go past {compact(LEAST_LEAD * curve.compute[-1])}"
+    notes = [f"Not used, since a related run must {needs}: {', '.join(unused)}."] if unused else []
+    if result.forecast and not result.leaned_on and any(run.can_inform(curve) for run in related):
+        notes.append("No related run matches this one so far, so the forecast rests on the run alone.")
+    return notes
+
+
+def names_of(sources: Sequence[str | Path] | Path) -> list[str]:
+    return [str(sources)] if isinstance(sources, str | Path) else [str(source) for source in sources]
+
+
+def as_fraction(target: float | None, score_range: tuple[float, float] | None) -> float | None:
+    low, high = score_range or (0, 1)
+    # An empty range is refused with the log, whose message is the clearer one.
+    if target is None or not low < high:
+        return None
+    if low <= target <= high:
+        return (target - low) / (high - low)
+    if score_range:
+        raise UserError(f"The target {target:g} is outside the range {low:g}..{high:g}. Give it in the log's units.")
+    raise UserError(f"The target {target:g} is not a fraction. Give a score between 0 and 1, such as 0.6.")
+
+
+def check_computes(computes: Sequence[float], curves: Sequence[Curve], unit: str) -> None:
+    farthest = _FARTHEST_REACH * min(curve.compute[-1] or math.inf for curve in curves)
+    for compute in computes:
+        if not (math.isfinite(compute) and 0 <= compute <= farthest):
+            raise UserError(f"Cannot forecast at {compute:g}. Give a compute of 0 or more, in the unit of '{unit}'.")

@@ -1,0 +1,146 @@
+"""The function that follows a run's log while it is written."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rlscale.api.logs import Relatives, address_of, as_fraction, fit_series, read_table
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.hashing import content_id
+from rlscale.components.core.text_files import EmptyFile
+from rlscale.components.logged.following import GrowingLog
+from rlscale.components.logged.imported import LOGS_STORE
+from rlscale.components.logged.watching import Alert, Watch, WatchRecords
+from rlscale.components.scaling.advice import Advice
+from rlscale.components.scaling.alerts import alerts_for, firm_advice
+from rlscale.components.scaling.logs.runs import read_series
+from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.table import NoValuesYet
+from rlscale.components.storage.store import open_store
+from rlscale.components.system.home import address_of_running_stack, home_folder, quiet_libraries
+
+_PAUSE_FOR_A_SECOND_OF_READING = 5
+
+
+def watch(
+    file: str | Path,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    where: Sequence[str] = (),
+    score_range: tuple[float, float] | None = None,
+    pattern: str | None = None,
+    at: Sequence[float] = (),
+    target: float | None = None,
+    related: Sequence[str | Path] = (),
+    imported: bool = True,
+    once: bool = False,
+    exit_code: bool = False,
+    every_seconds: float = 2.0,
+    on_update: Callable[[Watch | str], object] | None = None,
+) -> Watch:
+    """Follow a growing log until Ctrl-C: forecast it, check the forecasts, and report a collapse or a plateau.
+
+    Args:
+        file: A log, a folder of event files or of checkpoints, or runs:/ID for an MLflow run.
+        at: A compute to forecast at. A target must be reached by the largest.
+        target: The score that the run should reach: a fraction, or with a range in the log's own units.
+        related: Logs, or folders of logs, of runs on the same task that went further.
+        once: Look once and end, as cron needs.
+        exit_code: End as soon as the advice is to stop. The command then exits with 3.
+        every_seconds: The pause between two looks.
+        on_update: This is called with each new result, and with the reason while there is nothing to read.
+    """
+    if not 0 < every_seconds <= 86_400:
+        raise UserError("--every is the pause between two looks, from above 0 to 86400 seconds.")
+    selection, source = Selection(x, y, where, score_range, pattern=pattern), address_of(file)
+    relatives = Relatives(source, related, selection, imported=imported)
+    watcher = _Watcher(source, selection, relatives, at, as_fraction(target, score_range))
+    result: Watch | None = None
+    shown: Watch | str | None = None
+    try:
+        while True:
+            started, update = time.monotonic(), watcher.look(may_wait=not once)
+            result = update if isinstance(update, Watch) else result
+            if on_update and update != shown:
+                on_update(shown := update)
+            if result and (once or (exit_code and result.advice.action == "stop")):
+                return result
+            time.sleep(max(every_seconds, min(60, _PAUSE_FOR_A_SECOND_OF_READING * watcher.seconds_reading(started))))
+    except KeyboardInterrupt:
+        if result is None:
+            raise
+        return result
+
+
+class _Watcher:
+    def __init__(
+        self, source: str, selection: Selection, relatives: Relatives, at: Sequence[float], goal: float | None
+    ) -> None:
+        self._source, self._relatives, self._at, self._goal = source, relatives, at, goal
+        chosen = [selection.x, selection.y, list(selection.where), selection.pattern]
+        self._id = content_id([source, chosen, [float(each) for each in selection.score_range or (0, 1)]])
+        store, prefix = open_store(None, LOGS_STORE, writable=True), f"watches/{self._id}"
+        self._log = GrowingLog(store, prefix, selection, lambda own: read_series(source, own, read_table))
+        self._records = WatchRecords(store, prefix)
+        self._read_until = 0.0
+        self._last: tuple[object, Watch] | None = None
+
+    def seconds_reading(self, started: float) -> float:
+        return self._read_until - started
+
+    def look(self, *, may_wait: bool) -> Watch | str:
+        """Return the run's present state, or why there is none yet."""
+        try:
+            series, is_fresh = self._log.read(), True
+        except UserError as error:
+            is_early = isinstance(error, EmptyFile | NoValuesYet)
+            if (earlier := self._log.last_seen()) is None:
+                if may_wait and is_early:
+                    return f"Waiting for the first values. {error}"
+                raise
+            series, is_fresh = earlier, False
+            series.notes.append(f"This is the run as it was last read. {error}")
+        finally:
+            self._read_until = time.monotonic()
+        [curve] = series.seeds
+        state = series.y, curve.compute.tobytes(), curve.score.tobytes(), is_fresh
+        if self._last is None or self._last[0] != state:
+            self._last = state, self._judge(series, is_fresh=is_fresh)
+        return self._with_alerts_sent(self._last[1])
+
+    def _judge(self, series: Series, *, is_fresh: bool) -> Watch:
+        fit, [curve] = fit_series(series, self._relatives, self._at, self._goal), series.seeds
+        related = self._relatives.of(series, [curve])
+        holding = alerts_for(curve, related, self._goal, max(self._at, default=None)) if is_fresh else {}
+        fit.advice = firm_advice(fit.advice, holding)
+        if not is_fresh:
+            # The file may be empty because a new run has just begun, and that one must not be stopped.
+            fit.advice = Advice(action="continue", reason="There is no advice until the log can be read again.")
+        return Watch(
+            **dict(fit),
+            forecasts=self._records.forecasts(curve, related),
+            new_alerts=self._records.raise_alerts(curve, holding, self._goal),
+            alerts=self._records.alerts(curve),
+        )
+
+    def _with_alerts_sent(self, result: Watch) -> Watch:
+        address = os.environ.get("PREFECT_API_URL") or address_of_running_stack()
+        for index, alert in enumerate(result.alerts):
+            if address and not alert.is_sent:
+                try:
+                    result.alerts[index] = self._send(address, alert)
+                except Exception as error:
+                    # Only the type: the text of a connection error can hold a password.
+                    note = f"Prefect was not told of an alert ({type(error).__name__}). The next look tries again."
+                    return result.model_copy(update={"warnings": [*result.warnings, note]})
+        return result
+
+    def _send(self, address: str, alert: Alert) -> Alert:
+        quiet_libraries()
+        os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+        from rlscale.tasks.events import send_alert
+
+        send_alert(address, self._id, self._source, alert)
+        return self._records.mark_sent(alert)
