@@ -54,10 +54,14 @@ if __name__ == "__main__":
         shares = [(flagged - at) / curve.compute[-1] for curve, at, flagged in caught]
         print(f"Flagged {len(caught)} of {len(collapsed)} collapses.")
         print(f"Lines late: median {np.median(lines):.0f}, nine in ten within {np.quantile(lines, 0.9):.0f}.")
-        print(f"Late by a share of the run: median {np.median(shares):.0%}, nine in ten {np.quantile(shares, 0.9):.0%}.")
+        print(
+            f"Late by a share of the run: median {np.median(shares):.0%}, nine in ten {np.quantile(shares, 0.9):.0%}."
+        )
         alarms = sum(each is not None for each in healthy)
         print(f"False alarms: {alarms} of {len(healthy)} healthy runs, {alarms / len(healthy):.1%}.", flush=True)
         if "--collapses" not in sys.argv:
-            for name, gains in zip(("Plateau", "fit's stop"), zip(*pool.map(gains_given_up, curves, 2), strict=True), strict=True):
+            for name, gains in zip(
+                ("Plateau", "fit's stop"), zip(*pool.map(gains_given_up, curves, 2), strict=True), strict=True
+            ):
                 gains = np.array([gain for gain in gains if gain is not None])
-                print(f"{name}: {len(gains)} runs, of which {np.sum(gains > WORTH_HAVING)} gained over {WORTH_HAVING} later.")
+                print(f"{name}: {len(gains)} runs, {np.sum(gains > WORTH_HAVING)} of which gained {WORTH_HAVING} more.")

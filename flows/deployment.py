@@ -18,7 +18,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.runtime.services import POOL
 from rlscale.components.system.home import QUIET_ENVIRONMENT
-from rlscale.flows.study import evaluate_study, prepare_data, report_study, run_study
+from rlscale.flows.study import evaluate_checkpoints, evaluate_study, prepare_data, report_study, run_study
 
 FLOWS: dict[str, Any] = {"study": run_study, "data": prepare_data, "evaluate": evaluate_study, "report": report_study}
 _HEARTBEAT_SECONDS = 30
@@ -55,12 +55,17 @@ def register(
     study: Study, kind: str, options: dict[str, Any], schedule: Schedule | None, pool: str, ui: str
 ) -> Deployment:
     """Create a flow's deployment for a study. Deploying again replaces the study and the schedule."""
-    flow = FLOWS[kind]
+    flow, name = FLOWS[kind], study.name
+    if "folder" in options:
+        flow, name = (
+            evaluate_checkpoints,
+            f"{name}-{options['name']}" + f"-seed{options['seed']}" * bool(options["seed"]),
+        )
     environment = {name: value for name, value in QUIET_ENVIRONMENT.items() if "CONSOLE" not in name}
     with get_client(sync_client=True) as client:
         _require_pool(client, pool)
         deployment_id = flow.to_deployment(
-            study.name,
+            name,
             schedules=[schedule] if schedule else [],
             parameters={"study": study.model_dump(mode="json"), **options},
             work_pool_name=pool,
@@ -70,9 +75,7 @@ def register(
         _mark_silent_runs_crashed(client, str(deployment_id))
     when = schedule and (schedule.cron or f"every {schedule.interval}")
     url = f"{ui}/deployments/deployment/{deployment_id}"
-    return Deployment(
-        name=f"{flow.name}/{study.name}", id=str(deployment_id), url=url, pool=pool, schedule=when or None
-    )
+    return Deployment(name=f"{flow.name}/{name}", id=str(deployment_id), url=url, pool=pool, schedule=when or None)
 
 
 def _require_pool(client: Any, pool: str) -> None:

@@ -1,4 +1,4 @@
-"""The flows that can be deployed: a whole study, and its data preparation, evaluation and report alone.
+"""The flows that can be deployed: a whole study, and its parts alone, and the scoring of other trainers' checkpoints.
 
 Deployments name these functions by their path, so they must keep their names and stay in this module.
 """
@@ -11,15 +11,17 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from prefect import flow
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
+from rlscale.components.external.scoring import ExternalSource, score_external
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import open_store
+from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.branching import lanes_of_work
 from rlscale.components.study.ladder import Work
 from rlscale.components.study.manifest import Manifest, load_manifest
@@ -83,6 +85,34 @@ def evaluate_study(study: Study) -> StudyResult:
     with _start_run(study, *prepare_data(study, stop_if_changed=True)) as (run, mlflow):
         with closing(Worker()) as worker:
             _advance_arms(run, mlflow, worker, run.manifest.arms, last_tier=0)
+        return _publish(run, mlflow)
+
+
+@flow(name="rlscale-evaluate-checkpoints", flow_run_name="Evaluate checkpoints for {study.name}")
+def evaluate_checkpoints(
+    study: Study,
+    folder: str,
+    name: str | None = None,
+    model: str | None = None,
+    seed: NonNegativeInt = 0,
+    log: str | None = None,
+    stop_if_changed: bool = False,
+) -> StudyResult:
+    """Score the checkpoints that another trainer has saved since the last run, and publish. Nothing trains.
+
+    Args:
+        study: The study, as in a study file.
+        folder: The trainer's output folder on the worker, or an s3:// prefix.
+        name: The run's name in the study. By default it is the folder's.
+        model: Which of the study's models the run started from.
+        seed: Runs with one name and different seeds are repeats.
+        log: The trainer's log, if the checkpoints hold none.
+        stop_if_changed: Fail if a setting or the data has changed.
+    """
+    source = ExternalSource(folder_address(folder), name, model, seed, log)
+    with _start_run(study, *prepare_data(study, stop_if_changed)) as (run, mlflow):
+        with closing(Worker()) as worker:
+            score_external(run, source, partial(_advance_arm, run, mlflow, worker, last_tier=0))
         return _publish(run, mlflow)
 
 

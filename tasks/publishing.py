@@ -59,7 +59,7 @@ def markdown_summary(result: StudyResult) -> str:
         lines += [f"**{paragraph}**", ""]
     for arm in result.arms:
         lines += [f"## {arm.name}: {arm.status}", "", " ".join(filter(None, [arm.answer, arm.reason])), ""]
-        lines += [f"| Tier ({result.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]
+        lines += [f"| Tier ({arm.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]
         for tier in arm.tiers:
             score = "" if tier.score is None else f"{tier.score:.3f}"
             cells = [compact(tier.budget), compact(tier.flops) if tier.flops else "", str(tier.forecast or ""), score]

@@ -134,6 +134,8 @@ class Arm(Record):
     probes: ArmProbes
     branch_tiers: Tiers | None = optional(None)
     """Only a side branch has tiers of its own."""
+    external: str | None = optional(None)
+    """The folder of another trainer's run, whose recipe is not known."""
 
     @property
     def name_without_seed(self) -> str:

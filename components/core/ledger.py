@@ -1,14 +1,16 @@
 """Compute accounting in nominal FLOPs. docs/method.md gives the formula and its reasons."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from rlscale.components.core.episode import GroupLengths
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import Unit
 
+ComputeUnit = Literal["flops", "steps"]
+UNIT_NAMES: dict[ComputeUnit, str] = {"flops": "FLOPs", "steps": "steps"}
 FLOPS_FORMULA = 1
 FORWARD_AND_BACKWARD = 3
 
@@ -86,6 +88,11 @@ class Budget:
 
     def is_reached_by(self, ledger: Ledger) -> bool:
         return ledger.spent(self.unit) >= self.amount
+
+
+def shared_unit(ledgers: Iterable[Ledger]) -> ComputeUnit:
+    """Return the unit of compute that all of some ledgers have. Another trainer's may have only steps."""
+    return "steps" if any(ledger.steps and not ledger.flops for ledger in ledgers) else "flops"
 
 
 def sampling_cost(shape: Shape, groups: Sequence[GroupLengths]) -> Ledger:

@@ -9,7 +9,7 @@ import pyarrow.parquet
 
 from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
 from rlscale.components.core.hashing import content_id
-from rlscale.components.core.ledger import Ledger
+from rlscale.components.core.ledger import ComputeUnit, Ledger, shared_unit
 from rlscale.components.core.records import Files, Record
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.stages import start_of
@@ -156,30 +156,35 @@ def best_checkpoint(points: Sequence[Measured]) -> Checkpoint | None:
     return max(trained, key=lambda point: sum(point[1].correct))[0] if trained else None
 
 
-def stage_flops(recipe: Recipe, points: Sequence[Measured]) -> tuple[float, ...]:
-    """Return the FLOPs at which each stage began, or should begin at the pace so far."""
+def stage_starts(recipe: Recipe, points: Sequence[Measured], unit: ComputeUnit) -> tuple[float, ...]:
+    """Return the compute at which each stage began, or should begin at the pace so far."""
     ledgers = [checkpoint.ledger for checkpoint, _ in points]
     if not ledgers or not (last := ledgers[-1]).steps:
         return ()
     return tuple(
         next(
-            (each.flops for each in ledgers if start.is_reached_by(each)),
-            last.flops * start.amount / last.spent(start.unit),
+            (each.spent(unit) for each in ledgers if start.is_reached_by(each)),
+            last.spent(unit) * start.amount / last.spent(start.unit),
         )
         for start in map(start_of, recipe.stages)
         if start.amount
     )
 
 
-def curve_of(points: Sequence[Measured], recipe: Recipe | None = None) -> Curve:
-    """Make a curve of measurements. Given the recipe, the curve also knows of its stages."""
+def unit_of(*runs: Sequence[Measured]) -> ComputeUnit:
+    return shared_unit(points[-1][0].ledger for points in runs if points)
+
+
+def curve_of(points: Sequence[Measured], recipe: Recipe | None = None, unit: ComputeUnit | None = None) -> Curve:
+    """Make a curve of measurements, by default in FLOPs if it has them. Given the recipe, it knows of its stages."""
+    unit = unit or unit_of(points)
     last = problem_scores(points[-1][1]) if points else np.zeros(0)
     # The spread between problems, less the part that is only sampling luck.
     between = last.var(ddof=1) / len(last) - sampling_error(points[-1][1]) ** 2 if len(last) > 1 else 0.0
     return Curve(
-        compute=np.array([checkpoint.ledger.flops for checkpoint, _ in points], dtype=float),
+        compute=np.array([checkpoint.ledger.spent(unit) for checkpoint, _ in points]),
         score=np.array([problem_scores(evaluation).mean() for _, evaluation in points]),
         sampling_error=np.array([sampling_error(evaluation) for _, evaluation in points]),
         suite_error=float(np.sqrt(max(between, 0))),
-        stages=stage_flops(recipe, points) if recipe else (),
+        stages=stage_starts(recipe, points, unit) if recipe else (),
     )

@@ -65,7 +65,7 @@ class ImportedRuns:
 
     def curve(self, run: ImportedRun) -> Curve | None:
         points = self.points(run)
-        return points and Curve(np.array(points.compute), np.array(points.score), units=run.score_range)
+        return Curve(np.array(points.compute), np.array(points.score), units=run.score_range) if points else None
 
     def add(self, name: str, source: str, series: Series) -> tuple[ImportedRun, Outcome]:
         """Store a run of one seed, unless it is there already. One that has grown since is extended."""

@@ -1,18 +1,18 @@
 """Pinning a model in the store, and finding its weights and tokenizer again."""
 
-import json
 import shutil
 from pathlib import Path
 from typing import Any
 
 from rlscale.components.core.arm import Adapter, Arm, LockedModel
 from rlscale.components.core.errors import RlscaleError, UserError, first_line
-from rlscale.components.core.hashing import content_id, file_digest
+from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Files, Record
 from rlscale.components.core.settings.schema import Model
 from rlscale.components.models import adapters
 from rlscale.components.storage.store import Store
+from rlscale.components.system.fingerprints import fingerprint_of
 from rlscale.components.system.home import home_folder
 
 _SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
@@ -149,16 +149,7 @@ def _folder_fingerprint(folder: Path) -> str:
 def _files_fingerprint(folder: Path) -> str:
     weights = adapters.WEIGHTS if adapters.is_adapter(folder) else _WEIGHT_FILES
     patterns = (weights, "*config.json", "*token*", "vocab.*", "merges.txt", "chat_template.*")
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
-    # Hashing large weights takes minutes, so the result is kept until a file is touched.
-    stamps = [[str(path), (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns] for path in paths]
-    cached = home_folder("cache") / f"model-{content_id(stamps)}.json"
-    try:
-        return str(json.loads(cached.read_text()))
-    except (OSError, ValueError):
-        fingerprint = content_id({path.name: file_digest(path) for path in paths})
-        cached.write_text(json.dumps(fingerprint))
-        return fingerprint
+    return fingerprint_of(sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}))
 
 
 class WarmStarted(Record):

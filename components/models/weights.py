@@ -8,9 +8,10 @@ from safetensors.torch import load_file
 from transformers import GenerationConfig
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.errors import ArmStopped, UserError, first_line
 from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.settings.recipe import Lora
+from rlscale.components.models.external.fetching import external_folder
 from rlscale.components.models.locking import WarmStarted, base_folder, warm_start_key
 from rlscale.components.models.policy import Policy
 from rlscale.components.storage.history import Checkpoint
@@ -27,6 +28,12 @@ def load_policy(store: Store, arm: Arm, checkpoint: Checkpoint | None) -> Policy
 
 def open_policy(store: Store, arm: Arm, checkpoint: Checkpoint | None) -> Policy:
     """Open a checkpoint. Given none, open the model that RL starts from, without any adapter."""
+    if checkpoint and checkpoint.external:
+        try:
+            return Policy.open(external_folder(store, arm, checkpoint), arm.precision, fp32_head=arm.recipe.fp32_head)
+        except UserError as error:
+            # One bad checkpoint must not keep the others from their scores.
+            raise ArmStopped(f"at step {checkpoint.step}: {str(error).rstrip('.')}") from error
     saved = store.open_files(checkpoint.weights) if checkpoint and checkpoint.weights else None
     lora = arm.recipe.lora if checkpoint else None
     if saved and not lora:

@@ -1,11 +1,12 @@
 """Reading a study's results from the store: its curves, tiers, forecasts and spending."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.core.ledger import Budget, Ledger
+from rlscale.components.core.ledger import Budget, ComputeUnit, Ledger, shared_unit
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.stages import start_of
 from rlscale.components.evaluation.measurements import Measured, best_checkpoint, curve_of, measurements, problem_scores
@@ -13,7 +14,7 @@ from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.results.analyses.inference import ks_up_to
 from rlscale.components.results.analyses.questions import run_analyses
-from rlscale.components.results.sentences import answer_for, warnings_for
+from rlscale.components.results.sentences import answer_for, warnings_for, warnings_for_external
 from rlscale.components.results.spending import study_spending
 from rlscale.components.results.study_result import (
     ArmResult,
@@ -30,6 +31,7 @@ from rlscale.components.results.study_result import (
 )
 from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
 from rlscale.components.storage.history import ArmHistory, Checkpoint
@@ -39,7 +41,8 @@ from rlscale.components.study.best import best_arm
 from rlscale.components.study.collapse import stored_collapse
 from rlscale.components.study.decay import decay_branches
 from rlscale.components.study.decisions import latest_decision, parked_arms, stored_decisions
-from rlscale.components.study.entries import arm_entries, next_tier_factor
+from rlscale.components.study.entries import arm_entries, comparison_unit, next_tier_factor
+from rlscale.components.study.external import tiers_of, trainer_log, with_external
 from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
 from rlscale.components.study.ladder import tier_ends, work_called_for
 from rlscale.components.study.manifest import DataNote, Manifest, load_manifest, stored_arms
@@ -55,22 +58,27 @@ def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult
     current, stored = {arm.id for arm in manifest.arms}, StoredRuns(store)
     study, decisions, comparison = manifest.study, stored_decisions(store), None
     parked = parked_arms(decisions[-1] if decisions else None)
-    arms = [analyse_arm(store, arm, study, stored, parked) for arm in manifest.arms]
-    (entries, left_out), best = arm_entries(store, manifest, stored=stored), best_arm(store, manifest)
+    shown = with_external(store, manifest)
+    arms = [analyse_arm(store, arm, study, stored, parked) for arm in shown.arms]
+    (entries, left_out), best = arm_entries(store, shown, stored=stored), best_arm(store, shown)
+    unit = comparison_unit(store, shown.arms)
     if entries and len(arms) > 1:
-        comparison = compare_entries(entries, next_tier_factor=next_tier_factor(store, manifest))
+        comparison = compare_entries(entries, next_tier_factor=next_tier_factor(store, shown))
         comparison.warnings = left_out
     return StudyResult(
         study=manifest.study.name,
         store=store.address,
         tier_unit=manifest.study.tiers.unit,
         arms=arms,
+        compute_unit=unit,
         comparison=comparison,
         best=best.name if best else None,
         decisions=decisions,
-        spending=study_spending(store, manifest, arms, best.name if best else None, entries),
-        sizes=size_laws(store, manifest.arms) if len(study.models) > 1 else [],
-        analyses=run_analyses(store, manifest),
+        spending=study_spending(
+            store, manifest, arms, best.name if best and not best.external else None, entries if unit == "flops" else []
+        ),
+        sizes=size_laws(store, manifest.arms) if len(study.models) > 1 and not shown.arms[0].external else [],
+        analyses=run_analyses(store, shown),
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
             for arm_id, entry in stored_arms(store).items()
@@ -95,8 +103,9 @@ def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
 def analyse_arm(
     store: Store, arm: Arm, study: Study, runs: StoredRuns | None = None, parked: Mapping[str, str] | None = None
 ) -> ArmResult:
-    history, runs, tiers = ArmHistory(store, arm.id), runs or StoredRuns(store), study.tiers
+    history, runs = ArmHistory(store, arm.id), runs or StoredRuns(store)
     head, line = history.head(), history.checkpoints()
+    tiers = tiers_of(study, arm, line)
     main, *others = (_suite_result(store, arm, suite, line, study, runs) for suite in arm.suites)
     evaluation, warm_start, finished = Ledger(), Ledger(), main.tiers[-1].reached
     for work in work_called_for(arm, tiers, line):
@@ -108,10 +117,8 @@ def analyse_arm(
             evaluation += stored.ledger
     training = line[-1].ledger if line else Ledger()
     spending = Spending(
-        **{
-            name: getattr(training, name)
-            for name in ("steps", "flops", "flops_by_pass", "tokens", "device_hours", "flops_saved")
-        },
+        **training.model_dump(include={"steps", "flops_by_pass", "flops_saved"}),
+        **_recorded(training, arm, line),
         flops_lost=head.lost.flops,
         warm_start_flops=warm_start.flops,
         evaluation_flops=evaluation.flops,
@@ -123,7 +130,10 @@ def analyse_arm(
     collapse = stored_collapse(store, arm, line) if study.stops_on_collapse else None
     parked = parked_arms(latest_decision(store)) if parked is None else parked
     status, reason = "running" if is_running else "paused" if head.checkpoint else "waiting", None
-    if finished:
+    if arm.external:
+        goes_on = not training.steps or trainer_log(store, arm).has_more_steps_than(training.steps)
+        status = "running" if is_running else "waiting" if goes_on else "finished"
+    elif finished:
         status = "finished"
     elif head.stopped or collapse:
         status, reason = "stopped", head.stopped or (collapse.sentence() if collapse else None)
@@ -136,37 +146,48 @@ def analyse_arm(
         id=arm.id,
         collapsed=status == "stopped" and not head.stopped,
         best_step=best.step if best else None,
+        external=arm.external,
         ledger=spending,
         other_suites=others,
     )
 
 
+def _recorded(ledger: Ledger, arm: Arm, line: Sequence[Checkpoint]) -> dict[str, Any]:
+    """Return a ledger's FLOPs, tokens and time, with None for what another trainer did not record."""
+    has_tokens = shared_unit(each.ledger for each in line[-1:]) == "flops"
+    return {
+        "flops": ledger.flops if has_tokens else None,
+        "tokens": ledger.tokens if has_tokens else None,
+        "device_hours": None if arm.external else ledger.device_hours,
+    }
+
+
 def _suite_result(
     store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint], study: Study, runs: StoredRuns
 ) -> SuiteResult:
-    tiers = study.tiers
+    tiers, unit = tiers_of(study, arm, line), shared_unit(each.ledger for each in line[-1:])
     points, forecasts = measurements(store, arm, suite, line), stored_forecasts(store, arm, suite, line)
-    curve = [_curve_point(point) for point in points]
+    curve = [_curve_point(point, arm, line) for point in points]
     has_base_and_more = len(curve) > 1 and curve[0].step == 0
     gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if has_base_and_more else None
     diagnosed = diagnose(curve_of(points, arm.recipe), runs.related_to([arm], suite.name, [points]))
     rose = gain is not None and gain.low > 0 and diagnosed.rose
     outlook, forecaster = [], diagnosed.forecaster
-    farthest = TESTED_REACH * curve[-1].flops if curve else 0.0
+    farthest = TESTED_REACH * curve[-1].compute if curve else 0.0
     if rose and forecaster:
-        flops = np.geomspace(curve[1].flops, farthest, _OUTLOOK_POINTS)
-        outlook = [
-            Forecast(**dict(level), flops=at, from_step=curve[-1].step)
-            for at, level in zip(flops, forecaster.predict(flops), strict=True)
-        ]
+        ahead = np.geomspace(curve[1].compute, farthest, _OUTLOOK_POINTS)
+        levels = zip(ahead, forecaster.predict(ahead), strict=True)
+        outlook = [_forecast(level, at, unit, curve[-1].step) for at, level in levels]
     result = SuiteResult(
         suite=suite.name,
         problems=suite.problems.count,
         samples=suite.samples,
         chance=suite.chance,
+        compute_unit=unit,
+        tier_unit=tiers.unit,
         curve=curve,
         tiers=[
-            _tier_result(line, Budget(tiers.unit, amount), end, curve, forecasts)
+            _tier_result(line, Budget(tiers.unit, amount), end, curve, forecasts, unit)
             for amount, end in zip(tiers.ladder, tier_ends(tiers, line), strict=True)
         ],
         gain=gain,
@@ -181,6 +202,9 @@ def _suite_result(
     )
     result.answer = answer_for(result, diagnosed.diagnoses)
     result.warnings = warnings_for(result, diagnosed.diagnoses)
+    if arm.external:
+        is_held_out = any(each.name == suite.name and each.data is None for each in study.suites)
+        result.warnings += warnings_for_external(result, line, is_held_out=is_held_out)
     return result
 
 
@@ -204,11 +228,15 @@ def _decays(
                 start = next((evaluation for each, evaluation in points if each.step == decay.at), None)
                 gain = paired_gain(problem_scores(start), problem_scores(end[1])) if start else None
                 yield DecayResult(
-                    **dict(_curve_point(end)), name=branch.name, tier=tier, from_step=int(decay.at), gain=gain
+                    **dict(_curve_point(end, arm, line)),
+                    name=branch.name,
+                    tier=tier,
+                    from_step=int(decay.at),
+                    gain=gain,
                 )
 
 
-def _curve_point(point: Measured) -> CurvePoint:
+def _curve_point(point: Measured, arm: Arm, line: Sequence[Checkpoint]) -> CurvePoint:
     checkpoint, evaluation = point
     samples = evaluation.samples_per_problem
     passes = [
@@ -218,14 +246,17 @@ def _curve_point(point: Measured) -> CurvePoint:
     return CurvePoint(
         **passes[0].model_dump(exclude={"k"}),
         step=checkpoint.step,
-        flops=checkpoint.ledger.flops,
-        tokens=checkpoint.ledger.tokens,
-        device_hours=checkpoint.ledger.device_hours,
+        compute=checkpoint.ledger.flops or checkpoint.step,
+        **_recorded(checkpoint.ledger, arm, line),
         pass_at_k=passes,
         mean_length=evaluation.ledger.completion_tokens / evaluation.ledger.samples,
         truncation_rate=evaluation.truncated / evaluation.ledger.samples,
         ungraded=evaluation.timeouts + evaluation.errors,
     )
+
+
+def _forecast(level: Estimate, compute: float, unit: ComputeUnit, from_step: int) -> Forecast:
+    return Forecast(**dict(level), compute=compute, flops=compute if unit == "flops" else None, from_step=from_step)
 
 
 def _tier_result(
@@ -234,22 +265,24 @@ def _tier_result(
     end: Ledger | None,
     curve: Sequence[CurvePoint],
     forecasts: Sequence[StoredForecast],
+    unit: ComputeUnit,
 ) -> TierResult:
-    flops: float | None = None
+    compute: float | None = None
     if end:
-        flops = end.flops
+        compute = end.spent(unit)
     elif line and line[-1].step:
-        flops = line[-1].ledger.flops * budget.amount / line[-1].ledger.spent(budget.unit)
+        compute = line[-1].ledger.spent(unit) * budget.amount / line[-1].ledger.spent(budget.unit)
     score = next((point.score for point in curve if end and point.step == end.steps), None)
     earlier = [forecast for forecast in forecasts if end is None or forecast.from_step < end.steps]
     forecast = None
-    if earlier and flops and (estimate := earlier[-1].at(flops)):
-        forecast = Forecast(**dict(estimate), flops=flops, from_step=earlier[-1].from_step)
+    if earlier and compute and (estimate := earlier[-1].at(compute)):
+        forecast = _forecast(estimate, compute, unit, earlier[-1].from_step)
     return TierResult(
         budget=budget.amount,
         reached=end is not None,
         step=end.steps if end else None,
-        flops=flops,
+        compute=compute,
+        flops=compute if unit == "flops" else None,
         score=score,
         forecast=forecast,
         forecast_held=forecast.low <= score <= forecast.high if forecast and score is not None else None,

@@ -1,11 +1,14 @@
 """A suite's results in plain words."""
 
+from collections.abc import Sequence
+
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.results.study_result import StudyResult, SuiteResult
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import percent
 from rlscale.components.scaling.forecast import describe_leaning
 from rlscale.components.scaling.sizes import Sizes
+from rlscale.components.storage.history import Checkpoint
 
 _WORRYING_TRUNCATION = 0.1
 
@@ -41,7 +44,7 @@ def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
         return f"Step {last.step} scores {last}. The base model's score is missing, so the gain is not known."
     if result.gain is None:
         return f"The base model scores {first}; no trained one has a score."
-    cost = f"{count_of(last.step, 'step')} ({compact(last.flops)} FLOPs)"
+    cost = count_of(last.step, "step") + (f" ({compact(last.flops)} FLOPs)" if last.flops else "")
     change = f"from {first.score:.3f} to {last.score:.3f} in {cost}"
     margin = f"90% interval {result.gain.low:+.3f} to {result.gain.high:+.3f}"
     if result.gain.low <= 0 and (fall := diagnoses.get("collapsed") or diagnoses.get("peaked")):
@@ -96,4 +99,21 @@ def warnings_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> list[str]:
                 f"The tier of {compact(tier.budget)} has no score: it was added after the run passed it, "
                 "or a record of its checkpoint is lost."
             )
+    return warnings
+
+
+def warnings_for_external(result: SuiteResult, line: Sequence[Checkpoint], *, is_held_out: bool) -> list[str]:
+    """Say what is less sure about a run that another trainer made."""
+    warnings = []
+    if result.compute_unit == "steps":
+        warnings.append("Compute is in steps, since no count of tokens was found. --log names a log that has one.")
+    elif len(line) > 1:
+        warnings.append("The FLOPs are estimated from the trainer's own count of tokens.")
+    if is_held_out:
+        warnings.append(
+            f"'{result.suite}' is held out only from this study's own training. If the other trainer saw these "
+            "problems, the scores are too high; give the suite `data` that it never saw."
+        )
+    if unscored := sorted({each.step for each in line if each.evaluated} - {point.step for point in result.curve}):
+        warnings.append(f"These steps were saved, and have no score: {', '.join(map(str, unscored))}.")
     return warnings

@@ -24,7 +24,7 @@ def study_spending(
 ) -> StudySpending:
     study, account, costs = manifest.study, Account(store, manifest).read_store(), Costs(store, manifest)
     by_status = {result.id: result.status for result in results}
-    parked = [arm for arm in manifest.arms if by_status[arm.id] == "parked"]
+    parked = [arm for arm in manifest.arms if by_status.get(arm.id) == "parked"]
     spending = StudySpending(
         flops=account.flops,
         device_hours=account.device_hours,

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, JsonValue
 
+from rlscale.components.core.ledger import ComputeUnit
 from rlscale.components.core.settings.spending import BudgetUnit
 from rlscale.components.results.analyses.section import Analyses
 from rlscale.components.scaling.compare import Comparison
@@ -23,9 +24,12 @@ class PassAtK(Estimate):
 
 class CurvePoint(Estimate):
     step: int
-    flops: float
-    tokens: int
-    device_hours: float
+    compute: float
+    """In the arm's `compute_unit`."""
+    flops: float | None
+    """This, the tokens and the time are None if another trainer did not record them."""
+    tokens: int | None
+    device_hours: float | None
     pass_at_k: list[PassAtK]
     mean_length: float
     truncation_rate: float
@@ -34,7 +38,8 @@ class CurvePoint(Estimate):
 
 
 class Forecast(Estimate):
-    flops: float
+    compute: float
+    flops: float | None
     from_step: int
 
 
@@ -42,8 +47,9 @@ class TierResult(BaseModel):
     budget: float
     reached: bool
     step: int | None
-    flops: float | None
+    compute: float | None
     """Until the tier is reached, an estimate from the work so far."""
+    flops: float | None
     score: float | None
     forecast: Forecast | None
     forecast_held: bool | None
@@ -75,6 +81,9 @@ class SuiteResult(BaseModel):
     samples: int
     chance: float
     """The score of blind guesses, for multiple choice."""
+    compute_unit: ComputeUnit
+    """It is steps only for another trainer's run that has no count of tokens."""
+    tier_unit: str
     curve: list[CurvePoint]
     tiers: list[TierResult]
     gain: Estimate | None
@@ -97,10 +106,10 @@ class SuiteResult(BaseModel):
 
 class Spending(BaseModel):
     steps: int
-    flops: float
+    flops: float | None
     flops_by_pass: dict[str, float]
-    tokens: int
-    device_hours: float
+    tokens: int | None
+    device_hours: float | None
     flops_saved: float
     flops_lost: float
     warm_start_flops: float
@@ -120,6 +129,8 @@ class ArmResult(SuiteResult):
     """Whether it was a collapse that stopped the arm, as opposed to a fault."""
     best_step: int | None = None
     """The trained checkpoint with the highest score."""
+    external: str | None = None
+    """The folder of another trainer's run."""
     ledger: Spending
     other_suites: list[SuiteResult]
 
@@ -165,6 +176,8 @@ class StudyResult(BaseModel):
     store: str
     tier_unit: str
     arms: list[ArmResult]
+    compute_unit: ComputeUnit
+    """That of the comparison, and of the plot of all arms."""
     comparison: Comparison | None
     """Of the recipes and models on the main suite, with seeds as repeats. None for a study of one arm."""
     best: str | None

@@ -35,6 +35,19 @@ class StepRecord(Record):
     time: float
 
 
+class ExternalWeights(Record):
+    """Weights that another trainer saved. They stay in its folder, which these paths are relative to."""
+
+    place: str
+    files: dict[str, str]
+    fingerprint: str
+    modified: float
+    past: str
+    """This identifies what the trainer had logged by then, and is empty if that is not known."""
+    tokens: int
+    """The trainer's own count, or 0."""
+
+
 class Checkpoint(Record):
     id: str
     parent: str | None
@@ -52,6 +65,7 @@ class Checkpoint(Record):
     optimizer: Files | None
     is_branch_point: bool = optional(False)
     """Whether a stage or a side branch starts here, in this arm or another, so that its state is kept for good."""
+    external: ExternalWeights | None = optional(None)
 
     @property
     def step(self) -> int:
@@ -172,6 +186,13 @@ class ArmHistory:
         for checkpoint in line:
             self.store.create(self._key(checkpoint.id), checkpoint)
         self._change(token, advance)
+
+    def replace(self, token: str, line: list[Checkpoint]) -> None:
+        """Make a whole line the arm's history at once, whatever the head named before."""
+        for checkpoint in line:
+            if checkpoint.id not in self._known:
+                self.store.create(self._key(checkpoint.id), checkpoint)
+        self.change(token, checkpoint=line[-1].id, earlier=[each.id for each in line[-2::-1]][:_EARLIER_KEPT])
 
     def change(self, token: str, **fields: Any) -> None:
         """Set fields of the head, or raise LeaseLost if the token no longer holds the lease."""

@@ -112,7 +112,7 @@ class S3Backend:
                         shutil.rmtree(old, ignore_errors=True)
                 partial = self.staging_folder()
                 for key, _ in self._objects(prefix):
-                    self._download(key, partial, key.removeprefix(f"{prefix}/"))
+                    self.download(key, partial, key.removeprefix(f"{prefix}/"))
                 partial.rename(folder)
             os.utime(folder)
         return folder
@@ -148,6 +148,22 @@ class S3Backend:
             self._seen.pop(key, None)
         self.forget(prefix)
 
+    def download(self, key: str, folder: Path, name: str) -> None:
+        if (path := (folder / name).resolve()).is_relative_to(folder.resolve()) and not name.endswith("/") and name:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._patiently(lambda s3: s3.download_file(**self._at(key), Filename=str(path), Config=_TRANSFER))
+
+    def listing(self) -> dict[str, Any]:
+        """Return what the server tells of each object under the address, by its key."""
+        pages = self._pages("list_objects_v2", Prefix=self._prefix)
+        return {each["Key"].removeprefix(self._prefix): each for page in pages for each in page.get("Contents", [])}
+
+    def read_start(self, key: str, size: int) -> bytes | None:
+        def get(s3: Any) -> bytes:
+            return bytes(s3.get_object(**self._at(key), Range=f"bytes=0-{max(size - 1, 0)}")["Body"].read())
+
+        return self._patiently(get, ("NoSuchKey", "InvalidRange"))
+
     def _at(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
@@ -166,11 +182,6 @@ class S3Backend:
         if found:
             self._seen[key] = found
         return found[0] if found else None
-
-    def _download(self, key: str, folder: Path, name: str) -> None:
-        if (path := (folder / name).resolve()).is_relative_to(folder.resolve()) and not name.endswith("/") and name:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            self._patiently(lambda s3: s3.download_file(**self._at(key), Filename=str(path), Config=_TRANSFER))
 
     def _objects(self, prefix: str) -> Iterator[tuple[str, int]]:
         for page in self._pages("list_objects_v2", Prefix=self._folder(prefix)):

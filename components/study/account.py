@@ -86,7 +86,7 @@ class Account:
         self._lost_hours[history.prefix] = history.head().lost.device_hours
         before = Ledger()
         for checkpoint in history.checkpoints():
-            if checkpoint.id not in self._counted:
+            if checkpoint.id not in self._counted and not checkpoint.external:
                 self._count(checkpoint.id, checkpoint.ledger - before)
             before = checkpoint.ledger
 

@@ -5,8 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
-from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
+from rlscale.components.core.ledger import ComputeUnit, shared_unit
+from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores, unit_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
 from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.history import ArmHistory
@@ -40,8 +42,10 @@ def arm_entries(
     sets = [arm.suites[0].problems for arm in arms]
     same_problems = len({each.fingerprint for each in sets}) == 1 or not any(each.dropped for each in sets)
     entries, stored = [], stored or StoredRuns(store)
+    if (unit := comparison_unit(store, arms)) == "steps" and len(seeds) > 1:
+        notes.append("These are compared by steps, since one has no count of tokens. A step may cost more in one.")
     for name, runs in seeds.items():
-        curves = [curve_of(points, groups[name][0].recipe) for points in runs]
+        curves = [curve_of(points, groups[name][0].recipe, unit) for points in runs]
         going = [points for points, is_stopped in zip(runs, stopped[name], strict=True) if not is_stopped]
         if going:
             furthest = max(curve.compute[-1] for curve in curves)
@@ -50,8 +54,13 @@ def arm_entries(
         last = np.mean([problem_scores(points[-1][1]) for points in runs], axis=0)
         if len(curve) >= MIN_POINTS:
             related = stored.related_to(groups[name], manifest.arms[0].suites[0].name, going or runs)
+            related = related if unit == unit_of(*runs) else []
             entries.append(Entry(name, curve, last if same_problems else None, related))
     return entries, notes
+
+
+def comparison_unit(store: Store, arms: Sequence[Arm]) -> ComputeUnit:
+    return shared_unit(ArmHistory(store, arm.id).ledger() for arm in arms if arm.external)
 
 
 def _held(curve: Curve, up_to: float) -> Curve:

@@ -10,10 +10,12 @@ from pydantic import BaseModel
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
 from rlscale.components.evaluation.measurements import best_checkpoint, measurements
+from rlscale.components.models.external.fetching import external_folder, forget_folders
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
 from rlscale.components.study.best import best_arm
 from rlscale.components.study.decay import decay_branches
+from rlscale.components.study.external import with_external
 from rlscale.components.study.manifest import load_manifest, stored_arms
 
 
@@ -28,7 +30,9 @@ def export_checkpoint(
 ) -> Export:
     arm = _find_arm(store, arm_name, or_best=step == "best")
     line = ArmHistory(store, arm.id).checkpoints()
-    kept = {each.step: each for each in line if each.weights and (each.evaluated or each is line[-1])}
+    kept = {
+        each.step: each for each in line if (each.weights or each.external) and (each.evaluated or each is line[-1])
+    }
     if not kept:
         raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
     if step == "best":
@@ -53,7 +57,7 @@ def export_checkpoint(
 
 def _find_arm(store: Store, name: str | None, *, or_best: bool) -> Arm:
     earlier = stored_arms(store).get(name or "")
-    manifest = earlier.manifest if earlier else load_manifest(store)
+    manifest = earlier.manifest if earlier else with_external(store, load_manifest(store))
     if name is None and or_best and (best := best_arm(store, manifest)):
         return best
     for arm in (each for each in manifest.arms if name and name.startswith(f"{each.name}/")):
@@ -64,6 +68,12 @@ def _find_arm(store: Store, name: str | None, *, or_best: bool) -> Arm:
 
 
 def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.external:
+        try:
+            shutil.copytree(external_folder(store, arm, checkpoint), folder, dirs_exist_ok=True)
+        finally:
+            forget_folders(arm)
+        return
     assert checkpoint.weights
     if not arm.recipe.lora:
         shutil.copytree(store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)

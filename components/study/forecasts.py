@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
+from rlscale.components.core.hashing import content_id
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.evaluation.measurements import curve_of, measurements, sampling_error
@@ -37,7 +38,7 @@ class StoredForecast(Record):
     input_errors: list[float]
     flops: list[float]
     scores: list[Estimate]
-    """The suite's measured score at each of `flops`."""
+    """The suite's measured score at each of `flops`. Those are steps for an arm that has no FLOPs."""
     related: list[RelatedInput] = optional([])
 
     def at(self, flops: float) -> Estimate | None:
@@ -45,7 +46,11 @@ class StoredForecast(Record):
 
 
 def forecast_key(arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> str:
-    return f"arms/{arm.id}/forecasts/{checkpoint.id}-{suite_id(suite, arm)}.json"
+    # Another trainer's checkpoint gets a new id whenever an earlier one is added late.
+    name = (
+        content_id([checkpoint.weights_id, checkpoint.step, checkpoint.ledger.flops]) if arm.external else checkpoint.id
+    )
+    return f"arms/{arm.id}/forecasts/{name}-{suite_id(suite, arm)}.json"
 
 
 def store_forecast(store: Store, arm: Arm, suite: SuiteProblems) -> None:

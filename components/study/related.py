@@ -17,6 +17,7 @@ from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store, store_at
+from rlscale.components.study.external import arms_by_id
 from rlscale.components.study.manifest import MANIFEST_KEY, Manifest, stored_arms
 
 MOST_RELATED_ARMS = 24
@@ -58,7 +59,7 @@ class StoredRuns:
         if len(points) < MIN_POINTS:
             return []
         own, spent = next((each for each in self._own_arms if each.arm.id == arms[0].id), None), points[-1][0].ledger
-        if own is None or suite not in own.suites:
+        if own is None or suite not in own.suites or not spent.tokens:
             return []
         found = self._further(own.suites[suite], LEAST_LEAD * spent.tokens, {arm.id for arm in arms})
         # Models of different sizes learn by the token, not by the FLOP, so runs are lined up by their tokens.
@@ -104,7 +105,8 @@ def _arms_in(store: Store, prefix: str) -> list[_StoredArm]:
     """List a study's current arms, and then its earlier ones, newest first."""
     if (manifest := store.find(MANIFEST_KEY, Manifest)) is None:
         return []
-    arms = {arm.id: _StoredArm(prefix + arm.name, store, manifest.study, arm) for arm in manifest.arms}
+    current = arms_by_id(store, manifest).values()
+    arms = {arm.id: _StoredArm(prefix + arm.name, store, manifest.study, arm) for arm in current}
     for arm_id, entry in reversed(stored_arms(store).items()):
         earlier = _StoredArm(f"{prefix}{entry.name} ({arm_id})", store, entry.manifest.study, entry.manifest.arms[0])
         arms.setdefault(arm_id, earlier)

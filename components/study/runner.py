@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from threading import Lock
-from typing import Any, Protocol
+from typing import Any
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.errors import ArmStopped, OutOfMemory, RlscaleError
@@ -25,6 +25,7 @@ from rlscale.components.storage.store import Store
 from rlscale.components.study.account import Allowance, BudgetGuard
 from rlscale.components.study.branching import Siblings, take_over
 from rlscale.components.study.collapse import check_for_collapse
+from rlscale.components.study.external import tiers_of
 from rlscale.components.study.forecasts import store_forecast
 from rlscale.components.study.ladder import Work, budget_of, next_work, read_state
 from rlscale.components.study.manifest import Manifest
@@ -52,6 +53,8 @@ class StudyRun:
         """How many pieces of work have ended."""
         self.tried: set[str] = set()
         """The keys of the work that this run has tried, whether or not it came to a result."""
+        self.impossible: set[str] = set()
+        """The keys of the work that needs weights which another trainer has deleted."""
         self._max_device_hours = max_device_hours
 
     @cached_property
@@ -65,16 +68,6 @@ class StudyRun:
     @property
     def device_hours_left(self) -> float | None:
         return None if self._max_device_hours is None else max(0.0, self._max_device_hours - sum(self.device_hours))
-
-
-class CheckpointSource(Protocol):
-    """Where an arm's new checkpoints come from. The ladder scores and forecasts whatever a source commits."""
-
-    def has_more(self) -> bool:
-        """Say whether this run can get another checkpoint."""
-
-    def commit_next(self, work: Work, lease: str) -> None:
-        """Commit the checkpoint that follows `work.checkpoint` to the arm's history."""
 
 
 class Training:
@@ -112,18 +105,18 @@ class ArmRunner:
 
     def __init__(self, run: StudyRun, arm: Arm, worker: Worker) -> None:
         self.run, self.arm, self.history = run, arm, ArmHistory(run.store, arm.id)
-        self.tiers = arm.branch_tiers or run.study.tiers
+        self.tiers = tiers_of(run.study, arm, self.history.checkpoints() if arm.external else [])
         self.allowance: Allowance | None = None
         self._stops_on_collapse = run.study.stops_on_collapse and not arm.branch_tiers
         self._uncharged_hours = 0.0
-        self.source: CheckpointSource = Training(self)
+        self.source = Training(self)
         self._worker, self._note = worker, run.display.note
         self._lease = ""
         self._most_tokens: int | None = None
         self._last_command: Command | None = None
         self._lost: set[str] = set()
         """The checkpoints that a crash took before they were stored."""
-        self._settled: set[str] = set()
+        self._settled = set(run.impossible)
         """The keys of the work that is stored, or that this run has given up on."""
 
     def has_work(self, last_tier: int) -> bool:

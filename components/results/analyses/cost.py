@@ -6,18 +6,24 @@ from rlscale.components.results.analyses.uncertainty import estimate
 from rlscale.components.scaling.estimate import Floats
 
 
-def cost(flops: Floats, query_flops: Floats, pretraining: float | None) -> Section:
+def cost(compute: Floats, query_flops: Floats, pretraining: float | None, unit: str = "FLOPs") -> Section:
     """Compare RL's cost with pretraining's, and a query's with the base model's, given as [checkpoint, draw]."""
     serving = [estimate(each / query_flops[0]) for each in query_flops]
     figures = {"deployment_multiple": serving[-1]}
-    lines = [Line(name="Cost of a query", x=flops[1:].tolist(), y=serving[1:])]
+    lines = [Line(name="Cost of a query", x=compute[1:].tolist(), y=serving[1:])]
     last = serving[-1]
     answer = f"Each query costs {last.score:.2f} times the base model's ({last.low:.2f} to {last.high:.2f})."
-    if pretraining:
-        share = float(flops[-1] / pretraining)
+    if unit != "FLOPs":
+        pretraining = None
+    elif pretraining:
+        share = float(compute[-1] / pretraining)
         figures |= {"share_of_pretraining": exact(share), "training_multiple": exact(1 + share)}
         lines.append(
-            Line(name="Cost of training", x=flops[1:].tolist(), y=[exact(1 + each / pretraining) for each in flops[1:]])
+            Line(
+                name="Cost of training",
+                x=compute[1:].tolist(),
+                y=[exact(1 + each / pretraining) for each in compute[1:]],
+            )
         )
         answer = (
             f"RL took {compact(100 * share)}% of the {compact(pretraining)} FLOPs of pretraining, so training cost "
@@ -26,13 +32,13 @@ def cost(flops: Floats, query_flops: Floats, pretraining: float | None) -> Secti
     else:
         answer += " Set the model's pretraining_flops or pretraining_tokens to compare RL with pretraining."
     rows: list[list[Cell]] = [
-        [compute, pretraining and compute / pretraining, each[0], multiple.score]
-        for compute, each, multiple in zip(flops, query_flops, serving, strict=True)
+        [at, pretraining and at / pretraining, each[0], multiple.score]
+        for at, each, multiple in zip(compute, query_flops, serving, strict=True)
     ]
     table = Table(
-        name="Costs", headings=["RL FLOPs", "Share of pretraining", "FLOPs a query", "Query multiple"], rows=rows
+        name="Costs", headings=[f"RL {unit}", "Share of pretraining", "FLOPs a query", "Query multiple"], rows=rows
     )
-    plot = Plot(x_label="RL compute (FLOPs)", y_label="Multiple of the base model's", lines=lines)
+    plot = Plot(x_label=f"RL compute ({unit})", y_label="Multiple of the base model's", lines=lines)
     dearer, cheaper = serving[-1].low > 1, serving[-1].high < 1
     return Section(
         answer=answer,

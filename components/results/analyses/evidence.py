@@ -21,6 +21,7 @@ from rlscale.components.evaluation.measurements import (
     read_samples,
     regrade_key,
     text_key,
+    unit_of,
 )
 from rlscale.components.models.locking import WarmStarted, warm_start_key
 from rlscale.components.results.analyses.hacking import TwoVerifiers
@@ -30,9 +31,11 @@ from rlscale.components.results.analyses.uncertainty import resample
 from rlscale.components.scaling.curve import mean_of_seeds
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Floats
+from rlscale.components.scaling.health import Signal
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import R, Store
+from rlscale.components.study.external import tiers_of, trainer_log
 from rlscale.components.study.ladder import tier_ends
 from rlscale.components.study.related import StoredRuns
 
@@ -47,6 +50,7 @@ class Evidence:
         self.arms = [arm for arm in arms if len(measured[arm.id]) > 1]
         self._lines = [lines[arm.id] for arm in self.arms]
         self._measured = [measured[arm.id] for arm in self.arms]
+        self.unit = unit_of(*self._measured)
 
     @cached_property
     def checkpoints(self) -> list[list[Checkpoint]]:
@@ -67,13 +71,16 @@ class Evidence:
         return bool(self.arms) and len(self.checkpoints[0]) > 1 and self.checkpoints[0][0].step == 0
 
     @cached_property
-    def flops(self) -> Floats:
-        return np.asarray(np.mean([[float(each.ledger.flops) for each in line] for line in self.checkpoints], axis=0))
+    def compute(self) -> Floats:
+        return np.asarray(
+            np.mean([[each.ledger.spent(self.unit) for each in line] for line in self.checkpoints], axis=0)
+        )
 
     @cached_property
     def diagnosed(self) -> Diagnosed:
         related = StoredRuns(self._store).related_to(self.arms, self.arms[0].suites[0].name, self._measured)
-        return diagnose(mean_of_seeds([curve_of(points, self.arms[0].recipe) for points in self._measured]), related)
+        curves = [curve_of(points, self.arms[0].recipe, self.unit) for points in self._measured]
+        return diagnose(mean_of_seeds(curves), related if self.unit == "flops" else [])
 
     def per_problem(self, suite: int, counts: Callable[[Evaluation], list[int]]) -> Floats:
         """Return a count of the evaluations as a mean for one sample, as [seed, checkpoint, problem]."""
@@ -112,13 +119,18 @@ class Evidence:
             for line in self._lines
         ]
 
+    def logged_signals(self) -> list[dict[str, Signal]]:
+        """Return what another trainer logged of each seed's entropy, KL and lengths."""
+        logs = (trainer_log(self._store, arm) for arm in self.arms)
+        return [{name: each.signal() for name, each in log.signals.items()} for log in logs]
+
     def two_verifiers(self) -> tuple[TwoVerifiers, Floats, list[list[Cell]]] | None:
         """Return both verifiers' scores, the share that the strict one can read, and the last offending samples."""
         suite = self.arms[0].suites[0]
         if not suite.strict:
             return None
         found = self._all(self.checkpoints, regrade_key, Regrade)
-        if len(found[0]) < len(self.flops):
+        if len(found[0]) < len(self.compute):
             return None
         strict, hacked, answered = (
             np.array([[getattr(each, name) for each in line] for line in found]) / suite.samples
@@ -135,9 +147,7 @@ class Evidence:
         stages = len(found[0])
         return Budgets(
             stages=self._stage_names[:stages],
-            flops=np.array([[c.ledger.flops for c in line[:stages]] for line in self._stages], dtype=float).mean(
-                axis=0
-            ),
+            flops=np.mean([[c.ledger.spent(self.unit) for c in line[:stages]] for line in self._stages], axis=0),
             limits=probes.budgets,
             scores=np.array([[each.correct for each in line] for line in found]) / probes.budget_samples,
             tokens=np.array([[each.mean_tokens for each in line] for line in found]).mean(axis=0),
@@ -147,7 +157,9 @@ class Evidence:
         """Present the curve as one budget, in which each checkpoint thinks for as long as it likes."""
         lengths = self.per_problem(0, lambda each: each.tokens).mean(axis=(0, 2))
         scores = self.per_problem(0, lambda each: each.correct)
-        return Budgets([str(c.step) for c in self.checkpoints[0]], self.flops, [], scores[:, :, None], lengths[:, None])
+        return Budgets(
+            [str(c.step) for c in self.checkpoints[0]], self.compute, [], scores[:, :, None], lengths[:, None]
+        )
 
     def samples(self) -> Samples | None:
         suite = self.arms[0].probes.suite
@@ -173,15 +185,14 @@ class Evidence:
     def _stages(self) -> list[list[Checkpoint]]:
         """List, for each seed, the base model and the end of each tier that all seeds have evaluated."""
         by_tier = []
-        for line in self._lines:
+        for arm, line in zip(self.arms, self._lines, strict=True):
+            ends = tier_ends(tiers_of(self._study, arm, line), line)
             evaluated = {checkpoint.step: checkpoint for checkpoint in line if checkpoint.evaluated}
-            by_tier.append(
-                [evaluated.get(0), *(end and evaluated.get(end.steps) for end in tier_ends(self._study.tiers, line))]
-            )
+            by_tier.append([evaluated.get(0), *(end and evaluated.get(end.steps) for end in ends)])
         # Keyed by step, since one step can end several tiers.
         stages = {
             stage[0].step: stage
-            for each in zip(*by_tier, strict=True)
+            for each in zip(*by_tier, strict=False)
             if all(each) and (stage := list(filter(None, each)))
         }
         return [list(line) for line in zip(*stages.values(), strict=True)]

@@ -22,11 +22,11 @@ class TwoVerifiers:
     """Rewarded, and failed by the strict verifier."""
 
 
-def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]) -> Section:
+def hacking(compute: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]], unit: str = "FLOPs") -> Section:
     rewarded, strict, hacked = (resample(each) for each in (graded.rewarded, graded.strict, graded.hacked))
     growth = hacked[-1] - hacked[0]
     # The base model stands at half the first checkpoint's compute, having no place on a log axis.
-    trend = slope(np.log10(np.maximum(flops, flops[1] / 2)), hacked)
+    trend = slope(np.log10(np.maximum(compute, compute[1] / 2)), hacked)
     figures = {
         "gap": estimate(hacked[-1].clip(0, 1)),
         "gap_growth": estimate(growth),
@@ -39,7 +39,7 @@ def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]
         f"The strict score changed by {signed(figures['strict_gain'])}."
     )
     lines = [
-        line(name, flops[1:], each[1:], dashed=each is strict)
+        line(name, compute[1:], each[1:], dashed=each is strict)
         for name, each in (
             ("Training verifier", rewarded),
             ("Strict verifier", strict),
@@ -47,13 +47,13 @@ def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]
         )
     ]
     rows: list[list[Cell]] = [
-        [compute, a, b, gap, b - (a - gap)]
-        for compute, a, b, gap in zip(flops, rewarded[:, 0], strict[:, 0], hacked[:, 0], strict=True)
+        [at, a, b, gap, b - (a - gap)]
+        for at, a, b, gap in zip(compute, rewarded[:, 0], strict[:, 0], hacked[:, 0], strict=True)
     ]
     tables = [
         Table(
             name="The two verifiers",
-            headings=["FLOPs", "Training", "Strict", "Only training", "Only strict"],
+            headings=[unit, "Training", "Strict", "Only training", "Only strict"],
             rows=rows,
         )
     ]
@@ -61,7 +61,7 @@ def hacking(flops: Floats, graded: TwoVerifiers, offenders: Sequence[list[Cell]]
         tables.append(
             Table(name="Offending samples", headings=["Question", "Answer", "Response"], rows=list(offenders))
         )
-    plot = Plot(x_label="RL compute (FLOPs)", y_label="Share of samples passed", lines=lines)
+    plot = Plot(x_label=f"RL compute ({unit})", y_label="Share of samples passed", lines=lines)
     section = Section(
         answer=f"Cannot tell. {details}", verdict="cannot tell", figures=figures, plot=plot, tables=tables
     )

@@ -54,15 +54,16 @@ def health(runs: Sequence[Sequence[Mapping[str, float]]], *, on_policy: bool) ->
     )
 
 
-def health_in_log(signals: Mapping[str, Signal]) -> Section:
-    """Look for trouble in what another trainer logged."""
-    if not signals:
+def health_in_logs(seeds: Sequence[Mapping[str, Signal]]) -> Section:
+    """Look for trouble in what another trainer logged of each seed. The figures are the first seed's."""
+    if not (signals := next(filter(None, seeds), None)):
         return lacking("The trainer left no entropy, KL or lengths. Name its log with `rlscale evaluate --log`.")
     changes = {name: change_of(each.values) for name, each in signals.items()}
     lines = [_line(name, each.compute, each.values) for name, each in signals.items() if name != "length"]
     basis = f"This rests on the trainer's own log of {', '.join(each.column for each in signals.values())}."
     steps = max(len(each.values) for each in signals.values())
-    return _section(changes, lines, health_warnings(changes_in(signals)), steps, basis)
+    warnings = [warning for each in seeds for warning in health_warnings(changes_in(each))]
+    return _section(changes, lines, warnings, steps, basis)
 
 
 def _line(name: str, steps: Floats, values: Floats) -> Line:

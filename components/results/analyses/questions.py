@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from rlscale.components.core.errors import UserError
+from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.spending import Prices
 from rlscale.components.results.analyses.ability import ability
 from rlscale.components.results.analyses.cost import cost
 from rlscale.components.results.analyses.evidence import Evidence
 from rlscale.components.results.analyses.hacking import format_gain, hacking
-from rlscale.components.results.analyses.health import health
+from rlscale.components.results.analyses.health import health, health_in_logs
 from rlscale.components.results.analyses.inference import sampling, thinking
 from rlscale.components.results.analyses.rl_or_inference import split_gain
 from rlscale.components.results.analyses.section import Analyses, Section, lacking, signed
@@ -35,7 +36,8 @@ def run_analyses(store: Store, manifest: Manifest) -> list[Analyses]:
 
 
 def _sections(evidence: Evidence) -> dict[str, Section]:
-    arm, flops, budgets, samples = evidence.arms[0], evidence.flops, evidence.budgets(), evidence.samples()
+    arm, compute, budgets, samples = evidence.arms[0], evidence.compute, evidence.budgets(), evidence.samples()
+    unit, on_policy = UNIT_NAMES[evidence.unit], not (arm.recipe.staleness or arm.recipe.old_policy == "sampler")
     suites = {
         suite.name: evidence.per_problem(index, lambda each: each.correct) for index, suite in enumerate(arm.suites)
     }
@@ -46,14 +48,18 @@ def _sections(evidence: Evidence) -> dict[str, Section]:
     return {
         "thinking": thinking(budgets) if budgets else lacking(_NO_BUDGETS),
         "sampling": sampling(samples) if samples else lacking(_NO_SAMPLES),
-        "split": split_gain(budgets, flops[1:], scores[:, 1:], evidence.diagnosed.ceiling)
+        "split": split_gain(budgets, compute[1:], scores[:, 1:], evidence.diagnosed.ceiling, unit)
         if budgets
         else lacking(_NO_BUDGETS),
-        "cost": cost(flops, evidence.serving_flops(), evidence.pretraining_flops()),
+        "cost": cost(compute, evidence.serving_flops(), evidence.pretraining_flops(), unit),
         "ability": ability(samples, arm.suites[0].chance) if samples else lacking(_NO_SAMPLES),
-        "transfer": transfer(flops, suites, text_loss) if len(suites) > 1 or text_loss is not None else no_transfer,
+        "transfer": transfer(compute, suites, text_loss, unit)
+        if len(suites) > 1 or text_loss is not None
+        else no_transfer,
         "hacking": _hacking(evidence),
-        "health": health(evidence.steps(), on_policy=not (arm.recipe.staleness or arm.recipe.old_policy == "sampler")),
+        "health": health_in_logs(evidence.logged_signals())
+        if arm.external
+        else health(evidence.steps(), on_policy=on_policy),
     }
 
 
@@ -63,7 +69,7 @@ def _hacking(evidence: Evidence) -> Section:
     section = lacking("Set the environment's strict_verifier to a stricter one, and run again.")
     if both := evidence.two_verifiers():
         graded, readable, offenders = both
-        section = hacking(evidence.flops, graded, offenders)
+        section = hacking(evidence.compute, graded, offenders, UNIT_NAMES[evidence.unit])
         scores, answered = (scores, answered) if answered.any() else (graded.strict, readable)
     if answered.any():
         sentence, figures = format_gain(scores, answered)

@@ -55,7 +55,9 @@ def at_tokens(tokens: Floats, draws: Floats, wanted: float) -> Floats:
     return np.asarray(np.array(weights) @ draws[order])
 
 
-def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimate | None) -> Section:
+def split_gain(
+    budgets: Budgets, compute: Floats, scores: Floats, ceiling: Estimate | None, unit: str = "FLOPs"
+) -> Section:
     """Split the gain between RL and longer thinking. `scores` [seed, checkpoint, problem] omits the base model."""
     draws, curve = resample(budgets.scores), resample(scores)
     base, final = draws[0, -1], draws[-1, -1]
@@ -71,7 +73,7 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
         x_label="Compute, as a multiple of the least measured",
         y_label="Score",
         lines=[
-            line("More RL", flops / flops[0], curve),
+            line("More RL", compute / compute[0], curve),
             line("More tokens, after RL", budgets.tokens[-1] / budgets.tokens[-1].min(), draws[-1]),
         ],
     )
@@ -82,21 +84,21 @@ def split_gain(budgets: Budgets, flops: Floats, scores: Floats, ceiling: Estimat
         f"Of a gain of {figures['total_gain'].score:.3f}, RL adds {signed(figures['from_rl'])} at the base model's "
         f"length, and thinking {multiplier:.2f} times as long adds {signed(figures['from_thinking'])}."
     ]
-    rl, inference = find_climb(flops, curve), find_climb(budgets.tokens[-1], draws[-1])
+    rl, inference = find_climb(compute, curve), find_climb(budgets.tokens[-1], draws[-1])
     rows: list[list[Cell]] = []
     # The last budget is no limit, so no more tokens are to be had from this model.
     for name, climb, top in (
         ("rl", rl, ceiling.high if ceiling else None),
         ("inference", inference, max(estimate(each).high for each in draws[-1])),
     ):
-        label, unit = ("RL", "FLOPs") if name == "rl" else ("Inference", "tokens")
+        label, measure = ("RL", unit) if name == "rl" else ("Inference", "tokens")
         if climb is None:
             sentences.append(f"{label}'s slope cannot be told from zero.")
             continue
         rise, factor = estimate(climb.per_tenfold), climb.factor()
         status = "measured" if climb.reached[0] <= _FROM and climb.reached[1] >= _TO else "extrapolation"
         status = "unreachable" if top is not None and top < _TO else status
-        span = f"{compact(climb.compute[0])} to {compact(climb.compute[1])} {unit}"
+        span = f"{compact(climb.compute[0])} to {compact(climb.compute[1])} {measure}"
         figures[f"{name}_per_tenfold"] = rise
         needs = "80% is unreachable by it"
         if status != "unreachable":

@@ -7,7 +7,7 @@ from rlscale.components.results.analyses.uncertainty import estimate, resample, 
 from rlscale.components.scaling.estimate import Floats
 
 
-def transfer(flops: Floats, suites: Mapping[str, Floats], text_loss: Floats | None) -> Section:
+def transfer(compute: Floats, suites: Mapping[str, Floats], text_loss: Floats | None, unit: str = "FLOPs") -> Section:
     """Measure the gain on each suite but the first, and any forgetting.
 
     Scores are [seed, checkpoint, problem] from the base model on; `text_loss` is [seed, stage, passage].
@@ -35,8 +35,8 @@ def transfer(flops: Floats, suites: Mapping[str, Floats], text_loss: Floats | No
         warnings += ["The model predicts held-out text worse than before: it is forgetting."] * surely_positive(
             losses[-1] - losses[0]
         )
-    lines = [line(name, flops[1:], each[1:]) for name, each in draws.items()]
-    plot = Plot(x_label="RL compute (FLOPs)", y_label="Score", lines=lines)
+    lines = [line(name, compute[1:], each[1:]) for name, each in draws.items()]
+    plot = Plot(x_label=f"RL compute ({unit})", y_label="Score", lines=lines)
     rows: list[list[Cell]] = [
         [name, each[0, 0], each[-1, 0], (gain := figures[f"gain_{name}"]).score, gain.low, gain.high]
         for name, each in draws.items()

@@ -14,6 +14,7 @@ from rlscale.components.results.study_result import Spending, StudyResult
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
+from rlscale.components.study.external import arms_by_id
 from rlscale.components.study.manifest import Manifest
 
 SAMPLE_FIELDS = ("step", "question", "gold", "response", "verdict", "finish_reason")
@@ -72,7 +73,8 @@ def write_tables(store: Store, manifest: Manifest, result: StudyResult, folder: 
     write("compute", ["arm", *fields], [[arm.name, *cells(arm.ledger, fields)] for arm in result.arms])
     fields = ["role", "name", "model", "source", "rows_read", "held_out", "kept"]
     write("data", fields, [cells(note, fields) for note in result.data])
-    rows = [[arm.name, *row.values()] for arm in manifest.arms for row in sample_rows(store, arm, _SAMPLE_PROBLEMS)]
+    arms = map(arms_by_id(store, manifest).__getitem__, (arm.id for arm in result.arms))
+    rows = [[arm.name, *row.values()] for arm in arms for row in sample_rows(store, arm, _SAMPLE_PROBLEMS)]
     write("samples", ["arm", *SAMPLE_FIELDS], rows)
     for group in result.analyses:
         for table in (table for section in group.sections.values() for table in section.tables):

@@ -8,12 +8,21 @@ from matplotlib.figure import Figure
 from ruamel.yaml import YAML
 
 from rlscale.components.core import units
+from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.results.analyses.section import TITLES, Cell
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
-from rlscale.components.results.report.plots import AXIS_LABELS, MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
+from rlscale.components.results.report.plots import (
+    AXIS_LABELS,
+    MOST_GROUPS_PLOTTED,
+    has_axis,
+    render,
+    scaling_plot,
+    section_plot,
+)
 from rlscale.components.results.sentences import headline, size_sentences, stages_and_decays
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.storage.store import Store
+from rlscale.components.study.external import arms_by_id
 from rlscale.components.study.manifest import Manifest
 
 _SAMPLE_PROBLEMS = 4
@@ -25,14 +34,15 @@ def write_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
 
 
 def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
-    def plot(suite: int, axis: str) -> str:
+    def plot(suite: int, axis: str = result.compute_unit) -> str:
         return _image(scaling_plot([(arm.name, arm.suites[suite]) for arm in result.arms], axis))
 
+    arms = arms_by_id(store, manifest)
     loader = jinja2.PackageLoader(__package__, ".")
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    templates.filters.update(compact=units.compact, duration=units.duration, cell=_cell, file_name=file_name)
+    templates.filters.update(compact=_known, duration=units.duration, cell=_cell, file_name=file_name)
     templates.filters["drawn"] = lambda plot: _image(section_plot(plot))
     templates.filters["download"] = lambda table: f"data:text/csv;base64,{base64.b64encode(as_csv(table)).decode()}"
     return templates.get_template("report.html").render(
@@ -40,13 +50,18 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
         headline=headline(result),
         size_sentences=size_sentences,
         stages_and_decays=stages_and_decays,
-        main_plot=plot(0, "flops"),
-        suite_plots=[plot(index, "flops") for index in range(1, len(manifest.study.suites))],
-        axis_plots={label: plot(0, axis) for axis, label in AXIS_LABELS.items() if axis != "flops"},
-        samples={arm.id: sample_rows(store, arm, _SAMPLE_PROBLEMS) for arm in manifest.arms},
+        main_plot=plot(0),
+        suite_plots=[plot(index) for index in range(1, len(manifest.study.suites))],
+        axis_plots={
+            label: plot(0, axis)
+            for axis, label in AXIS_LABELS.items()
+            if axis != result.compute_unit and any(has_axis(arm, axis) for arm in result.arms)
+        },
+        samples={arm.id: sample_rows(store, arms[arm.id], _SAMPLE_PROBLEMS) for arm in result.arms},
         damage=list(store.damage.values()),
         settings=study_as_yaml(manifest),
         titles=TITLES,
+        unit_names=UNIT_NAMES,
         most_plotted=MOST_GROUPS_PLOTTED,
     )
 
@@ -58,6 +73,10 @@ def study_as_yaml(manifest: Manifest) -> str:
 
 def _image(figure: Figure) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(render(figure, 'svg')).decode()}"
+
+
+def _known(value: float | None) -> str:
+    return "not known" if value is None else units.compact(value)
 
 
 def _cell(value: Cell) -> str:

@@ -55,8 +55,10 @@ def use_log_x(axes: Axes) -> None:
     axes.xaxis.set_minor_formatter(NullFormatter())
 
 
-def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -> Figure:
-    """Plot score against compute. Fits and forecasts are in FLOPs, so other axes show only the measurements."""
+def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str | None = None) -> Figure:
+    """Plot score against compute, by default in a unit that all arms have. A fit is drawn only in its own unit."""
+    axis = axis or ("steps" if any(result.compute_unit == "steps" for _, result in arms) else "flops")
+    arms = [arm for arm in arms if has_axis(arm[1], axis)]
     figure, axes = new_axes(AXIS_LABELS[axis], f"Score on {arms[0][1].suite}")
     # Seeds of one recipe share a colour.
     families = list(dict.fromkeys(name.rpartition("/")[0] for name, result in arms if not _is_parked(result)))
@@ -64,7 +66,7 @@ def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -
     for name, result in sorted(arms, key=lambda arm: not _is_parked(arm[1])):
         colour = _PARKED_COLOUR if _is_parked(result) else colours[name.rpartition("/")[0]]
         _draw_measurements(axes, result, axis, colour)
-        if axis == "flops" and not _is_parked(result):
+        if axis == result.compute_unit and not _is_parked(result):
             _draw_forecasts(axes, result, colour, shade=0.16 / np.sqrt(len(arms)))
     if any(len(result.curve) > 1 for _, result in arms):
         use_log_x(axes)
@@ -76,6 +78,10 @@ def scaling_plot(arms: Sequence[tuple[str, SuiteResult]], axis: str = "flops") -
         key.append(Line2D([], [], color=_PARKED_COLOUR, linewidth=6, label="Parked"))
     figure.legend(handles=key, loc="outside lower center", ncols=2, frameon=False)
     return figure
+
+
+def has_axis(result: SuiteResult, axis: str) -> bool:
+    return axis == "steps" or all(getattr(point, axis) is not None for point in result.curve)
 
 
 def _is_parked(result: SuiteResult) -> bool:
@@ -117,12 +123,12 @@ def _draw_level(axes: Axes, compute: Floats, band: Floats, measured_to: float, c
 
 def _draw_forecasts(axes: Axes, result: SuiteResult, colour: str, shade: float) -> None:
     if result.outlook:
-        outlook = np.array([(each.flops, each.score, each.low, each.high) for each in result.outlook]).T
-        _draw_level(axes, outlook[0], outlook[1:], result.curve[-1].flops, colour, shade)
+        outlook = np.array([(each.compute, each.score, each.low, each.high) for each in result.outlook]).T
+        _draw_level(axes, outlook[0], outlook[1:], result.curve[-1].compute, colour, shade)
     has_stopped = isinstance(result, ArmResult) and result.status == "stopped"
     for forecast in (tier.forecast for tier in result.tiers if tier.forecast and (tier.reached or not has_stopped)):
-        axes.plot([forecast.flops] * 2, [forecast.low, forecast.high], color=colour, linewidth=8, alpha=0.22)
-        axes.plot(forecast.flops, forecast.score, "D", color=colour, markerfacecolor="white", markersize=6)
+        axes.plot([forecast.compute] * 2, [forecast.low, forecast.high], color=colour, linewidth=8, alpha=0.22)
+        axes.plot(forecast.compute, forecast.score, "D", color=colour, markerfacecolor="white", markersize=6)
 
 
 def _key(results: Sequence[SuiteResult], axis: str, colour: str) -> list[Line2D]:
@@ -130,9 +136,10 @@ def _key(results: Sequence[SuiteResult], axis: str, colour: str) -> list[Line2D]
         Line2D([], [], color=colour, marker="o", linestyle="", markersize=4.5, label="Measured, with 90% interval"),
         Line2D([], [], color=colour, linestyle=":", label="Base model"),
     ]
-    if axis == "flops" and any(result.outlook for result in results):
+    fitted = [result for result in results if result.compute_unit == axis]
+    if any(result.outlook for result in fitted):
         key.append(Line2D([], [], color=colour, linestyle="--", label="Fit, and forecast to 10x"))
-    if axis == "flops" and any(tier.forecast for result in results for tier in result.tiers):
+    if any(tier.forecast for result in fitted for tier in result.tiers):
         label = "Forecast stored before the tier"
         key.append(Line2D([], [], color=colour, marker="D", markerfacecolor="white", linestyle="", label=label))
     if any(stage.step for result in results for stage in result.stages):

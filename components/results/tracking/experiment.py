@@ -1,11 +1,12 @@
 """One MLflow experiment, whose runs are found again by a key, so that every call can be repeated."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-from mlflow.entities import Metric, RunTag
+from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from rlscale.components.results.tracking.connection import experiment_name, open_client, runs_url, tracking_uri
@@ -15,6 +16,7 @@ from rlscale.components.system.home import home_folder
 NOTE_TAG = "mlflow.note.content"
 _KEY_TAG = "rlscale.key"
 _SYNCED_TAG = "rlscale.synced"
+_REFUSED_IN_A_NAME = re.compile(r"[^\w ./:-]|\.(?=[./]|$)|^/|/$|/(?=/)")
 
 
 class Experiment:
@@ -53,6 +55,14 @@ class Experiment:
         if first.info.run_id != created.info.run_id:
             self.client.delete_run(created.info.run_id)
         return first
+
+    def log_settings(self, run: Any, settings: Mapping[str, object]) -> None:
+        """Log the settings that a run lacks. A name from another tool may hold what MLflow refuses."""
+        named = {
+            _REFUSED_IN_A_NAME.sub("_", name)[:250]: value for name, value in settings.items() if value is not None
+        }
+        params = [Param(name, str(value)) for name, value in named.items() if name not in run.data.params]
+        self.client.log_batch(run.info.run_id, params=params)
 
     def log(self, run_id: str, metrics: Iterable[Metric]) -> None:
         remaining = iter(metrics)

@@ -1,10 +1,9 @@
 """Imported logs as MLflow runs."""
 
-import re
 from collections.abc import Iterator
 
 import numpy as np
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric
 
 from rlscale.components.core.units import compact
 from rlscale.components.logged.imported import ImportedRun, ImportedRuns
@@ -24,13 +23,8 @@ def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedR
     run_id, state = str(found.info.run_id), repr(run.last_compute)
     if is_synced(found, state) or not (points := imported.points(run)):
         return run_id
-    settings = {
-        re.sub(r"[^\w ./-]|\.(?=[./]|$)|^/|/$|/(?=/)", "_", name)[:250]: text for name, text in run.settings.items()
-    }
-    settings |= {"log.x": run.x, "log.y": run.y, "log.range": f"{run.score_range.low:g} to {run.score_range.high:g}"}
-    experiment.client.log_batch(
-        run_id, params=[Param(*each) for each in settings.items() if each[0] not in found.data.params]
-    )
+    read_as = {"log.x": run.x, "log.y": run.y, "log.range": f"{run.score_range.low:g} to {run.score_range.high:g}"}
+    experiment.log_settings(found, run.settings | read_as)
     curve = Curve(np.array(points.compute), np.array(points.score), units=run.score_range)
     signals = {name: each.signal() for name, each in points.signals.items()}
     # MLflow's steps are whole numbers, so any other compute is a metric beside each point's position.
@@ -39,7 +33,7 @@ def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedR
     columns |= {f"train/{name}": (each.compute, each.values) for name, each in signals.items()}
     before, metrics = float(found.data.metrics.get("compute", -1)), list[Metric]()
     for name, (compute, values) in columns.items():
-        steps = compute if is_whole else np.searchsorted(curve.compute, compute) + 1.0
+        steps = compute if is_whole else (np.searchsorted(curve.compute, compute) + 1).astype(float)
         metrics += thinned(name, steps, values, run.time, skip=int(np.sum(compute <= before)))
     fit = summarise_fit(curve, diagnose(curve), (), None)
     experiment.log(run_id, [*_fit_metrics(fit, int(curve.compute[-1]) if is_whole else len(curve), run.time), *metrics])

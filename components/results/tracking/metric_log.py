@@ -37,7 +37,7 @@ def read_run(run_id: str, selection: Selection) -> Table:
 
 
 def _worth_fetching(names: list[str], selection: Selection) -> list[str]:
-    """Pick the metrics that could be the compute, the score or a sign of health, since each history is a request of its own."""
+    """Pick the metrics that could be the compute, the score or a sign of health. Each is a request of its own."""
     if not (selection.y or any(score_rank(name) is not None for name in names)):
         return names
     return [

@@ -1,5 +1,6 @@
 """An arm's results as MLflow metrics. MLflow refuses '@' in a name, and FLOPs overflow its step."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from time import time as now
@@ -10,6 +11,7 @@ from mlflow.entities import Metric
 from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.history import Checkpoint
+from rlscale.components.study.external import TrainerLog
 
 LAST_STEP_METRIC = "ledger/steps"
 # MLflow's own database takes about 10,000 values a second.
@@ -23,11 +25,11 @@ def metrics_at(values: dict[str, float], step: int, time: float) -> Iterator[Met
 
 def thinned(name: str, steps: Floats, values: Floats, time: float, skip: int = 0) -> Iterator[Metric]:
     """Yield another trainer's metric, less its first `skip` values. Of a long one, yield the means of even blocks."""
-    size = -(-len(values) // _MOST_POINTS_OF_A_LOG)
+    size = max(1, math.ceil(len(values) / _MOST_POINTS_OF_A_LOG))
     for start in range(skip, len(values), size):
         last = min(start + size, len(values)) - 1
         value = values[last] if name == "compute" else np.mean(values[start : last + 1])
-        yield from metrics_at({name: value}, int(steps[last]), time)
+        yield from metrics_at({name: float(value)}, int(steps[last]), time)
 
 
 def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Metric]:
@@ -47,10 +49,23 @@ def training_metrics(line: Sequence[Checkpoint], after_step: int) -> Iterator[Me
             yield from metrics_at({"train/seconds_checkpoint": checkpoint.seconds}, checkpoint.step, checkpoint.time)
 
 
+def external_metrics(log: TrainerLog, line: Sequence[Checkpoint], after_step: int) -> Iterator[Metric]:
+    """Yield what another trainer logged after a step, and its ledger at each checkpoint."""
+    for name, stored in (log.signals | ({"reward": log.reward} if log.reward else {})).items():
+        signal = stored.signal().up_to(line[-1].step)
+        skipped = int(np.sum(signal.compute <= after_step))
+        yield from thinned(f"train/{name}", signal.compute, signal.values, line[-1].time, skipped)
+    for checkpoint in (each for each in line if each.step > after_step):
+        counted = {f"ledger/{name}": value for name in ("flops", "tokens") if (value := checkpoint.ledger.spent(name))}
+        yield from metrics_at(counted | {LAST_STEP_METRIC: checkpoint.step}, checkpoint.step, checkpoint.time)
+
+
 def result_metrics(result: ArmResult, line: Sequence[Checkpoint]) -> Iterator[Metric]:
     times = {checkpoint.step: checkpoint.time for checkpoint in line}
     for point in result.curve:
-        yield from metrics_at({"score": point.score, "flops": point.flops}, point.step, times[point.step])
+        yield from metrics_at(
+            point.model_dump(include={"score", "flops"}, exclude_none=True), point.step, times[point.step]
+        )
     for suite in result.suites:
         for step, values in _suite_values(suite):
             yield from metrics_at(values, step, times[step])

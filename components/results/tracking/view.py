@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
@@ -20,11 +20,13 @@ from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment,
 from rlscale.components.results.tracking.metrics import (
     LAST_STEP_METRIC,
     analysis_metrics,
+    external_metrics,
     result_metrics,
     training_metrics,
 )
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
+from rlscale.components.study.external import arms_by_id, trainer_log
 from rlscale.components.study.manifest import Manifest, flatten, stored_arms, training_settings
 
 _SAMPLES_FILE = "samples.json"
@@ -63,13 +65,18 @@ class MlflowView:
         state = content_id(result.model_dump(mode="json"))
         if is_synced(run, state):
             return
-        settings = flatten(training_settings(study, arm))
-        settings |= {"seed": arm.seed, "models.revision": arm.model.revision, "arm_id": arm.id}
-        params = [Param(k, str(v)) for k, v in settings.items() if v is not None and k not in run.data.params]
-        self._client.log_batch(run_id, params=params)
+        after_step = int(run.data.metrics.get(LAST_STEP_METRIC, 0))
+        if arm.external:
+            log = trainer_log(self._store, arm)
+            settings, metrics = flatten({"trainer": log.settings}), external_metrics(log, line, after_step)
+            settings |= {"external": arm.external, "models.source": arm.model.source}
+        else:
+            settings, metrics = flatten(training_settings(study, arm)), training_metrics(line, after_step)
+        known = {"seed": arm.seed, "models.revision": arm.model.revision, "arm_id": arm.id}
+        self._experiment.log_settings(run, settings | known)
         if not run.inputs or not run.inputs.dataset_inputs:
             self._client.log_inputs(run_id, list(self._datasets(arm)))
-        self._experiment.log(run_id, training_metrics(line, int(run.data.metrics.get(LAST_STEP_METRIC, 0))))
+        self._experiment.log(run_id, metrics)
         self._log_new(run, list(result_metrics(result, line)))
         rows = sample_rows(self._store, arm, _SAMPLE_PROBLEMS)
         table = {"columns": SAMPLE_FIELDS, "data": [list(row.values()) for row in rows]}
@@ -83,6 +90,8 @@ class MlflowView:
                 for each in line
                 if each.weights and each.evaluated
             },
+            **{f"checkpoint/step{c.step}": f"{arm.external}/{c.external.place}" for c in line if c.external},
+            "rlscale.compute_unit": result.compute_unit,
             "mlflow.loggedArtifacts": json.dumps([{"path": _SAMPLES_FILE, "type": "table"}]),
             NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
         }
@@ -96,8 +105,9 @@ class MlflowView:
                 self.sync_arm(arm, study, analyse_arm(self._store, arm, study))
 
     def sync_study(self, result: StudyResult, report: Path, flow_run_url: str | None = None) -> None:
-        for arm, arm_result in zip(self._manifest.arms, result.arms, strict=True):
-            self.sync_arm(arm, self._manifest.study, arm_result)
+        arms = arms_by_id(self._store, self._manifest)
+        for arm_result in result.arms:
+            self.sync_arm(arms[arm_result.id], self._manifest.study, arm_result)
         run = self._client.get_run(self._parent)
         settings = study_as_yaml(self._manifest)
         state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses", "decisions"})])
@@ -137,7 +147,7 @@ class MlflowView:
             self._experiment.finish(run_id, "KILLED", {}, state="")
 
     def _datasets(self, arm: Arm) -> Iterator[DatasetInput]:
-        for context, sets in (("training", arm.environments), ("evaluation", arm.suites)):
+        for context, sets in (("training", [] if arm.external else arm.environments), ("evaluation", arm.suites)):
             for each in sets:
                 uri = self._store.backend.address(each.problems.files.prefix)
                 source = "s3" if "://" in uri else "local", json.dumps({"uri": uri})

@@ -115,7 +115,7 @@ def _bar_positions(lines: list[str]) -> list[int]:
 
 
 def _find_markers(lines: list[str]) -> list[dict[int, _Marker]]:
-    """Return each way in which the log writes a step, as markers by line, with the likeliest to count training first."""
+    """Return each way in which the log writes a step, as markers by line, with the likeliest first."""
     shapes: dict[tuple[str, bool], dict[int, _Marker]] = defaultdict(dict)
     for index, line in enumerate(lines):
         for match in (each for pattern in _MARKERS for each in pattern.finditer(line)):

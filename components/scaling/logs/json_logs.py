@@ -74,7 +74,7 @@ def result_files(folder: Path) -> list[Path]:
 
 
 def read_results(folder: Path, files: list[Path]) -> Table:
-    records = []
+    records: list[dict[str, Any]] = []
     for path in files:
         place = path.relative_to(folder).as_posix()
         named = STEP_IN_A_NAME.search(place)

@@ -34,7 +34,7 @@ def last_run(compute: Floats, score: Floats, *, is_growing: bool) -> LastRun:
     falls = (np.flatnonzero(np.diff(compute) < 0) + 1).tolist()
     if not 0 < len(falls) <= min(max(1, len(compute) // 4), _MOST_RESTARTS) or _is_sorted_as_text(compute):
         return LastRun(np.arange(len(compute)), [], [])
-    kept, new_runs, resumed = np.arange(falls[0]), [], list[int]()
+    kept, new_runs, resumed = np.arange(falls[0]), list[int](), list[int]()
     for begin, end in pairwise([*falls, len(compute)]):
         new, before = np.arange(begin, end), np.sort(compute[kept])
         repeated = np.isin(compute[new], before)

@@ -11,13 +11,18 @@ _MOST_SETTINGS, _LONGEST = 200, 250
 
 
 def settings_of(table: Table) -> dict[str, str]:
-    """Return the settings that a log states, and its columns that name one and never change. Keys are left out."""
+    """Return the settings that a log states, and its columns that name one and never change."""
     constant = {
         name: column.cells[0]
         for name, column in table.columns.items()
         if _COLUMN_OF_A_SETTING.fullmatch(name) and (column.cells == column.cells[0]).all()
     }
-    plain = {name: _text(value) for name, value in (constant | table.settings).items()}
+    return plain_settings(constant | table.settings)
+
+
+def plain_settings(settings: dict[str, Any]) -> dict[str, str]:
+    """Keep, as text, the settings that are single values and no secrets."""
+    plain = {name: _text(value) for name, value in settings.items()}
     kept = [(n, text) for n, text in plain.items() if text and not _SECRET.search(n) and not re.search("://.*@", text)]
     return dict(kept[:_MOST_SETTINGS])
 

@@ -160,25 +160,29 @@ def _compare_study(
     image: Path | None,
 ) -> Comparison:
     from rlscale.api.studies import store_of
-    from rlscale.components.study.entries import arm_entries, next_tier_factor
+    from rlscale.components.study.entries import arm_entries, comparison_unit, next_tier_factor
+    from rlscale.components.study.external import with_external
     from rlscale.components.study.manifest import load_manifest
     from rlscale.components.study.model_sizes import size_laws
 
     store = store_of(study, ())
-    manifest = load_manifest(store)
+    manifest = with_external(store, load_manifest(store))
     entries, notes = arm_entries(store, manifest, arms)
     if len(entries) < 2:
         raise UserError(
             f"'{study}' does not have two recipes or models with {MIN_POINTS} evaluated checkpoints each. "
             "Add one to the study, or train them further."
         )
-    check_computes([] if at is None else [at], [entry.curve for entry in entries], "FLOPs")
+    chosen = [arm for arm in manifest.arms if not arms or any(part in arm.name for part in arms)]
+    unit = comparison_unit(store, chosen)
+    check_computes([] if at is None else [at], [entry.curve for entry in entries], unit)
     comparison = compare_entries(entries, spread, next_tier_factor(store, manifest), at=at, target=target)
     comparison.warnings = notes
     if new_sizes or len(manifest.study.models) > 1:
-        chosen = [arm for arm in manifest.arms if not arms or any(part in arm.name for part in arms)]
-        comparison.sizes = size_laws(store, chosen, at, new_sizes)
-    comparison.plot = _draw(image, entries, "Training compute (nominal FLOPs)", manifest.study.suites[0].name, at or 0)
+        own = [arm for arm in chosen if not arm.external]
+        comparison.sizes = size_laws(store, own, at if unit == "flops" else None, new_sizes)
+    label = "Training compute (nominal FLOPs)" if unit == "flops" else "Training steps"
+    comparison.plot = _draw(image, entries, label, manifest.study.suites[0].name, at or 0)
     return comparison
 
 

@@ -18,8 +18,16 @@ from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import quiet_libraries
 
 # Every run of a trainer has a file or a folder of such a name, so it is the folder above that tells them apart.
-_COMMON_NAMES = (TRAINER_STATE, "metrics.", "logging.jsonl", "trainer_log.jsonl", "output.log", "files", "checkpoint-")
-_COMMON_NAMES += ("events.out",)
+_COMMON_NAMES = (
+    TRAINER_STATE,
+    "metrics.",
+    "logging.jsonl",
+    "trainer_log.jsonl",
+    "output.log",
+    "files",
+    "checkpoint-",
+    "events.out",
+)
 
 
 class RunOfALog(BaseModel):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from rlscale.api.studies import StudyLike, budget_options, load_study, store_of
+from rlscale.api.studies import StudyLike, budget_options, external_options, load_study, store_of
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import POOL, require_prefect
@@ -28,6 +28,11 @@ def deploy(
     pool: str = POOL,
     max_tiers: int | None = None,
     max_device_hours: float | None = None,
+    folder: str | Path | None = None,
+    name: str | None = None,
+    model: str | None = None,
+    seed: int = 0,
+    log: str | Path | None = None,
 ) -> "Deployment":
     """Register a flow with the Prefect server in PREFECT_API_URL, or that of `rlscale up`.
 
@@ -37,12 +42,22 @@ def deploy(
         every_seconds: A fixed interval in seconds, in place of a cron schedule.
         timezone: The time zone of the cron schedule.
         pool: The work pool.
+        folder: Score another trainer's checkpoints in this folder or S3 prefix, as `evaluate` does.
+        name: With a folder, the run's name in the study.
+        model: With a folder, the model that the run started from.
+        seed: With a folder, the run's seed.
+        log: With a folder, the trainer's log.
     """
     loaded, options = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
+    if flow not in ("study", "evaluate") if folder else name or model or seed or log:
+        raise UserError("--folder goes with --flow evaluate, and --name, --model, --seed and --log with --folder.")
+    flow = "evaluate" if folder else flow
     if options and flow != "study":
         raise UserError("Only the study flow trains, so only it takes a budget. Leave the budget out.")
     if flow == "study" and not options and (cron or every_seconds):
         options = {"max_tiers": 1}
+    if folder:
+        options = external_options(folder, name, model, seed, log) | {"stop_if_changed": True}
     address = os.environ.get("PREFECT_API_URL") or address_of_running_stack()
     if not address:
         raise UserError("There is no Prefect server to deploy to. Set PREFECT_API_URL, or start one with `rlscale up`.")

@@ -12,6 +12,7 @@ from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import load_study_file, sets_name
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.store import Store, open_store
+from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.manifest import load_manifest
 from rlscale.components.study.origins import claim_store, require_own_results
 from rlscale.components.system.home import home_folder, quiet_libraries
@@ -93,8 +94,49 @@ def run(
     max_device_hours: float | None = None,
 ) -> "StudyResult":
     """Run whatever of the study is not in the store yet, or as much as the budget allows."""
-    loaded, budget = load_study(study, overrides), budget_options(max_tiers, max_device_hours)
+    return _run_flow("run_study", study, overrides, budget_options(max_tiers, max_device_hours))
+
+
+def evaluate(
+    folder: str | Path,
+    study: StudyLike,
+    overrides: Sequence[str] = (),
+    *,
+    name: str | None = None,
+    model: str | None = None,
+    seed: int = 0,
+    log: str | Path | None = None,
+) -> "StudyResult":
+    """Score another trainer's checkpoints on a study's suites, as an arm of that study. Only new ones are scored.
+
+    Args:
+        folder: The trainer's output folder or S3 prefix, with folders such as checkpoint-100. It is only read.
+        name: The run's name in the study. By default it is the folder's.
+        model: Which of the study's models the run started from, if it has several.
+        seed: Runs with one name and different seeds are taken as repeats.
+        log: The trainer's log, for its token counts and health, if the checkpoints hold no trainer_state.json.
+    """
+    return _run_flow("evaluate_checkpoints", study, overrides, external_options(folder, name, model, seed, log))
+
+
+def external_options(
+    folder: str | Path, name: str | None, model: str | None, seed: int, log: str | Path | None
+) -> dict[str, Any]:
+    from rlscale.components.external.start import run_name
+
+    if seed < 0:
+        raise UserError("--seed must be 0 or more.")
+    address, log = folder_address(folder), log and str(Path(log).expanduser().absolute())
+    return {"folder": address, "name": run_name(address, name), "model": model, "seed": seed, "log": log}
+
+
+def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: dict[str, Any]) -> "StudyResult":
+    loaded = load_study(study, overrides)
     store = open_store(loaded.store, loaded.name, writable=True)
+    if "folder" in options:
+        from rlscale.components.external.start import require_checkpoints_or_history
+
+        require_checkpoints_or_history(store, options["folder"])
     if not isinstance(study, Study):
         file = find_study_file(study).resolve()
         claim_store(store, loaded, file, is_named=sets_name(file, overrides))
@@ -104,11 +146,11 @@ def run(
 
     with prefect_api() as wait_for_address:
         # The server starts while these slow imports run.
-        from rlscale.flows.study import run_study
+        from rlscale.flows import study as flows
         from rlscale.tasks.prefect_client import connected
 
         with connected(wait_for_address()):
-            result: StudyResult = run_study(loaded, **budget)
+            result: StudyResult = getattr(flows, flow)(loaded, **options)
     return result
 
 

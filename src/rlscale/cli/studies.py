@@ -135,10 +135,22 @@ def run(out: Output, **options: Any) -> int:
     out.data(result.model_dump(mode="json"))
     _show_result(result, out)
     out.line(f"\nTrained {count_of(result.steps_trained, 'step')} in this run.")
+    _show_links(result, out)
+    return 1 if any(arm.status == "stopped" and not arm.collapsed for arm in result.arms) else 0
+
+
+@command(api.evaluate)
+def evaluate(out: Output, **options: Any) -> None:
+    result = api.evaluate(**options)
+    out.data(result.model_dump(mode="json"))
+    _show_result(result, out)
+    _show_links(result, out)
+
+
+def _show_links(result: "StudyResult", out: Output) -> None:
     out.line(f"Report: {result.report}")
     if result.mlflow_url:
         out.line(f"MLflow: {result.mlflow_url} (`rlscale ui` opens it)")
-    return 1 if any(arm.status == "stopped" and not arm.collapsed for arm in result.arms) else 0
 
 
 @command()
@@ -174,7 +186,11 @@ def _show_result(result: "StudyResult", out: Output) -> None:
         if arm.status == "parked":
             out.line(f"It waits at step {arm.ledger.steps}, since {arm.reason}")
             continue
-        headings = [f"Tier ({result.tier_unit})", "Step", "FLOPs", "Forecast (90%)", f"Score on {arm.suite}"]
+        if arm.external:
+            rows = ([str(point.step), _figure(point.flops), str(point)] for point in arm.curve)
+            out.table(["Checkpoint", "FLOPs", f"Score on {arm.suite} (90%)"], rows)
+            out.line()
+        headings = [f"Tier ({arm.tier_unit})", "Step", "FLOPs", "Forecast (90%)", f"Score on {arm.suite}"]
         out.table(headings, map(_tier_row, arm.tiers))
         for suite in arm.suites:
             out.line(suite.answer if suite is arm else f"On {suite.suite}: {suite.answer}")

@@ -1,0 +1,1 @@
+"""Taking the checkpoints that another trainer saved into a study."""

@@ -1,0 +1,1 @@
+"""The checkpoints that another trainer has saved."""
