@@ -9,19 +9,19 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from support import SMALL, as_flags, run_cli
+from support import SMALL, as_flags, cli_json, run_cli
 
 pytestmark = pytest.mark.xdist_group("faults")
 
 ROOT = Path(__file__).parents[1]
+SKIPPED = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 FOLDERS = {"src/rlscale": "rlscale", **{name: f"rlscale/{name}" for name in ("flows", "tasks", "components")}}
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
-    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
-    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=skipped)
+    source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=SKIPPED)
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder, source], check=True, capture_output=True)
     return next(folder.glob("*.whl"))
 
@@ -62,3 +62,19 @@ def test_the_vllm_extra_ends_at_the_last_release_that_was_read():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     [versions] = (Requirement(each).specifier for each in project["optional-dependencies"]["vllm"])
     assert "0.32.0" in versions and "0.37.0" not in versions
+
+
+def test_the_light_install_fits_and_watches_and_names_what_it_lacks(tmp_path):
+    whole, light = (tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"] for name in (".", "light"))
+    assert set(light["dependencies"]) < set(whole["dependencies"])
+    assert all(value == whole[key] for key, value in light.items() if key != "dependencies")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=SKIPPED)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    install = [tmp_path / "venv/bin/pip", "install", "-q", "--no-compile", "-c", source / "constraints.txt"]
+    subprocess.run([*install, source / "light"], check=True, capture_output=True)
+    (log := tmp_path / "a.log").write_text("".join(f"step {step} reward={step / 20}\n" for step in range(10)))
+    options = {"command": [str(tmp_path / "venv/bin/rlscale")]}
+
+    assert cli_json("fit", log, **options)["points"] == cli_json("watch", log, "--once", **options)["points"] == 10
+    refused = run_cli("run", "smoke", **options)
+    assert refused.returncode == 2 and "`pip install .`" in refused.stderr and "Traceback" not in refused.stderr

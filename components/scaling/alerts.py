@@ -18,6 +18,8 @@ from rlscale.components.scaling.target import approach
 AlertKind = Literal["collapse", "plateau", "target_out_of_reach", "target_reached"]
 _SHARES_JUDGED = (1, 0.75, 0.5)
 _FEWEST_POINTS = 20
+# Many runs are flat through their warm-up, so one that has not yet gained is given longer.
+_FEWEST_POINTS_WITH_NO_GAIN = 200
 
 
 def alerts_for(
@@ -27,7 +29,8 @@ def alerts_for(
     if has_surely_collapsed(curve):
         return {"collapse": diagnose(curve).diagnoses["collapsed"]}
     alerts: dict[AlertKind, str] = {}
-    is_long_enough, end = len(curve) >= _FEWEST_POINTS, curve.compute[-1]
+    fewest = _FEWEST_POINTS_WITH_NO_GAIN if "no_gain" in diagnose(curve).diagnoses else _FEWEST_POINTS
+    is_long_enough, end = len(curve) >= fewest, curve.compute[-1]
     if is_long_enough and all(each.action == "stop" for each in _advice_over_a_doubling(curve, related, None, None)):
         alerts["plateau"] = f"The run has shown no gain worth its compute from {compact(end / 2)} to {compact(end)}."
     if target is not None:

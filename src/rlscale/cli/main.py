@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib.metadata import version
+from importlib.util import find_spec
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -68,6 +69,14 @@ def _run_command(words: list[str]) -> int:
         return function(out, **bound.arguments) or 0
 
 
+def _library_left_out(error: BaseException | None) -> str | None:
+    """Name the library that an error is about, if it is absent, as most are from the light install."""
+    while error and not isinstance(error, ModuleNotFoundError):
+        error = error.__cause__
+    library = (error.name or "").partition(".")[0] if error else ""
+    return library if library and not find_spec(library) else None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -78,6 +87,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         message, code = "Interrupted. Nothing stored is lost; the same command goes on from there.", 130
     except RlscaleError as error:
         message, code = str(error), 2 if isinstance(error, UserError) else 1
+    except ImportError as error:
+        if not (library := _library_left_out(error)):
+            raise
+        message = f"This needs {library}, which is not installed. In rlscale's folder, `pip install .` adds all of it."
+        code = 2
     except BrokenPipeError:
         return 1
     except OSError as error:

@@ -126,8 +126,8 @@ def test_every_public_log_gives_the_points_of_its_index(public_data):
 
 def test_fit_keeps_its_json_contract_and_loads_no_heavy_library(tmp_path):
     (tmp_path / "a.csv").write_text(CLEAN)
-    # As on Windows, which has neither module.
-    code = "import sys; sys.modules.update(fcntl=None, resource=None); import rlscale.cli.main as m; "
+    # As on Windows, which has neither module, and where psutil needs neither.
+    code = "import sys, psutil; sys.modules.update(fcntl=None, resource=None); import rlscale.cli.main as m; "
     code += "m.main(sys.argv[1:]); print(*sys.modules)"
     words = [sys.executable, "-P", "-c", code, "fit", tmp_path / "a.csv", "--at", "6000", "--json"]
     output, modules = subprocess.check_output(words, text=True).splitlines()

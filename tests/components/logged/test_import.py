@@ -1,0 +1,82 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import rlscale
+from rlscale import UserError
+from rlscale.components.results.tracking.connection import open_client
+from support import simulated_curve, write_curve
+
+
+def curve(seed, **options):
+    return simulated_curve(np.random.default_rng(seed), **options)
+
+
+def history(run, name):
+    return sorted((point.step, point.value) for point in open_client().get_metric_history(run.mlflow_run_id, name))
+
+
+def test_a_log_reaches_mlflow_once_with_its_settings_and_grows_there(tmp_path, home):
+    def save(steps):
+        lines = [{"step": step, "reward": step / 50, "entropy": 1 / step} for step in range(1, steps + 1)]
+        state = {"log_history": lines, "max_steps": 90, "hub_token": "secret", "odd [name]": 1, "global_step": steps}
+        (path := tmp_path / "lr-small/trainer_state.json").parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(state))
+        return path
+
+    [run] = (first := rlscale.import_logs([save(20)])).runs
+    stored = {path: path.read_bytes() for path in (home / "store").rglob("*.json")}
+    again = rlscale.import_logs([save(20), shutil.copy(save(20), tmp_path / "copy.json"), save(20).parent]).runs
+    assert {(each.status, each.mlflow_run_id) for each in again} == {("unchanged", run.mlflow_run_id)}
+    assert stored == {path: path.read_bytes() for path in (home / "store").rglob("*.json")}
+    assert (run.name, run.status, run.settings) == ("lr-small", "added", {"max_steps": "90", "odd [name]": "1"})
+
+    assert rlscale.import_logs([save(30)]).runs[0].status == "extended"
+    [found] = open_client().search_runs([first.mlflow_url.split("/")[-2]])
+    assert (
+        history(run, "score") == [(step, step / 50) for step in range(1, 31)]
+        and len(history(run, "train/entropy")) == 30
+    )
+    assert found.data.params["max_steps"] == "90" and found.info.status == "FINISHED"
+    assert found.data.metrics["fit/score_at_2x"] == rlscale.fit(save(30)).forecast[0].score
+
+
+def test_a_long_log_is_whole_in_the_store_and_thinned_in_mlflow(tmp_path, home):
+    long = curve(0, points=10_000, end=1.0)
+    [run] = rlscale.import_logs([write_curve(tmp_path / "a.csv", long)]).runs
+    assert json.loads(next(home.rglob("points.json")).read_text())["record"]["score"] == long.score.tolist()
+    steps, scores = zip(*history(run, "score"), strict=True)
+    assert steps == tuple(range(20, 10_001, 20)) and scores == pytest.approx(long.score.reshape(-1, 20).mean(axis=1))
+    assert history(run, "compute")[-1] == (10_000, 1.0)
+
+
+def test_imported_runs_are_related_runs_for_logs_that_measure_the_same(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    for seed in range(3):
+        write_curve(old / f"{seed}.csv", curve(seed))
+    new = write_curve(tmp_path / "new.csv", curve(9).up_to(2500))
+    alone, named = rlscale.fit(new), rlscale.fit(new, related=[old])
+
+    rlscale.import_logs([old, write_curve(tmp_path / "finished.csv", curve(9))])
+
+    assert rlscale.fit(new).forecast == rlscale.watch(new, once=True).forecast == named.forecast != alone.forecast
+    assert {each.name for each in rlscale.fit(new).leaned_on} == {f"imported {seed}.csv" for seed in range(3)}
+    assert rlscale.compare([new, write_curve(tmp_path / "b.csv", curve(8).up_to(2500))]).entries[0].leaned_on
+    assert rlscale.fit(new, imported=False).forecast == alone.forecast
+    assert not rlscale.fit(new, score_range=(0, 1.001)).leaned_on
+    new.write_text(new.read_text().replace("score", "accuracy"))
+    assert rlscale.fit(new).forecast == alone.forecast
+
+
+def test_two_runs_that_never_scored_stay_two_and_a_bad_file_stores_nothing(tmp_path, home):
+    for name, rows in {"a.csv": "1,0\n2,0\n", "b.csv": "1,0\n2,0\n3,0\n", "c.csv": "1,7\n"}.items():
+        (tmp_path / name).write_text(f"step,reward\n{rows}")
+    with pytest.raises(UserError, match=r"c\.csv, line 2"):
+        rlscale.import_logs([tmp_path / name for name in ("a.csv", "b.csv", "c.csv")])
+    assert not (home / "store").exists()
+    for status in ("added", "unchanged"):
+        assert [run.status for run in rlscale.import_logs([tmp_path / "a.csv", tmp_path / "b.csv"]).runs] == [
+            status
+        ] * 2

@@ -1,0 +1,171 @@
+import json
+import signal
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+
+import rlscale
+from rlscale import UserError
+from rlscale.cli.main import main
+from rlscale.components.results.tracking.connection import open_client
+from rlscale.components.system.child import free_port
+from support import RLSCALE, simulated_curve, wait_for
+
+CURVE = simulated_curve(np.random.default_rng(0), points=50, end=5000)
+HEADER = "step,score\n"
+ROWS = [f"{x:g},{y}\n" for x, y in zip(CURVE.compute, CURVE.score.tolist(), strict=True)]
+COLLAPSE = [f"{step},0.0{step % 7}\n" for step in range(5100, 5900, 100)]
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "train.csv"
+
+
+def look(log, *text, **options):
+    log.write_text("".join(text))
+    return rlscale.watch(log, once=True, **options)
+
+
+def stored_forecasts(home):
+    files = home.glob("store/imported/watches/*/forecasts/*.json")
+    return {file.name: json.loads(file.read_text())["record"] | {"time": None} for file in files}
+
+
+def test_a_forecast_is_stored_at_each_doubling_and_scored_when_it_is_due(log):
+    first, *_, last = (look(log, HEADER, *ROWS[:count]) for count in (6, 11, 13, 30, 50))
+    assert [(each.from_compute, each.score is None) for each in last.forecasts] == [
+        (600, False),
+        (1200, False),
+        (2400, False),
+        (4800, True),
+    ]
+    assert (
+        first.forecasts[0].forecast.score == pytest.approx(first.forecast[0].score) and first.forecasts[0].score is None
+    )
+    due = last.forecasts[2]
+    assert due.score == pytest.approx(CURVE.score[43:48].mean()) and due.compute == 4600 and due.forecast_held
+    assert last.forecast == rlscale.fit(log).forecast
+
+
+def test_no_forecast_is_made_after_the_fact(log):
+    assert [(each.from_compute, each.score) for each in look(log, HEADER, *ROWS).forecasts] == [(4800, None)]
+
+
+def test_a_killed_watch_ends_with_the_forecasts_of_an_undisturbed_one(log, home, tmp_path, monkeypatch):
+    def start():
+        return subprocess.Popen([*RLSCALE, "watch", log, "--every", "0.01", "--json"], stdout=subprocess.PIPE)
+
+    def has_read(count):
+        return any(len(json.loads(file.read_text())["record"]["score"]) == count for file in home.rglob("seen.json"))
+
+    process = start()
+    with log.open("w", buffering=1) as file:
+        file.write(HEADER)
+        for count, row in enumerate(ROWS, 1):
+            file.write(row)
+            if count == 20:
+                process.kill()
+                process.communicate()
+            process = start() if count == 30 else process
+            wait_for(lambda: 20 <= count < 30 or has_read(count), pause=0.01)  # noqa: B023
+    wait_for(lambda: len(stored_forecasts(home)) == 4)
+    process.send_signal(signal.SIGTERM)
+    assert len(json.loads(process.communicate()[0])["forecasts"]) == 4 and process.returncode == 0
+
+    monkeypatch.setenv("RLSCALE_HOME", str(tmp_path / "undisturbed"))
+    for count in range(1, len(ROWS) + 1):
+        look(log, HEADER, *ROWS[:count])
+    assert stored_forecasts(home) == stored_forecasts(tmp_path / "undisturbed")
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "half"),
+    [
+        ("a.csv", "{},{}\n", "700,0."),
+        ("a.jsonl", '{{"step": {}, "score": {}}}\n', '{"step": 7'),
+        ("a.log", "step {} score={}\n", "step 700 score=0 é"),
+    ],
+)
+def test_a_half_written_line_is_not_a_point(tmp_path, name, row, half):
+    text = HEADER * (name == "a.csv") + "".join(row.format(*each.strip().split(",")) for each in ROWS[:6])
+    (tmp_path / name).write_bytes((text + half).encode()[:-1])
+    assert rlscale.watch(tmp_path / name, once=True).last.compute == 600
+
+
+@pytest.mark.parametrize("start", [HEADER, "", "\0" * 99])
+def test_a_rotated_file_goes_on_from_the_points_that_it_lost(log, start):
+    before = look(log, HEADER, *ROWS[:30])
+    assert look(log, "").points == look(log, start).points == 30
+    after = look(log, start, *ROWS[30:])
+    assert after.forecast == look(log.with_name("whole.csv"), HEADER, *ROWS).forecast
+    assert after.forecasts[0].from_compute == before.forecasts[0].from_compute and after.forecasts[0].score
+
+
+@pytest.mark.parametrize("is_appended", [False, True])
+def test_a_collapse_is_reported_once_and_a_restarted_run_begins_clean(log, is_appended):
+    healthy, collapsed = look(log, HEADER, *ROWS), look(log, HEADER, *ROWS, *COLLAPSE[:4])
+    later = look(log, HEADER, *ROWS, *COLLAPSE)
+    assert [each.new_alerts for each in (healthy, collapsed, later)] == [[], ["collapse"], []]
+    assert [each.advice.action for each in (healthy, collapsed, later)] == ["continue", "stop", "stop"]
+    assert [alert.compute for alert in later.alerts] == [5400] and look(log, "").advice.action == "continue"
+
+    kept = [HEADER, *(ROWS + COLLAPSE if is_appended else [])]
+    resumed = look(log, *kept, "4900,0.5\n")
+    assert (resumed.points, resumed.alerts, resumed.advice.action) == (49, [], "continue") and resumed.forecasts
+    restarted = look(log, *kept, "100,0.1\n")
+    assert (restarted.points, restarted.alerts, restarted.forecasts) == (1, [], [])
+
+
+def test_a_plateau_and_a_target_must_last_before_they_stop_a_run(log):
+    noise = np.random.default_rng(0).normal(0, 0.002, 200)
+    rows = [f"{step},{0.5 - 0.3 * 0.8**step + noise[step]}\n" for step in range(200)]
+    early = look(log, HEADER, *(f"{step},{0.5 + noise[step]}\n" for step in range(100)))
+    assert rlscale.fit(log).advice.action == "stop" and (early.advice.action, early.alerts) == ("continue", [])
+    assert look(log, HEADER, *rows).new_alerts == ["plateau"]
+    assert look(log, HEADER, *rows, target=0.9).new_alerts == ["target_out_of_reach"]
+    assert look(log, HEADER, *rows, target=0.4).new_alerts == ["target_reached"]
+    assert look(log, HEADER, *ROWS[:30], target=0.55).alerts == []
+
+
+def test_the_exit_code_says_stop_only_on_request(log, capsys):
+    log.write_text("".join([HEADER, *ROWS]))
+    assert main(["watch", str(log), "--once", "--exit-code"]) == 0
+    log.write_text("".join([HEADER, *ROWS, *COLLAPSE]))
+    assert [
+        main(["watch", str(log), *flags]) for flags in (["--once"], ["--once", "--exit-code"], ["--exit-code"])
+    ] == [0, 3, 3]
+    assert capsys.readouterr().out.count("Alert at step 5,800: The run collapsed") == 1
+
+
+def test_it_waits_for_a_run_to_begin_but_not_through_a_mistake(log):
+    with pytest.raises(UserError, match="There is no file"):
+        rlscale.watch(log, once=True)
+    stages = iter([HEADER, "".join([HEADER, *ROWS, *COLLAPSE]), ""])
+    assert rlscale.watch(
+        log, exit_code=True, every_seconds=0.01, on_update=lambda _: log.write_text(next(stages))
+    ).alerts
+    log.write_text(HEADER + ROWS[0])
+    with pytest.raises(UserError, match="no values in a column 'reward'"):
+        rlscale.watch(log, y="reward")
+
+
+def test_an_mlflow_run_is_followed(tmp_path):
+    client = open_client()
+    run = client.create_run(client.create_experiment("e", str(tmp_path))).info.run_id
+
+    def train():
+        for step, score in (row.split(",") for row in ROWS + COLLAPSE):
+            client.log_metric(run, "reward", float(score), step=int(step))
+
+    (trainer := threading.Thread(target=train)).start()
+    assert rlscale.watch(f"runs:/{run}", exit_code=True, every_seconds=0.01).alerts[0].kind == "collapse"
+    trainer.join()
+
+
+def test_an_alert_that_prefect_did_not_get_is_kept_for_the_next_look(log, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_port()}/api")
+    result = look(log, HEADER, *ROWS, *COLLAPSE)
+    assert not result.alerts[0].is_sent and "Prefect was not told" in result.warnings[-1]

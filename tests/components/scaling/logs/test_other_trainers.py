@@ -1,0 +1,201 @@
+"""Console logs, workbooks, odd steps and restarts."""
+
+import csv
+import gzip
+import json
+from datetime import datetime, timedelta
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import rlscale
+from rlscale import UserError
+from rlscale.components.scaling.logs.runs import read_series
+from rlscale.components.scaling.logs.series import Selection
+
+POINTS = [(500, 0.25), (1000, 0.375), (1500, 0.5), (2000, 0.55), (2500, 0.575), (3000, 0.6)]
+SCORES = [score for _, score in POINTS]
+
+
+def lines(template, points=POINTS):
+    return "".join(template.format(x=x, y=y, k=x / 1000, epoch=x / 1e4) + "\n" for x, y in points)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="train.log", **selection):
+        if text is not None:
+            (tmp_path / name).write_text(text, newline="")
+        read.series = read_series(str(tmp_path / name), Selection(**selection))
+        return list(
+            zip(*(each.tolist() for each in (read.series.seeds[0].compute, read.series.seeds[0].score)), strict=True)
+        )
+
+    return read
+
+
+BAR = " 10%|#         | {x}/5000 [01:00<09:00,  6.00s/it]"
+SUMMARY = "{'train_runtime': 60.0, 'reward': 0.9, 'epoch': 1.0}\n"
+CONSOLES = {
+    "after a bar": "Loading: 100%|##| 2/2 [00:01<00:00]\n"
+    + lines(BAR + "\r\r{{'reward': {y}, 'epoch': 0.0}}")
+    + SUMMARY,
+    "quoted, on the bar's line": lines(BAR + "{{'loss': '1e-05', 'reward': '{y}', 'epoch': '0.1'}}"),
+    "ms-swift": lines("{{'reward': {y}, 'epoch': 0.0, 'global_step/max_steps': '{x}/5000'}}"),
+    "one line": lines("[run] {x}/5000 | loss=-2.1 | reward={y}") + "Done. reward=0.99, best reward: 1\n",
+    "with a clock": lines("2026-03-01 08:00:00,123 INFO iter {x:,}: loss=1.0, mean reward={y}, took 3.2s"),
+    "JSON among prose": "Starting\n" + lines('INFO {{"reward": {y}, "step": {x}}}'),
+    "a banner": lines("=== Step {x}/5000 ===\nStep 1: add\nStep 2: check\n * Avg Reward: {y}\n * reward_time: 0.5s"),
+    "a box": lines("Train step {x}/5000 done.\n│ kl/avg │ 1.0e-03 │ task_reward/avg │ {y:e} │"),
+    "training beside evaluation": lines("[train] step {x} acc=0.1\n[eval] step {x} acc={y}"),
+    "under a heading": lines("Step {x}\nValidation:\n  Accuracy: {y}\n\nTraining:\n  Accuracy: 0.1"),
+    "decimal commas": lines("step {x}; reward: {y}").replace(".", ","),
+    "a step for each epoch": "".join(
+        f"Epoch {1 + (x > 1500)}/2\nStep {(x - 1) % 1500 + 1}/1500 reward: {y}\n" for x, y in POINTS
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ["train.log", "output.txt", "nohup"])
+@pytest.mark.parametrize("style", CONSOLES)
+def test_a_console_log_gives_its_points(read, style, name):
+    assert read(CONSOLES[style], name) == POINTS
+
+
+def test_buffered_dictionaries_do_not_take_the_bars_step(read):
+    buffered = lines(BAR) + lines("{{'reward': {y}, 'epoch': {epoch}}}")
+    assert read(buffered) == [(x / 1e4, y) for x, y in POINTS] and read.series.x == "epoch"
+    assert read(lines("{{'reward': {y}, 'epoch': 0.01}}")) == list(enumerate(SCORES, 1))
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.dictionaries(st.integers(0, 10**9), st.floats(0, 1), min_size=2, max_size=12),
+    st.sampled_from(["step {}", "Step: {}", "global_step={}", "[{}/1000000000]", "iteration {} / 1000000000"]),
+    st.sampled_from(["{}={!r}", "{}: {!r}", "'{}': np.float64({!r})", "{} = {!r}"]),
+    st.sampled_from([" ", ", ", " | ", " - ", "\n  "]),
+)
+def test_any_points_come_back_exactly_from_a_console(read, points, marker, pair, gap):
+    rows = ([marker.format(x), pair.format("loss", -y), pair.format("val/acc@1", y)] for x, y in sorted(points.items()))
+    assert read("".join(gap.join(row) + "\n" for row in rows)) == sorted(points.items())
+
+
+def test_a_pattern_reads_what_the_general_reader_misses(read):
+    text = lines("round {x}\n  won {y} of its games")
+    with pytest.raises(UserError, match="--pattern"):
+        read(text)
+    assert read(text, pattern=r"round (\d+)\n  won (\S+)") == POINTS
+    assert read(text, pattern=r"round (?P<step>\d+)|won (?P<wins>\S+)") == POINTS
+    assert read(text, pattern=r"won (\S+)") == list(enumerate(SCORES, 1))
+    for pattern, message in [("(", "not a regular expression"), ("won", "needs a group"), ("lost (.)", "matches no")]:
+        with pytest.raises(UserError, match=message):
+            read(text, pattern=pattern)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "step,accuracy\n500,0.25\n" + lines("{k:g}k,{y}", POINTS[1:])),
+        ("a.csv", "step;accuracy\n" + lines("{k:g} K;{y}").replace(".", ",")),
+        ("a.jsonl", lines('{{"reward": {y}, "epoch": 0.0, "global_step/max_steps": "{x}/5000"}}')),
+        ("a.json", json.dumps({"steps": [x for x, _ in POINTS], "eval": {"acc": SCORES}, "loss": [1, 2], "lr": 1})),
+    ],
+)
+def test_steps_in_any_notation(read, name, text):
+    assert read(text, name) == POINTS and read(text, name, where=[f"{read.series.x}>1000"]) == POINTS[2:]
+
+
+@pytest.mark.parametrize(
+    "write", [str, lambda t: t.isoformat() + "Z", datetime.timestamp, lambda t: 1000 * t.timestamp()]
+)
+def test_clock_times_count_from_the_first_row(read, write):
+    rows = "".join(f"{write(datetime(2026, 3, 1, 23, 50) + timedelta(seconds=x))},2,{y}\n" for x, y in POINTS)
+    assert read("timestamp,loss,accuracy\n" + rows, "a.csv") == [(x - 500, y) for x, y in POINTS]
+    assert "clock times" in read.series.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("step,loss\n1,0.9\n2,0.5\n", "has a loss, 'loss', and no score"),
+        ("step,train_loss,lr\n1,2.9,0.1\n2,0.5,0.1\n", "has a loss, 'train_loss', and no score"),
+        ("date,accuracy\n01/02/2026,0.1\n02/02/2026,0.2\n", "line 2: 'date' holds clock times"),
+    ],
+)
+def test_what_is_no_score_or_no_compute_is_named(read, text, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        read(text, "a.csv")
+    assert "--range" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("second", [[(500, 0.1), (1000, 0.2), (1500, 0.3)], [(600, 0.1), (1100, 0.2), (1600, 0.3)]])
+def test_two_runs_in_one_file_are_never_spliced(read, tmp_path, second):
+    assert read("step,score\n" + lines("{x},{y}", POINTS + second), "a.csv") == second
+    assert "line 8: the steps start again" in read.series.notes[0] and read(None, "a.csv", where=["line<8"]) == POINTS
+    assert [run.points for run in rlscale.import_logs([tmp_path / "a.csv"]).runs] == [6, 3]
+
+
+def test_a_resumed_run_drops_what_it_went_back_on_and_rows_out_of_order_drop_nothing(read):
+    again = [(1500, 0.4), (2000, 0.45)]
+    assert read("step,score\n" + lines("{x},{y}", POINTS + again), "a.csv") == POINTS[:2] + again
+    many = [(step, step / 100) for step in range(1, 60)]
+    for rows in (sorted(many, key=str), many[30:] + many[:30], many + many[:9], many[::-1]):
+        assert read("step,score\n" + lines("{x},{y}", rows), "a.csv") == many
+
+
+def test_a_workbook_and_gzip_read_like_the_plain_file(read, tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Only notes", "on this sheet"])
+    sheet = book.create_sheet("first")
+    for row in [["My run"], [], ["step", "accuracy"], *POINTS]:
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "a.log.gz").write_bytes(gzip.compress(CONSOLES["one line"].encode()))
+    assert read(None, "a.xlsx") == read(None, "a.log.gz") == POINTS
+    book.copy_worksheet(sheet).title = "second"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(UserError, match="--where sheet=second"):
+        read(None, "a.xlsx")
+    (tmp_path / "a.xlsx").write_bytes((tmp_path / "a.xlsx").read_bytes()[:900])
+    with pytest.raises(UserError, match=r"not a readable \.xlsx"):
+        read(None, "a.xlsx")
+
+
+def test_a_folder_of_results_has_a_point_for_each_checkpoint(read, tmp_path):
+    for x, y in POINTS:
+        (place := tmp_path / f"evals/checkpoint-{x}/model").mkdir(parents=True)
+        (place / "results_1.json").write_text(
+            json.dumps({"results": {"gsm8k": {"acc,none": y, "acc_stderr,none": 0.1}}})
+        )
+    assert read(None, "evals") == POINTS
+
+
+@pytest.mark.parametrize(
+    ("column", "first", "last", "warning"),
+    [
+        ("actor/entropy", 1, 0.001, "Entropy has collapsed"),
+        ("kl", 0.001, 50, "KL has risen"),
+        ("completions/mean_length", 500, 5, "Answers have shrunk"),
+        ("completions/clipped_ratio", 0.01, 0.9, "cut off"),
+    ],
+)
+def test_the_health_checks_use_what_the_log_has(tmp_path, column, first, last, warning):
+    def warnings(values):
+        rows = "".join(f"{step},0.5,{value}\n" for step, value in enumerate(values))
+        (tmp_path / "a.csv").write_text(f"step,reward,{column}\n{rows}")
+        return " ".join(rlscale.fit(tmp_path / "a.csv").warnings)
+
+    assert warning in warnings(np.geomspace(first, last, 64)) and warning not in warnings([first] * 64)
+
+
+def test_every_further_public_log_gives_the_points_of_its_index(public_data):
+    with (public_data / "more-logs/INDEX.csv").open() as index:
+        rows = list(csv.DictReader(index))
+    assert len(rows) == 12
+    for row in rows:
+        selection = Selection(y=row["score column"], score_range=(0, 2))
+        [curve] = read_series(str(public_data / "more-logs" / row["file"]), selection).seeds
+        assert (len(curve), 2 * curve.score[-1]) == (int(row["points"]), float(row["last score"])), row["file"]

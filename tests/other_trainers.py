@@ -1,0 +1,74 @@
+"""Runs of other trainers, made small: TRL itself, and the folders that the rest leave."""
+
+import json
+import shutil
+from contextlib import closing
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rlscale.components.core.settings.schema import Scratch
+from rlscale.components.environments.generators import find_generator
+from rlscale.components.external.scoring import ExternalSource, score_external
+from rlscale.components.models.scratch_model import write_scratch_model
+from rlscale.components.results.reading import analyse_study
+from rlscale.components.runtime.rank import Rank
+from rlscale.components.study.runner import ArmRunner, StudyRun
+from rlscale.components.system.display import Display
+from support import prepare
+
+
+def base_model(folder):
+    folder.mkdir(exist_ok=True)
+    write_scratch_model(Scratch(), folder)
+    return folder
+
+
+def trl_trainer(base, output, *, lora=False, callbacks=(), **settings):
+    """Return a real GRPO trainer that teaches a tiny model to name the largest digit."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    def accuracy(completions, answer, **_):
+        return [float(text.strip() == gold) for text, gold in zip(completions, answer, strict=True)]
+
+    problems = find_generator("generator:largest_digit", {}).problems(2000)
+    rows = Dataset.from_list([{"prompt": each.question, "answer": each.answer} for each in problems])
+    usual = {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "logging_steps": 1, "save_strategy": "no"}
+    sizes = {"per_device_train_batch_size": 64, "num_generations": 8, "max_completion_length": 1}
+    plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": [], "disable_tqdm": True}
+    config = GRPOConfig(str(output), **(usual | sizes | plain | settings))
+    adapter = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
+    return GRPOTrainer(str(base), accuracy, config, rows, callbacks=list(callbacks), peft_config=adapter)
+
+
+def trained(base, seed):
+    model = AutoModelForCausalLM.from_pretrained(base)
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    return model
+
+
+def save_like_trl(base, folder, step, *, attempt=0, resumed_at=0):
+    """Save a checkpoint and its state. Another `attempt` differs from the first after the step `resumed_at`."""
+    shutil.rmtree(place := folder / f"checkpoint-{step}", ignore_errors=True)
+    trained(base, 1000 * attempt + step).save_pretrained(place)
+    lines = [{"step": s, "loss": 0.0, "reward": (s + attempt * (s > resumed_at)) / 1000} for s in range(1, step + 1)]
+    state = {"log_history": lines, "max_steps": 100, "num_input_tokens_seen": 500 * step}
+    (place / "trainer_state.json").write_text(json.dumps(state))
+    return place
+
+
+def score(store, study, folder, *, worker=None, **options):
+    """Do what `rlscale evaluate` does, in this process. Returns the results, the notes and the steps evaluated."""
+    run, steps = StudyRun(store, prepare(store, study), Display()), []
+
+    def advance(arm):
+        runner = ArmRunner(run, arm, rank)
+        runner.advance(0, lambda work: (steps.append(work.checkpoint.step), runner.do(work)))
+
+    with closing(worker or Rank()) as rank:
+        score_external(run, ExternalSource(str(folder), **options), advance)
+    return analyse_study(store), " ".join(run.display.notes), steps
