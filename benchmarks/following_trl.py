@@ -1,4 +1,4 @@
-"""A real TRL run on SmolLM2-135M, scored while it trains and beside plain `generate`; then one that is made to collapse.
+"""A real TRL run on SmolLM2-135M, scored while it trains and beside plain `generate`; then one made to collapse.
 
 python benchmarks/following_trl.py FOLDER [full] [lora] [collapse]
 """
