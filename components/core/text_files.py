@@ -22,13 +22,13 @@ _MOJIBAKE = re.compile(r"[\xa1-\xff\u201a\u0192]{4}|\b[\xc0-\xff]{3}\b|Ã[\xa0-\
 
 
 class EmptyFile(UserError):
-    """A file is absent, or nothing has been written to it."""
+    """There is no file at a path, or nothing has been written to it."""
 
 
 def check_file(path: Path, max_bytes: int) -> None:
     """Refuse a file that is missing, empty or past the limit, without reading it."""
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file in it.")
+        raise EmptyFile(f"{path} is a folder. Name a file in it.")
     if not path.is_file():
         raise EmptyFile(f"There is no file {path}. Check the path.")
     size = path.stat().st_size

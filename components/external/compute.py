@@ -24,7 +24,7 @@ def read_trainer_log(path: Path) -> TrainerLog:
     ranks = {name: rank for name in table.columns if "step" in name.casefold() and (rank := compute_rank(name))}
     if not ranks:
         raise UserError(f"{path} has no column of steps, so it cannot be matched to checkpoints. Name another log.")
-    step = min(ranks, key=ranks.__getitem__)
+    step = min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]))
     reward = next((column_against(table, step, name) for name in table.columns if words_of(name) in _REWARDS), None)
     tokens = read_token_counts(table, step)
     return TrainerLog(

@@ -120,8 +120,10 @@ class ExternalHistory:
         newest = next((found for found in findings.whole if saved and found.step == saved[-1].step), None)
         usual = (newest and newest.state) or next((name for name in _USUAL_LOGS if name in self._folder.files), None)
         if named:
-            with suppress(NoValuesYet):
+            try:
                 log = read_trainer_log(Path(named))
+            except NoValuesYet as error:
+                self._note(f"The trainer's log is not used. {error}")
         elif usual:
             with scratch_folder() as scratch:
                 try:

@@ -60,6 +60,10 @@ class ImportedRuns:
         self._runs = {run.id: run for run in sorted(filter(None, found), key=lambda run: run.time)}
         self._related: dict[str, RelatedRun] = {}
 
+    @property
+    def damage(self) -> list[str]:
+        return list(map(str, self._store.damage.values()))
+
     def points(self, run: ImportedRun) -> Points | None:
         return self._store.find(f"runs/{run.id}/points.json", Points)
 

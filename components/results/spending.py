@@ -42,6 +42,8 @@ def study_spending(
             entry = next((each for each in entries if each.name == name), None)
             spending.next_tier = _next_tier(store, manifest, costs, manifest.seeds()[name], entry)
     spending.answer = _in_words(spending, len(parked), study.tiers.unit)
+    if any(result.external for result in results):
+        spending.answer += " What other trainers spent is not counted."
     return spending
 
 

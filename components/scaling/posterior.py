@@ -10,6 +10,7 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
+from threadpoolctl import ThreadpoolController
 
 from rlscale.components.scaling.curve import Bins, Curve, bin_curve
 from rlscale.components.scaling.estimate import Floats
@@ -17,6 +18,7 @@ from rlscale.components.scaling.families import FAMILY_ODDS, Shapes
 from rlscale.components.scaling.noise import NoiseGrid, noise_grid, walk_time
 
 DRAWS = 4000
+_THREAD_POOLS = ThreadpoolController()
 _MOST_BINS = 48
 _GRID = (20, 8)
 _REFINEMENTS = 3
@@ -90,6 +92,12 @@ class _Regression:
 
 def infer(curve: Curve) -> Posterior:
     """Draw curves from the posterior that a measured curve gives."""
+    # On matrices this small, threads gain nothing, and beside a busy trainer they make a fit many times slower.
+    with _THREAD_POOLS.limit(limits=1, user_api="blas"):
+        return _infer(curve)
+
+
+def _infer(curve: Curve) -> Posterior:
     bins = bin_curve(curve, _MOST_BINS)
     noise = noise_grid(curve, bins)
     regression = _Regression(bins, noise)

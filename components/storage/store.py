@@ -191,7 +191,10 @@ def _has_later_fields(value: object) -> bool:
         return any(not is_unset(each) if is_unset else _has_later_fields(each) for is_unset, each in fields)
     if isinstance(value, dict):
         value = list(value.values())
-    return isinstance(value, list | tuple) and any(map(_has_later_fields, value))
+    # A log's points are many, and a list that begins with a number holds nothing else.
+    if not isinstance(value, list | tuple) or (value and isinstance(value[0], float)):
+        return False
+    return any(map(_has_later_fields, value))
 
 
 def store_at(address: str) -> Store:

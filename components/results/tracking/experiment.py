@@ -78,6 +78,6 @@ class Experiment:
         self.client.log_batch(run_id, tags=[RunTag(*tag) for tag in {**tags, _SYNCED_TAG: state}.items()])
 
 
-def is_synced(run: Any, state: str) -> bool:
-    """Say whether a run was last finished in this state."""
-    return bool(run.data.tags.get(_SYNCED_TAG) == state)
+def synced_state(run: Any) -> str:
+    """Return the state in which a run was last finished, which is empty if it never was."""
+    return str(run.data.tags.get(_SYNCED_TAG, ""))

@@ -7,7 +7,7 @@ from mlflow.entities import Metric
 
 from rlscale.components.core.units import compact
 from rlscale.components.logged.imported import ImportedRun, ImportedRuns
-from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, is_synced
+from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, synced_state
 from rlscale.components.results.tracking.metrics import metrics_at, thinned
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
@@ -21,7 +21,7 @@ def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedR
     """Bring one run up to date, and return its id in MLflow."""
     found = experiment.open_run(run.id, run.name, {"rlscale.source": run.source, "rlscale.format": run.format})
     run_id, state = str(found.info.run_id), repr(run.last_compute)
-    if is_synced(found, state) or not (points := imported.points(run)):
+    if synced_state(found) == state or not (points := imported.points(run)):
         return run_id
     read_as = {"log.x": run.x, "log.y": run.y, "log.range": f"{run.score_range.low:g} to {run.score_range.high:g}"}
     experiment.log_settings(found, run.settings | read_as)
@@ -29,9 +29,11 @@ def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedR
     signals = {name: each.signal() for name, each in points.signals.items()}
     # MLflow's steps are whole numbers, so any other compute is a metric beside each point's position.
     is_whole = curve.compute[-1] < _LARGEST_STEP and bool((curve.compute % 1 == 0).all())
-    columns = {"score": (curve.compute, curve.score), "compute": (curve.compute, curve.compute)}
+    columns = {"score": (curve.compute, curve.score)} | (
+        {} if is_whole else {"compute": (curve.compute, curve.compute)}
+    )
     columns |= {f"train/{name}": (each.compute, each.values) for name, each in signals.items()}
-    before, metrics = float(found.data.metrics.get("compute", -1)), list[Metric]()
+    before, metrics = float(synced_state(found) or -1), list[Metric]()
     for name, (compute, values) in columns.items():
         steps = compute if is_whole else (np.searchsorted(curve.compute, compute) + 1).astype(float)
         metrics += thinned(name, steps, values, run.time, skip=int(np.sum(compute <= before)))

@@ -15,7 +15,7 @@ from rlscale.components.study.external import TrainerLog
 
 LAST_STEP_METRIC = "ledger/steps"
 # MLflow's own database takes about 10,000 values a second.
-_MOST_POINTS_OF_A_LOG = 500
+_MOST_SCORES, _MOST_OF_OTHER_METRICS = 500, 100
 
 
 def metrics_at(values: dict[str, float], step: int, time: float) -> Iterator[Metric]:
@@ -25,7 +25,8 @@ def metrics_at(values: dict[str, float], step: int, time: float) -> Iterator[Met
 
 def thinned(name: str, steps: Floats, values: Floats, time: float, skip: int = 0) -> Iterator[Metric]:
     """Yield another trainer's metric, less its first `skip` values. Of a long one, yield the means of even blocks."""
-    size = max(1, math.ceil(len(values) / _MOST_POINTS_OF_A_LOG))
+    most = _MOST_SCORES if name in ("score", "compute", "train/reward") else _MOST_OF_OTHER_METRICS
+    size = max(1, math.ceil(len(values) / most))
     for start in range(skip, len(values), size):
         last = min(start + size, len(values)) - 1
         value = values[last] if name == "compute" else np.mean(values[start : last + 1])

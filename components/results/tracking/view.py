@@ -16,7 +16,7 @@ from rlscale.components.results.report.html import study_as_yaml
 from rlscale.components.results.report.plots import MOST_GROUPS_PLOTTED, render, scaling_plot, section_plot
 from rlscale.components.results.sentences import headline
 from rlscale.components.results.study_result import ArmResult, StudyResult
-from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, is_synced
+from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, synced_state
 from rlscale.components.results.tracking.metrics import (
     LAST_STEP_METRIC,
     analysis_metrics,
@@ -63,7 +63,7 @@ class MlflowView:
         )
         run_id = run.info.run_id
         state = content_id(result.model_dump(mode="json"))
-        if is_synced(run, state):
+        if synced_state(run) == state:
             return
         after_step = int(run.data.metrics.get(LAST_STEP_METRIC, 0))
         if arm.external:
@@ -111,7 +111,7 @@ class MlflowView:
         run = self._client.get_run(self._parent)
         settings = study_as_yaml(self._manifest)
         state = content_id([settings, result.model_dump(mode="json", include={"arms", "analyses", "decisions"})])
-        if is_synced(run, state):
+        if synced_state(run) == state:
             return
         files = {"report.html": report.read_bytes(), "study.yaml": settings.encode()}
         files["scaling.png"] = render(scaling_plot([(arm.name, arm) for arm in result.arms]), "png")

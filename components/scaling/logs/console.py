@@ -11,7 +11,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.logs.names import compute_rank
 from rlscale.components.scaling.logs.table import NoValuesYet, Table, table_of_records
 
-_DECORATION = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\([^()\n]{0,80} pid=\d+[^()\n]{0,80}\)|\b(?:INFO|DEBUG|WARNING)\b")
+_DECORATION = re.compile(r"\([^()\n]{0,80} pid=\d+[^()\n]{0,80}\)|\b(?:INFO|DEBUG|WARNING)\b")
 _LETTERS = r"""[^\s:=|│┃,;'"{}\[\]•]{0,200}+"""
 _NAME = rf"(?<![\w/@.=-])([^\W\d_]{_LETTERS}(?: (?:[\d.]++[/_]?|\()?[^\W\d_]{_LETTERS}){{0,3}})"
 _NUMBER = r"[-+]?(?:(?:\d++(?:[.,]\d++)*+\.?|\.\d++)(?:[eE][-+]?\d++)?|(?i:nan|inf)\b)"
@@ -43,7 +43,7 @@ class _Marker:
 
 def read_console(text: str, origin: str) -> Table:
     """Read a console log. Raises NoValuesYet if no values stand under a step."""
-    lines = _DECORATION.sub("", text).split("\n")
+    lines = _DECORATION.sub("", text.replace("\N{NO-BREAK SPACE}", " ")).split("\n")
     if dictionaries := _dictionaries(lines):
         (records, axis), name = _with_steps(dictionaries, lines), "transformers console log"
     else:
@@ -193,7 +193,7 @@ def read_by_pattern(text: str, origin: str, pattern: str) -> Table:
     groups = dict(compiled.groupindex) or {1: {"score": 1}, 2: {"step": 1, "score": 2}}.get(compiled.groups, {})
     if not groups.keys() - {"step"}:
         raise UserError(f"--pattern needs a group for the score, and may have one for the step, {example}.")
-    text, records = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text), list[tuple[int, Values]]()
+    records: Records = []
     line, counted, step = 1, 0, None
     for match in compiled.finditer(text):
         line, counted = line + text.count("\n", counted, match.start()), match.start()

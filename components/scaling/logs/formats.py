@@ -19,6 +19,8 @@ from rlscale.components.scaling.logs.spreadsheets import read_delimited, read_wo
 from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Column, NoValuesYet, Table, check_row_count
 from rlscale.components.scaling.logs.tensorboard import event_files, read_events
 
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
 
 @dataclass(frozen=True, kw_only=True)
 class HowToRead:
@@ -37,7 +39,7 @@ def is_one_log(folder: Path) -> bool:
 def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:
     if files := event_files(path):
         return read_events(str(path), files)
-    path = trainer_state_in(path) or path
+    path = trainer_state_in(path, is_growing=how.is_growing) or path
     if files := result_files(path):
         return read_results(path, files)
     check_file(path, MAX_LOG_BYTES)
@@ -51,6 +53,7 @@ def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:
 def _read_text(path: Path, how: HowToRead) -> Table:
     suffix = inner_suffix(path)
     text = read_text(path, MAX_LOG_BYTES, whole_lines=how.is_growing and suffix != ".json")
+    text = _COLOUR_CODE.sub("", text)
     if how.pattern:
         return read_by_pattern(text, str(path), how.pattern)
     if suffix in JSON_SUFFIXES:

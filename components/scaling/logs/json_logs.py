@@ -11,6 +11,7 @@ from rlscale.components.core.rows import json_rows
 from rlscale.components.core.text_files import read_text
 from rlscale.components.core.units import STEP_IN_A_NAME
 from rlscale.components.scaling.logs.names import compute_rank
+from rlscale.components.scaling.logs.numbers import looks_numeric
 from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table, table_of_records
 
 TRAINER_STATE = "trainer_state.json"
@@ -37,7 +38,7 @@ def _read_lists(document: dict[str, Any], path: Path) -> Table | None:
     """Read an object that has a list for each metric. Only lists of one length are taken to share their rows."""
     values = dict(_flattened(document))
     lists = {name: each for name, each in values.items() if isinstance(each, list) and len(each) > 1}
-    lists = {name: each for name, each in lists.items() if any(type(item) in (int, float) for item in each)}
+    lists = {name: each for name, each in lists.items() if any(map(_is_number, each))}
     if not lists or isinstance(values.get("step"), int):
         return None
     records = (
@@ -50,18 +51,23 @@ def _read_lists(document: dict[str, Any], path: Path) -> Table | None:
     return replace(table, axis=None if has_compute else "position", settings=values)
 
 
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) or (isinstance(value, str) and looks_numeric(value))
+
+
 def _flattened(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in document.items():
         yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
-def trainer_state_in(folder: Path) -> Path | None:
+def trainer_state_in(folder: Path, *, is_growing: bool = False) -> Path | None:
     """Return the trainer_state.json of a folder, or that of the latest checkpoint in it if that one is newer."""
     if not folder.is_dir():
         return None
     by_step = sorted(folder.glob(f"checkpoint-[0-9]*/{TRAINER_STATE}"), key=lambda path: (len(str(path)), path))
-    states = [path for path in [*by_step[-1:], folder / TRAINER_STATE] if path.is_file()]
-    return max(states, key=lambda path: path.stat().st_mtime, default=None)
+    # A live run that was resumed is behind the checkpoints that it left. In a copied folder, times say nothing.
+    states = [path for path in [*(by_step if is_growing else by_step[-1:]), folder / TRAINER_STATE] if path.is_file()]
+    return max(reversed(states), key=lambda path: path.stat().st_mtime, default=None)
 
 
 def result_files(folder: Path) -> list[Path]:

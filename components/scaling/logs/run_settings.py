@@ -15,7 +15,7 @@ def settings_of(table: Table) -> dict[str, str]:
     constant = {
         name: column.cells[0]
         for name, column in table.columns.items()
-        if _COLUMN_OF_A_SETTING.fullmatch(name) and (column.cells == column.cells[0]).all()
+        if _COLUMN_OF_A_SETTING.fullmatch(name) and column.is_constant
     }
     return plain_settings(constant | table.settings)
 

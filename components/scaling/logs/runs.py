@@ -65,7 +65,7 @@ def read_entries(sources: Sequence[str], selection: Selection, read_table: ReadT
 
 
 def read_related(
-    source: str, sources: Sequence[str], own: Series, selection: Selection, read_table: ReadTable
+    source: str | None, sources: Sequence[str], own: Series, selection: Selection, read_table: ReadTable
 ) -> list[RelatedRun]:
     """Read every run in some files and folders but the one that was read from `source`, by its columns if possible."""
     files = list(dict.fromkeys(each for source in sources for each in logs_named(source)))
@@ -83,7 +83,7 @@ def read_related(
         )
         for run, series in split_runs(table, same).items():
             require_same_axis([own, series], f"the run and {file}")
-            if _same_file(file, source) and series.seeds[0].contains(own.seeds[0]):
+            if source and _same_file(file, source) and series.seeds[0].contains(own.seeds[0]):
                 continue
             name = run if run and len(files) == 1 else f"{label}: {run}" if run else label
             if metric_of(series.y) != metric:

@@ -32,6 +32,7 @@ _SERIES_NAME = re.compile(
 _MOST_SERIES = 50
 _ROUNDING = 1e-6
 _MOST_LISTED = 12
+_MOST_CLOSING_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -137,10 +138,10 @@ def _matching_rows(table: Table, condition: str) -> Rows:
 
 def _points(table: Table, x: str, y: str, notes: list[str]) -> tuple[Rows, Floats, Floats]:
     rows = np.intersect1d(table.columns[x].rows, table.columns[y].rows, assume_unique=True)
-    labels = table.columns[x].on(rows[-3:]).cells.tolist()
-    while labels and isinstance(labels[-1], str) and re.match(r"(?i)(total|sum|mean|average)\b", labels[-1]):
-        notes.append(f"The closing row '{labels.pop()}' was left out.")
-        rows = rows[:-1]
+    for _ in range(_MOST_CLOSING_ROWS):
+        if label := _label_of_a_total(table, x, rows[-1:]):
+            notes.append(f"The closing row '{label}' was left out.")
+            rows = rows[:-1]
     if len(rows) == 0:
         raise UserError(f"No row of {table.origin} has both '{x}' and '{y}'. Choose others with --x and --y.")
     both = replace(table, columns=table.columns | {name: table.columns[name].on(rows) for name in (x, y)})
@@ -157,6 +158,13 @@ def _points(table: Table, x: str, y: str, notes: list[str]) -> tuple[Rows, Float
             f"Choose another with --x, or add --where {shlex.quote(f'{x}>=0')}."
         )
     return rows, compute, score
+
+
+def _label_of_a_total(table: Table, x: str, row: Rows) -> str | None:
+    """Return a word such as Total, if a row has one where the other rows have numbers."""
+    columns = (each for name, each in table.columns.items() if each.is_text and (name == x or is_numeric(each)))
+    labels = (label for each in columns for label in each.on(row).cells)
+    return next((label for label in labels if re.match(r"(?i)(total|sum|mean|average)\b", label)), None)
 
 
 def _as_fractions(table: Table, y: str, rows: Rows, score: Floats, stated: tuple[float, float] | None) -> Floats:
@@ -267,7 +275,8 @@ def choose_compute(table: Table, y: str) -> str:
     beside = [n for n, each in table.columns.items() if np.isin(rows, each.rows, assume_unique=True).mean() > 0.5]
     numeric = [name for name in beside if name != y and is_numeric(table.columns[name])]
     if ranks := {name: rank for name in numeric if (rank := compute_rank(name)) is not None}:
-        return min(ranks, key=ranks.__getitem__)
+        # A column such as total_steps is named like compute, and never changes.
+        return min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]))
     clocks = [name for name in beside if is_clock(table, name)]
     return _only(table, clocks or [name for name in numeric if not is_diagnostic(name)], "compute", "--x")
 

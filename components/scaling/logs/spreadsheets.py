@@ -24,7 +24,7 @@ from rlscale.components.scaling.logs.table import (
     table_of_records,
 )
 
-_UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]")
+_UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]|m?s|sec|min|h|[KMGT]i?B|nats")
 
 
 def read_delimited(text: str, path: Path, header: str = "") -> Table:

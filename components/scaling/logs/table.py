@@ -37,6 +37,10 @@ class Column:
     def is_text(self) -> bool:
         return self.cells.dtype.kind == "T"
 
+    @property
+    def is_constant(self) -> bool:
+        return bool((self.cells == self.cells[0]).all())
+
     def on(self, rows: Rows) -> "Column":
         kept = np.isin(self.rows, rows, assume_unique=True)
         return self if kept.all() else Column(self.rows[kept], self.cells[kept])

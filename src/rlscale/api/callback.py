@@ -48,7 +48,7 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         """The latest forecast and advice."""
         self._stops, self._goal = stop, as_fraction(target, score_range)
         self._selection = Selection("step", y, (), score_range, is_growing=True)
-        self._relatives = Relatives("", related, self._selection, imported=imported)
+        self._relatives = Relatives(None, related, self._selection, imported=imported)
         self._alerts: dict[AlertKind, str] = {}
         self._said: set[str] = set()
 

@@ -117,7 +117,7 @@ def compare(
         )
     runs, first = [RelatedRun(name, mean_of_seeds(log.seeds)) for name, log in logs.items()], next(iter(logs.values()))
     check_computes([] if at is None else [at], [run.curve for run in runs], first.x)
-    relatives = Relatives("", (), selection, imported=imported)
+    relatives = Relatives(None, (), selection, imported=imported)
     related = [*runs, *relatives.of(first, [run.curve for run in runs])]
     entries = [Entry(run.name, run.curve, related=related) for run in runs]
     comparison = compare_entries(entries, spread, at=at, target=goal)

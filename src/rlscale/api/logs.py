@@ -45,10 +45,17 @@ def address_of(source: str | Path) -> str:
 class Relatives:
     """Finds a log's related runs: those that the user named, or else any that have been imported."""
 
-    def __init__(self, source: str, named: Sequence[str | Path], selection: Selection, *, imported: bool) -> None:
+    def __init__(
+        self, source: str | None, named: Sequence[str | Path], selection: Selection, *, imported: bool
+    ) -> None:
         self._source, self._named, self._selection, self._may_import = source, names_of(named), selection, imported
         self._read: dict[tuple[str, str], list[RelatedRun]] = {}
-        self.notes: list[str] = []
+        self._failure: str | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        imported = None if self._named else self._imported
+        return [self._failure] if self._failure else imported.damage if imported else []
 
     @property
     def are_named(self) -> bool:
@@ -66,7 +73,7 @@ class Relatives:
         try:
             return ImportedRuns(open_store(None, LOGS_STORE)) if self._may_import else None
         except (RlscaleError, OSError, ImportError) as error:
-            self.notes.append(f"No imported run is used, since the store cannot be read: {error}")
+            self._failure = f"No imported run is used, since the store cannot be read: {error}"
             return None
 
 

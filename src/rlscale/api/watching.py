@@ -20,6 +20,7 @@ from rlscale.components.scaling.logs.table import NoValuesYet
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import address_of_running_stack, home_folder, quiet_libraries
 
+# A large log or a remote one is read less often.
 _PAUSE_FOR_A_SECOND_OF_READING = 5
 
 
@@ -61,13 +62,13 @@ def watch(
     shown: Watch | str | None = None
     try:
         while True:
-            started, update = time.monotonic(), watcher.look(may_wait=not once)
+            update = watcher.look(may_wait=not once)
             result = update if isinstance(update, Watch) else result
             if on_update and update != shown:
                 on_update(shown := update)
             if result and (once or (exit_code and result.advice.action == "stop")):
                 return result
-            time.sleep(max(every_seconds, min(60, _PAUSE_FOR_A_SECOND_OF_READING * watcher.seconds_reading(started))))
+            time.sleep(max(every_seconds, min(60, _PAUSE_FOR_A_SECOND_OF_READING * watcher.seconds_reading)))
     except KeyboardInterrupt:
         if result is None:
             raise
@@ -81,21 +82,19 @@ class _Watcher:
         self._source, self._relatives, self._at, self._goal = source, relatives, at, goal
         chosen = [selection.x, selection.y, list(selection.where), selection.pattern]
         self._id = content_id([source, chosen, [float(each) for each in selection.score_range or (0, 1)]])
-        store, prefix = open_store(None, LOGS_STORE, writable=True), f"watches/{self._id}"
-        self._log = GrowingLog(store, prefix, selection, lambda own: read_series(source, own, read_table))
-        self._records = WatchRecords(store, prefix)
-        self._read_until = 0.0
+        self._store, prefix = open_store(None, LOGS_STORE, writable=True), f"watches/{self._id}"
+        self._log = GrowingLog(self._store, prefix, selection, lambda own: read_series(source, own, read_table))
+        self._records = WatchRecords(self._store, prefix)
+        self.seconds_reading = 0.0
         self._last: tuple[object, Watch] | None = None
-
-    def seconds_reading(self, started: float) -> float:
-        return self._read_until - started
 
     def look(self, *, may_wait: bool) -> Watch | str:
         """Return the run's present state, or why there is none yet."""
+        started = time.monotonic()
         try:
             series, is_fresh = self._log.read(), True
-        except UserError as error:
-            is_early = isinstance(error, EmptyFile | NoValuesYet)
+        except (UserError, OSError) as error:
+            is_early = isinstance(error, EmptyFile | NoValuesYet | FileNotFoundError)
             if (earlier := self._log.last_seen()) is None:
                 if may_wait and is_early:
                     return f"Waiting for the first values. {error}"
@@ -103,7 +102,7 @@ class _Watcher:
             series, is_fresh = earlier, False
             series.notes.append(f"This is the run as it was last read. {error}")
         finally:
-            self._read_until = time.monotonic()
+            self.seconds_reading = time.monotonic() - started
         [curve] = series.seeds
         state = series.y, curve.compute.tobytes(), curve.score.tobytes(), is_fresh
         if self._last is None or self._last[0] != state:
@@ -118,12 +117,10 @@ class _Watcher:
         if not is_fresh:
             # The file may be empty because a new run has just begun, and that one must not be stopped.
             fit.advice = Advice(action="continue", reason="There is no advice until the log can be read again.")
-        return Watch(
-            **dict(fit),
-            forecasts=self._records.forecasts(curve, related),
-            new_alerts=self._records.raise_alerts(curve, holding, self._goal),
-            alerts=self._records.alerts(curve),
-        )
+        forecasts, new = self._records.forecasts(curve, related), self._records.raise_alerts(curve, holding, self._goal)
+        alerts = self._records.alerts(curve)
+        fit.warnings += map(str, self._store.damage.values())
+        return Watch(**dict(fit), forecasts=forecasts, new_alerts=new, alerts=alerts)
 
     def _with_alerts_sent(self, result: Watch) -> Watch:
         address = os.environ.get("PREFECT_API_URL") or address_of_running_stack()

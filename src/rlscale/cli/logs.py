@@ -10,6 +10,7 @@ from rlscale.cli.curves import show_fit
 from rlscale.cli.output import Output
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.logged.watching import Watch
+from rlscale.components.scaling.logs.names import metric_of
 
 _EXIT_CODE_FOR_STOP = 3
 
@@ -68,7 +69,7 @@ def import_logs(out: Output, **options: Any) -> int:
     rows = (
         [
             run.name,
-            run.y,
+            metric_of(run.y),
             f"{run.points:,}",
             f"{compact(run.last.compute)} ({run.x})",
             str(len(run.settings)),

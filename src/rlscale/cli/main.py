@@ -73,7 +73,7 @@ def _library_left_out(error: BaseException | None) -> str | None:
     """Name the library that an error is about, if it is absent, as most are from the light install."""
     while error and not isinstance(error, ModuleNotFoundError):
         error = error.__cause__
-    library = (error.name or "").partition(".")[0] if error else ""
+    library = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
     return library if library and not find_spec(library) else None
 
 

@@ -80,3 +80,14 @@ def test_two_runs_that_never_scored_stay_two_and_a_bad_file_stores_nothing(tmp_p
         assert [run.status for run in rlscale.import_logs([tmp_path / "a.csv", tmp_path / "b.csv"]).runs] == [
             status
         ] * 2
+
+
+def test_a_damaged_import_is_named_and_a_store_that_is_away_costs_only_its_runs(tmp_path, home, monkeypatch):
+    old, new = write_curve(tmp_path / "old.csv", curve(0)), write_curve(tmp_path / "new.csv", curve(1).up_to(2500))
+    rlscale.import_logs([old])
+    next(home.rglob("points.json")).write_text("{")
+    assert "until it is imported again" in " ".join(rlscale.fit(new).warnings)
+    rlscale.import_logs([old])
+    assert rlscale.fit(new).leaned_on
+    monkeypatch.setenv("RLSCALE_STORE", "ftp://elsewhere")
+    assert "No imported run is used" in " ".join(rlscale.fit(new).warnings)

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import subprocess
 import threading
@@ -169,3 +170,11 @@ def test_an_alert_that_prefect_did_not_get_is_kept_for_the_next_look(log, monkey
     monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_port()}/api")
     result = look(log, HEADER, *ROWS, *COLLAPSE)
     assert not result.alerts[0].is_sent and "Prefect was not told" in result.warnings[-1]
+
+
+def test_a_trainers_folder_is_read_from_the_state_that_was_saved_last(tmp_path):
+    for saved_at, steps in enumerate([90, 100, 70]):
+        (path := tmp_path / f"run/checkpoint-{steps}/trainer_state.json").parent.mkdir(parents=True)
+        path.write_text(json.dumps({"log_history": [{"step": step + 1, "reward": 0.5} for step in range(steps)]}))
+        os.utime(path, (saved_at, saved_at))
+    assert (rlscale.watch(tmp_path / "run", once=True).points, rlscale.fit(tmp_path / "run").points) == (70, 100)

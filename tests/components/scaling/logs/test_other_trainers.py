@@ -52,6 +52,7 @@ CONSOLES = {
     "a box": lines("Train step {x}/5000 done.\n│ kl/avg │ 1.0e-03 │ task_reward/avg │ {y:e} │"),
     "training beside evaluation": lines("[train] step {x} acc=0.1\n[eval] step {x} acc={y}"),
     "under a heading": lines("Step {x}\nValidation:\n  Accuracy: {y}\n\nTraining:\n  Accuracy: 0.1"),
+    "pasted from a page": lines("\x1b[32mstep\x1b[0m\u00a0{x} reward:\u00a0{y}"),
     "decimal commas": lines("step {x}; reward: {y}").replace(".", ","),
     "a step for each epoch": "".join(
         f"Epoch {1 + (x > 1500)}/2\nStep {(x - 1) % 1500 + 1}/1500 reward: {y}\n" for x, y in POINTS
@@ -101,6 +102,10 @@ def test_a_pattern_reads_what_the_general_reader_misses(read):
         ("a.csv", "step,accuracy\n500,0.25\n" + lines("{k:g}k,{y}", POINTS[1:])),
         ("a.csv", "step;accuracy\n" + lines("{k:g} K;{y}").replace(".", ",")),
         ("a.jsonl", lines('{{"reward": {y}, "epoch": 0.0, "global_step/max_steps": "{x}/5000"}}')),
+        ("a.jsonl", lines('{{"total_steps": 5000, "accuracy": {y}, "current_steps": {x}}}')),
+        ("a.csv", "step,took,accuracy\n-,min,-\n" + lines("{x},1,{y}")),
+        ("a.csv", "loss,step,accuracy\n" + lines("1,{x},{y}") + "Mean,1750,0.475\n"),
+        ("a.json", json.dumps({"step": [str(x) for x, _ in POINTS], "acc": list(map(str, SCORES))})),
         ("a.json", json.dumps({"steps": [x for x, _ in POINTS], "eval": {"acc": SCORES}, "loss": [1, 2], "lr": 1})),
     ],
 )
