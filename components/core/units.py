@@ -1,12 +1,5 @@
 """Numbers as people read them."""
 
-import re
-
-STEP_IN_A_NAME = re.compile(
-    r"(?i)(?<![a-z])(?:checkpoint|ckpt|(?:global_?)?steps?|iter|iteration)[-_=]?(\d{1,15})(?!\d)"
-)
-"""Finds the step in the name of a checkpoint's folder, such as checkpoint-20 or global_step_20."""
-
 
 def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")

@@ -93,10 +93,7 @@ class ExternalHistory:
         return max(self._folder.files[path].modified for path in found.files.values())
 
     def _is_unchanged(self, found: Found, known: _Saved | None) -> bool:
-        return known is not None and (known.weights.files, known.weights.modified) == (
-            found.files,
-            self._modified(found),
-        )
+        return bool(known and known.weights.files == found.files and known.weights.modified == self._modified(found))
 
     def _read(self, found: Found) -> _Saved:
         state: dict[str, Any] = {}
@@ -110,7 +107,7 @@ class ExternalHistory:
             fingerprint=self._folder.fingerprint(list(found.files.values())),
             modified=self._modified(found),
             past=_past(logged, found.step),
-            tokens=state.get("num_input_tokens_seen") or 0,
+            tokens=tokens if isinstance(tokens := state.get("num_input_tokens_seen"), int) else 0,
         )
         return _Saved(found.step, weights, logged)
 

@@ -7,7 +7,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.fields import name_from
-from rlscale.components.core.units import STEP_IN_A_NAME
+from rlscale.components.core.step_names import step_in_path
 from rlscale.components.models.external.finding import Findings, Found, find_checkpoints
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
@@ -36,7 +36,7 @@ def _require_checkpoints(folder: TrainerFolder, findings: Findings) -> None:
         others = f"\nThe other {len(findings.unreadable) - 1} need the same." * (len(findings.unreadable) > 1)
         raise UserError(findings.unreadable[0] + others)
     if not findings.whole and not findings.unfinished:
-        is_one = STEP_IN_A_NAME.search(folder.address.rpartition("/")[2])
+        is_one = step_in_path(folder.address.rpartition("/")[2])
         fix = "Name the folder above it." if is_one else "Check the path, or wait until the trainer has saved one."
         raise UserError(f"{folder.address} holds no folder such as checkpoint-100 or global_step_100. {fix}")
 

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.core.units import STEP_IN_A_NAME
+from rlscale.components.core.step_names import step_in_path
 from rlscale.components.models import adapters
 from rlscale.components.models.external.conversions import how_to_convert
 from rlscale.components.storage.trainer_folder import TrainerFolder
@@ -16,7 +16,7 @@ from rlscale.components.storage.trainer_folder import TrainerFolder
 CONFIG, WEIGHTS, _INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _STATE, _VERL_LATEST = "trainer_state.json", "latest_checkpointed_iteration.txt"
 _NOT_THE_POLICY = re.compile(r"(?i)(^|/)_?(critic|ref|reference|reward|reward_model|value_model|optimizer)/|(^|/)tmp-")
-_ROLE = re.compile(r"(?i)(^|/)_?(actor|policy)$")
+_ROLE = re.compile(r"(?i)(?<![^/])_?(actor|policy)/$")
 _NOT_WEIGHTS = re.compile(r"(?i)optim|sched|rng|critic|adapter_")
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _LARGEST_JSON = 300_000_000
@@ -55,8 +55,8 @@ class _Unfinished(Exception):
 def find_checkpoints(folder: TrainerFolder) -> Findings:
     by_step: dict[int, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for name in sorted(folder.files):
-        if (named := STEP_IN_A_NAME.search(name)) and int(named[1]) and not _NOT_THE_POLICY.search(name):
-            by_step[int(named[1])][name[: named.end()] + name[named.end() :].partition("/")[0]].append(name)
+        if (named := step_in_path(name)) and named.step and not _NOT_THE_POLICY.search(name):
+            by_step[named.step][named.place].append(name)
     # Logs and samples are named by their step too.
     steps = sorted(step for step, places in by_step.items() if any(map(_is_a_checkpoint, places.values())))
     findings = Findings()
@@ -146,13 +146,7 @@ def _is_whole(folder: TrainerFolder, name: str) -> bool:
 
 
 def _require_one_run(folder: TrainerFolder, whole: list[Found]) -> None:
-    runs = sorted({_ROLE.sub("", found.place.rpartition("/")[0]) for found in whole})
+    runs = sorted({_ROLE.sub("", named.before) for found in whole if (named := step_in_path(found.place))})
     if len(runs) > 1:
-        options = "".join(f"\n  {folder.address}/{run}".rstrip("/") for run in runs[:12])
-        raise UserError(f"{folder.address} holds the checkpoints of several runs. Name one run's folder:{options}")
-    names = {STEP_IN_A_NAME.sub("N", found.place.rpartition("/")[2]) for found in whole}
-    if len({found.step for found in whole}) < len(whole) and len({name.partition("N")[0] for name in names}) > 1:
-        raise UserError(
-            f"{folder.address} has several checkpoints of one step ({', '.join(sorted(names))}). "
-            "Keep each run's in a folder of its own."
-        )
+        options = "".join(f"\n  {folder.address}/{run}*" for run in runs[:12])
+        raise UserError(f"{folder.address} holds the checkpoints of several runs. Name a folder that has one:{options}")

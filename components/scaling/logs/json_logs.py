@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlscale.components.core.rows import json_rows
+from rlscale.components.core.step_names import step_in_path
 from rlscale.components.core.text_files import read_text
-from rlscale.components.core.units import STEP_IN_A_NAME
 from rlscale.components.scaling.logs.names import compute_rank
 from rlscale.components.scaling.logs.numbers import looks_numeric
 from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table, table_of_records
@@ -74,7 +74,7 @@ def result_files(folder: Path) -> list[Path]:
     """List the files of results in a folder whose paths name a step, as lighteval and lm-eval leave them."""
     patterns = ("*/" * depth + "*results*.json" for depth in range(_DEEPEST_RESULTS))
     paths = (path for pattern in patterns for path in folder.glob(pattern)) if folder.is_dir() else ()
-    named = (path for path in paths if STEP_IN_A_NAME.search(str(path.relative_to(folder))))
+    named = (path for path in paths if step_in_path(path.relative_to(folder).as_posix()))
     # Results beside a trainer's state sum up a whole run, whatever its folder is called.
     return sorted(path for path in named if not path.with_name(TRAINER_STATE).exists())
 
@@ -82,13 +82,12 @@ def result_files(folder: Path) -> list[Path]:
 def read_results(folder: Path, files: list[Path]) -> Table:
     records: list[dict[str, Any]] = []
     for path in files:
-        place = path.relative_to(folder).as_posix()
-        named = STEP_IN_A_NAME.search(place)
+        named = step_in_path(path.relative_to(folder).as_posix())
         assert named
         for _, document in json_rows(read_text(path, MAX_LOG_BYTES), path):
             results = {"results": document["results"]} if isinstance(document.get("results"), dict) else document
             # The mean over tasks comes first, so that it is the one chosen where it equals the only task's.
             values = dict(sorted(_flattened(results), key=lambda item: not item[0].startswith("results.all.")))
-            records.append(values | {"step": int(named[1]), "run": place[: named.start()].strip("_-/") or folder.name})
+            records.append(values | {"step": named.step, "run": named.before.strip("_-/") or folder.name})
     by_step = ((0, record) for record in sorted(records, key=lambda record: record["step"]))
     return replace(table_of_records(str(folder), "results of checkpoints", by_step), axis="step")

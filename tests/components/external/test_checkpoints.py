@@ -138,6 +138,7 @@ LAYOUTS = {
     "verl": lambda model, run: model.save_pretrained(run / "global_step_3/actor/huggingface"),
     "older verl": lambda model, run: model.save_pretrained(run / "actor/global_step_3"),
     "OpenRLHF": lambda model, run: model.save_pretrained(run / "ckpt/global_step3_hf"),
+    "in a folder named by its length": lambda model, run: model.save_pretrained(run / "grpo-steps500/checkpoint-3"),
     "shards": lambda model, run: model.save_pretrained(run / "step-003", max_shard_size="100kB"),
     "one bare file": lambda model, run: save_model(model, str(run / "step_3.safetensors")),
 }
