@@ -11,6 +11,7 @@ from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.units import byte_size, count_of
+from rlscale.components.logged.imported import LOGS_STORE
 from rlscale.components.runtime.services import BUCKET
 from rlscale.components.runtime.stack import local_stack
 from rlscale.components.system.home import quiet_libraries
@@ -22,7 +23,7 @@ def ui(out: Output, study: str | None = None, port: int = 5000, browser: bool = 
     quiet_libraries()
     from rlscale.components.results.tracking.connection import serve_ui
 
-    name = load_study(study).name if study and study not in stored_study_names() else study
+    name = load_study(study).name if study and study not in (LOGS_STORE, *stored_study_names()) else study
     with serve_ui(name, port) as (url, server):
         out.data({"mlflow_url": url})
         out.line(f"MLflow: {url}")

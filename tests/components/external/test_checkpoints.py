@@ -288,3 +288,11 @@ def test_an_adapter_of_another_model_is_refused_and_a_checkpoint_is_exported_mer
     export_checkpoint(store, out := folder.with_name("export"), None, "best")
     merged = trainer.model.merge_and_unload().state_dict()
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out).state_dict(), merged)
+
+
+@pytest.mark.parametrize(("budget", "curve"), [("{device_hours: 5}", [0, 2, 6]), ("{flops: 1000}", [])])
+def test_a_studys_budget_holds_and_its_decay_is_for_its_own_arms(store, base, folder, budget, curve):
+    for step in (2, 6):
+        save_like_trl(base, folder, step)
+    result, notes, _ = score(store, small_study(f"models={base}", f"budget={budget}", "decay={}"), folder)
+    assert steps_of(result) == curve and ("cannot pay" in notes) == (not curve) and not result.arms[0].decays

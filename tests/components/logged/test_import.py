@@ -6,6 +6,8 @@ import pytest
 
 import rlscale
 from rlscale import UserError
+from rlscale.cli.main import main
+from rlscale.components.results.tracking import connection
 from rlscale.components.results.tracking.connection import open_client
 from support import simulated_curve, write_curve
 
@@ -18,7 +20,7 @@ def history(run, name):
     return sorted((point.step, point.value) for point in open_client().get_metric_history(run.mlflow_run_id, name))
 
 
-def test_a_log_reaches_mlflow_once_with_its_settings_and_grows_there(tmp_path, home):
+def test_a_log_reaches_mlflow_once_with_its_settings_and_grows_there(tmp_path, home, monkeypatch, capsys):
     def save(steps):
         lines = [{"step": step, "reward": step / 50, "entropy": 1 / step} for step in range(1, steps + 1)]
         state = {"log_history": lines, "max_steps": 90, "hub_token": "secret", "odd [name]": 1, "global_step": steps}
@@ -34,6 +36,10 @@ def test_a_log_reaches_mlflow_once_with_its_settings_and_grows_there(tmp_path, h
     assert (run.name, run.status, run.settings) == ("lr-small", "added", {"max_steps": "90", "odd [name]": "1"})
 
     assert rlscale.import_logs([save(30)]).runs[0].status == "extended"
+    monkeypatch.setattr(connection, "is_remote", lambda: True)
+    assert (
+        main(["ui", "imported", "--no-browser"]) == 0 and first.mlflow_url.partition("#")[2] in capsys.readouterr().out
+    )
     [found] = open_client().search_runs([first.mlflow_url.split("/")[-2]])
     assert (
         history(run, "score") == [(step, step / 50) for step in range(1, 31)]
