@@ -57,10 +57,8 @@ def register(
     """Create a flow's deployment for a study. Deploying again replaces the study and the schedule."""
     flow, name = FLOWS[kind], study.name
     if "folder" in options:
-        flow, name = (
-            evaluate_checkpoints,
-            f"{name}-{options['name']}" + f"-seed{options['seed']}" * bool(options["seed"]),
-        )
+        seed = f"-seed{options['seed']}" if options["seed"] else ""
+        flow, name = evaluate_checkpoints, f"{name}-{options['name']}{seed}"
     environment = {name: value for name, value in QUIET_ENVIRONMENT.items() if "CONSOLE" not in name}
     with get_client(sync_client=True) as client:
         _require_pool(client, pool)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.logs.names import compute_rank
+from rlscale.components.scaling.logs.names import compute_rank, is_loss, score_rank
 from rlscale.components.scaling.logs.table import NoValuesYet, Table, table_of_records
 
 _DECORATION = re.compile(r"\([^()\n]{0,80} pid=\d+[^()\n]{0,80}\)|\b(?:INFO|DEBUG|WARNING)\b")
@@ -72,7 +72,12 @@ def _dictionaries(lines: list[str]) -> Records:
     """Return what transformers' Trainer printed, without its closing summary."""
     found = ((number, _TRAINER_DICTIONARY.search(line)) for number, line in enumerate(lines, 1) if "'epoch'" in line)
     records = ((number, _pairs(match[0])) for number, match in found if match)
-    return [(number, values) for number, values in records if "epoch" in values and "train_runtime" not in values]
+    return [(number, values) for number, values in records if _is_a_line_of_training(values)]
+
+
+def _is_a_line_of_training(values: Values) -> bool:
+    has_figures = any(is_loss(name) or score_rank(name) is not None for name in values)
+    return has_figures and "epoch" in values and "train_runtime" not in values
 
 
 def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
@@ -90,9 +95,7 @@ def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
     steps = [bars[number - 1] for number, _ in records]
     # Buffered output prints many dictionaries after one bar, and then the bar is not their step.
     if all(steps) and tells_apart(steps):
-        return [
-            (number, values | {"step": step}) for (number, values), step in zip(records, steps, strict=True)
-        ], "step"
+        return [(number, values | {"step": bars[number - 1]}) for number, values in records], "step"
     if tells_apart([values["epoch"] for _, values in records]):
         return records, "epoch"
     position, placed = 0, []
@@ -102,10 +105,10 @@ def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
 
 
 def _bar_positions(lines: list[str]) -> list[int]:
-    """Return where the training's progress bar stood at each line. It is the bar with the most distinct steps."""
+    """Return where the training's progress bar stood at each line."""
     bars = [_PROGRESS_BAR.match(line) for line in lines]
     totals = Counter(total for _, total in {bar.groups() for bar in bars if bar})
-    # An evaluation's bar runs to its end again and again, while training's is the first to be drawn.
+    # Training's bar is drawn before any evaluation's, though a short one for loading may come first.
     first = next((bar[2] for bar in bars if bar), None)
     own = first if first and totals[first] > 2 else max(totals, key=totals.__getitem__, default=None)
     step, positions = 0, []
@@ -154,14 +157,15 @@ def _values_by_step(
 ) -> Iterator[tuple[int, int, Values]]:
     """Yield the values of each line from the first marker on, with its step. Those of an evaluation get "eval/"."""
     step = before_epoch = 0
+    first_step = next((marker.step for marker in markers.values()), 0)
     epoch, is_new_epoch, is_under_evaluation = -1, False, False
     for index in range(min(markers, default=len(lines)), len(lines)):
         line, marker = lines[index], markers.get(index)
         if match := _EPOCH.search(line):
             epoch, is_new_epoch = int(match[1]), is_new_epoch or int(match[1]) > epoch
         if marker:
-            if is_new_epoch and before_epoch + marker.step <= step:
-                before_epoch = step + (marker.step == 0 < step)
+            if is_new_epoch and marker.step <= first_step < step - before_epoch:
+                before_epoch = step + (marker.step == 0)
             step, is_new_epoch = before_epoch + marker.step, False
         own = marker or next((each[index] for each in others if index in each and _HELD_OUT.search(line)), None)
         line = f"{line[: own.start]};{line[own.end :]}" if own else line

@@ -1,4 +1,4 @@
-"""Turning a table into a curve: choosing its two columns, filtering its rows, and settling repeated steps."""
+"""Turning a table into a curve: filtering its rows, reading its two columns, and settling repeated steps."""
 
 import re
 import shlex
@@ -12,12 +12,13 @@ import numpy as np
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.rows import column_key
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.scaling.curve import MIN_POINTS, Curve
+from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import FRACTIONS, Floats, ScoreRange
 from rlscale.components.scaling.health import Signal
+from rlscale.components.scaling.logs.choosing import choose_compute, choose_score, no_score
 from rlscale.components.scaling.logs.compute_axis import is_clock, seconds_since_start, with_plain_counts
 from rlscale.components.scaling.logs.formats import HowToRead
-from rlscale.components.scaling.logs.names import compute_rank, is_diagnostic, is_loss, score_rank
+from rlscale.components.scaling.logs.names import is_loss
 from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers
 from rlscale.components.scaling.logs.restarts import LastRun, last_run
 from rlscale.components.scaling.logs.run_settings import settings_of
@@ -31,7 +32,6 @@ _SERIES_NAME = re.compile(
 )
 _MOST_SERIES = 50
 _ROUNDING = 1e-6
-_MOST_LISTED = 12
 _MOST_CLOSING_ROWS = 3
 
 
@@ -68,7 +68,7 @@ def filtered(table: Table, selection: Selection) -> Table:
 def select_series(table: Table, selection: Selection) -> Series:
     table = filtered(table, selection)
     x = table.find(selection.x) if selection.x else None
-    y = table.find(selection.y) if selection.y else _only(table, score_candidates(table, x), "score", "--y")
+    y = table.find(selection.y) if selection.y else choose_score(table, x)
     x = x or choose_compute(table, y)
     if x == y:
         raise UserError(f"The compute and the score are both the column '{x}'. Change --x or --y.")
@@ -182,8 +182,8 @@ def _as_fractions(table: Table, y: str, rows: Rows, score: Floats, stated: tuple
     fractions = (score - low) / (high - low)
     worst = int(np.maximum(-fractions, fractions - 1).argmax())
     if not -_ROUNDING <= fractions[worst] <= 1 + _ROUNDING:
-        if is_loss(y):
-            raise _no_score(table, [y])
+        if stated is None and is_loss(y):
+            raise no_score(table, [y])
         # The largest value seen says nothing of the largest possible, so only a percentage's range is guessed.
         is_percent = score.min() >= 0 and score.max() <= 100 and "reward" not in y.casefold()
         example = "If it is in percent, add --range 0 100. Otherwise state" if is_percent else "State"
@@ -237,58 +237,3 @@ def _settle_repeats(compute: Floats, score: Floats, notes: list[str]) -> Curve:
             f"{count_of(repeats, 'row')} from {compact(first)} on came again, as after a restart; the later count."
         )
     return Curve(distinct, score[::-1][from_end])
-
-
-def score_candidates(table: Table, x: str | None, *, of_any_length: bool = False) -> list[str]:
-    """List the columns that are equally likely to be the score."""
-    numeric = [name for name, column in table.columns.items() if name != x and is_numeric(column)]
-    ranks = {name: rank for name in numeric if (rank := score_rank(name)) is not None}
-    if not ranks:
-        rest = [name for name in numeric if compute_rank(name) is None and not name.endswith(("__MIN", "__MAX"))]
-        rest = [name for name in rest if name != table.axis and not is_clock(table, name)]
-        if any(map(is_diagnostic, rest)) and len(others := [name for name in rest if not is_diagnostic(name)]) < (
-            2 if x is None and len(numeric) == len(rest) else 1
-        ):
-            raise _no_score(table, [name for name in rest if name not in others])
-        rest = [name for name in rest if not is_diagnostic(name)]
-        # With no telling names, two columns are read as x and y.
-        two_unnamed = x is None and len(numeric) == len(rest) == 2
-        return rest[1:] if two_unnamed else rest or numeric
-    # A score logged once or twice, such as verl's first validation, is not the curve.
-    long_enough = [name for name in ranks if len(table.columns[name].rows) >= MIN_POINTS] or list(ranks)
-    best = min(ranks[name] for name in long_enough)
-    return [name for name in (ranks if of_any_length else long_enough) if ranks[name] == best]
-
-
-def _no_score(table: Table, names: list[str]) -> UserError:
-    has = f"a loss, '{loss}'," if (loss := next(filter(is_loss, names), None)) else f"'{names[0]}'"
-    return UserError(
-        f"{table.origin} has {has} and no score. A forecast needs a column where higher is better, such as a reward "
-        "or an accuracy. Log one, or name it with --y."
-    )
-
-
-def choose_compute(table: Table, y: str) -> str:
-    if table.axis:
-        return table.axis
-    rows = table.columns[y].rows
-    beside = [n for n, each in table.columns.items() if np.isin(rows, each.rows, assume_unique=True).mean() > 0.5]
-    numeric = [name for name in beside if name != y and is_numeric(table.columns[name])]
-    if ranks := {name: rank for name in numeric if (rank := compute_rank(name)) is not None}:
-        # A column such as total_steps is named like compute, and never changes.
-        return min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]))
-    clocks = [name for name in beside if is_clock(table, name)]
-    return _only(table, clocks or [name for name in numeric if not is_diagnostic(name)], "compute", "--x")
-
-
-def _only(table: Table, names: list[str], role: str, flag: str) -> str:
-    if not names:
-        present = ", ".join(list(table.columns)[:30])
-        raise UserError(f"{table.origin} has no column of numbers for the {role}. Its columns are: {present}.")
-    first = table.columns[names[0]]
-    copies = (table.columns[name] for name in names[1:])
-    if all(np.array_equal(c.rows, first.rows) and c.cells.tolist() == first.cells.tolist() for c in copies):
-        return names[0]
-    options = "".join(f"\n  {flag} {shlex.quote(name)}" for name in names[:_MOST_LISTED])
-    more = f"\n  and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    raise UserError(f"{table.origin} has several columns that could be the {role}. Choose one:{options}{more}")

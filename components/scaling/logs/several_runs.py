@@ -9,8 +9,9 @@ import numpy as np
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.rows import column_key
 from rlscale.components.core.units import count_of
+from rlscale.components.scaling.logs.choosing import score_candidates
 from rlscale.components.scaling.logs.names import metric_of, run_of
-from rlscale.components.scaling.logs.series import Selection, Series, filtered, score_candidates, select_series
+from rlscale.components.scaling.logs.series import Selection, Series, filtered, select_series
 from rlscale.components.scaling.logs.table import Table
 
 MOST_RUNS = 200

@@ -14,7 +14,8 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.alerts import AlertKind, alerts_for, firm_advice
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.fit import Fit
-from rlscale.components.scaling.logs.series import Selection, Series, score_candidates, select_series
+from rlscale.components.scaling.logs.choosing import score_candidates
+from rlscale.components.scaling.logs.series import Selection, Series, select_series
 from rlscale.components.scaling.logs.table import table_of_records
 
 # A fit takes a tenth of a second, which a run of quick steps should not pay at each.

@@ -21,7 +21,7 @@ SCORES = [score for _, score in POINTS]
 
 
 def lines(template, points=POINTS):
-    return "".join(template.format(x=x, y=y, k=x / 1000, epoch=x / 1e4) + "\n" for x, y in points)
+    return "".join(template.format(x=x, y=y, next=x + 1, k=x / 1000, epoch=x / 1e4) + "\n" for x, y in points)
 
 
 @pytest.fixture
@@ -53,6 +53,8 @@ CONSOLES = {
     "training beside evaluation": lines("[train] step {x} acc=0.1\n[eval] step {x} acc={y}"),
     "under a heading": lines("Step {x}\nValidation:\n  Accuracy: {y}\n\nTraining:\n  Accuracy: 0.1"),
     "pasted from a page": lines("\x1b[32mstep\x1b[0m\u00a0{x} reward:\u00a0{y}"),
+    "after a dictionary of settings": "{'epoch': 3, 'lr': 0.1}\n" + lines("step:{x} - val/acc:{y}"),
+    "an epoch that ends on a step": lines("epoch {x} step {x} acc={y}\nepoch {x} ends\nepoch {next} step {x} loss=1"),
     "decimal commas": lines("step {x}; reward: {y}").replace(".", ","),
     "a step for each epoch": "".join(
         f"Epoch {1 + (x > 1500)}/2\nStep {(x - 1) % 1500 + 1}/1500 reward: {y}\n" for x, y in POINTS
@@ -104,6 +106,7 @@ def test_a_pattern_reads_what_the_general_reader_misses(read):
         ("a.jsonl", lines('{{"reward": {y}, "epoch": 0.0, "global_step/max_steps": "{x}/5000"}}')),
         ("a.jsonl", lines('{{"total_steps": 5000, "accuracy": {y}, "current_steps": {x}}}')),
         ("a.csv", "step,took,accuracy\n-,min,-\n" + lines("{x},1,{y}")),
+        ("a.csv", "length,accuracy\n" + lines("{x},{y}")),
         ("a.csv", "loss,step,accuracy\n" + lines("1,{x},{y}") + "Mean,1750,0.475\n"),
         ("a.json", json.dumps({"step": [str(x) for x, _ in POINTS], "acc": list(map(str, SCORES))})),
         ("a.json", json.dumps({"steps": [x for x, _ in POINTS], "eval": {"acc": SCORES}, "loss": [1, 2], "lr": 1})),

@@ -1,0 +1,77 @@
+"""Choosing which of a table's columns are the score and the compute."""
+
+import shlex
+
+import numpy as np
+
+from rlscale.components.core.errors import UserError
+from rlscale.components.scaling.curve import MIN_POINTS
+from rlscale.components.scaling.logs.compute_axis import is_clock
+from rlscale.components.scaling.logs.names import compute_rank, is_diagnostic, is_loss, score_rank
+from rlscale.components.scaling.logs.numbers import is_numeric
+from rlscale.components.scaling.logs.table import Table
+
+_MOST_LISTED = 12
+
+
+def choose_score(table: Table, x: str | None) -> str:
+    return _only(table, score_candidates(table, x), "score", "--y")
+
+
+def score_candidates(table: Table, x: str | None, *, of_any_length: bool = False) -> list[str]:
+    """List the columns that are equally likely to be the score."""
+    numeric = [name for name, column in table.columns.items() if name != x and is_numeric(column)]
+    ranks = {name: rank for name in numeric if (rank := score_rank(name)) is not None}
+    if not ranks:
+        return _candidates_with_no_telling_name(table, numeric, needs_compute=x is None)
+    # A score logged once or twice, such as verl's first validation, is not the curve.
+    long_enough = [name for name in ranks if len(table.columns[name].rows) >= MIN_POINTS] or list(ranks)
+    best = min(ranks[name] for name in long_enough)
+    return [name for name in (ranks if of_any_length else long_enough) if ranks[name] == best]
+
+
+def _candidates_with_no_telling_name(table: Table, numeric: list[str], *, needs_compute: bool) -> list[str]:
+    rest = [name for name in numeric if compute_rank(name) is None and not name.endswith(("__MIN", "__MAX"))]
+    rest = [name for name in rest if name != table.axis and not is_clock(table, name)]
+    diagnostics, others = list(filter(is_diagnostic, rest)), [name for name in rest if not is_diagnostic(name)]
+    # If no name tells the compute either, the first of two columns is taken for it.
+    one_is_compute = needs_compute and rest == numeric
+    if one_is_compute and len(rest) == 2 and rest[1] in others:
+        return rest[1:]
+    if diagnostics and len(others) <= one_is_compute:
+        raise no_score(table, diagnostics)
+    return others or numeric
+
+
+def no_score(table: Table, names: list[str]) -> UserError:
+    has = f"a loss, '{loss}'," if (loss := next(filter(is_loss, names), None)) else f"'{names[0]}'"
+    return UserError(
+        f"{table.origin} has {has} and no score. A forecast needs a column where higher is better, such as a reward "
+        "or an accuracy. Log one, or name it with --y."
+    )
+
+
+def choose_compute(table: Table, y: str) -> str:
+    if table.axis:
+        return table.axis
+    rows = table.columns[y].rows
+    beside = [n for n, each in table.columns.items() if np.isin(rows, each.rows, assume_unique=True).mean() > 0.5]
+    numeric = [name for name in beside if name != y and is_numeric(table.columns[name])]
+    if ranks := {name: rank for name in numeric if (rank := compute_rank(name)) is not None}:
+        # A column such as total_steps is named like compute, and never changes.
+        return min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]))
+    clocks = [name for name in beside if is_clock(table, name)]
+    return _only(table, clocks or [name for name in numeric if not is_loss(name)], "compute", "--x")
+
+
+def _only(table: Table, names: list[str], role: str, flag: str) -> str:
+    if not names:
+        present = ", ".join(list(table.columns)[:30])
+        raise UserError(f"{table.origin} has no column of numbers for the {role}. Its columns are: {present}.")
+    first = table.columns[names[0]]
+    copies = (table.columns[name] for name in names[1:])
+    if all(np.array_equal(c.rows, first.rows) and c.cells.tolist() == first.cells.tolist() for c in copies):
+        return names[0]
+    options = "".join(f"\n  {flag} {shlex.quote(name)}" for name in names[:_MOST_LISTED])
+    more = f"\n  and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    raise UserError(f"{table.origin} has several columns that could be the {role}. Choose one:{options}{more}")
