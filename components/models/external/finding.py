@@ -92,7 +92,7 @@ def _is_still_being_written(folder: TrainerFolder, step: int, places: list[str])
             return True
         if f"{place}/{_STATE}" in folder.files:
             read_json(folder, f"{place}/{_STATE}")
-        elif any(re.search(rf"\d/({_STATE}|training_args.bin)$", name) for name in folder.files):
+        elif any(re.search(rf"\d/{_STATE}$", name) for name in folder.files):
             return True
     return False
 

@@ -139,6 +139,10 @@ LAYOUTS = {
     "older verl": lambda model, run: model.save_pretrained(run / "actor/global_step_3"),
     "OpenRLHF": lambda model, run: model.save_pretrained(run / "ckpt/global_step3_hf"),
     "in a folder named by its length": lambda model, run: model.save_pretrained(run / "grpo-steps500/checkpoint-3"),
+    "saved by hand, with no state": lambda model, run: (
+        model.save_pretrained(run / "checkpoint-3"),
+        (run / "checkpoint-3/training_args.bin").write_text("not read"),
+    ),
     "shards": lambda model, run: model.save_pretrained(run / "step-003", max_shard_size="100kB"),
     "one bare file": lambda model, run: save_model(model, str(run / "step_3.safetensors")),
 }
