@@ -78,7 +78,7 @@ class DelimitedText:
 
     @property
     def header(self) -> str:
-        return self._text.split("\n", self._header_line)[self._header_line - 1]
+        return self._text[:_PROBE_CHARACTERS].split("\n", self._header_line)[self._header_line - 1]
 
     def __iter__(self) -> Iterator[NumberedRow]:
         """Yield each row below the header with its line number, padded to the header's width."""

@@ -8,9 +8,10 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import Ledger, Shape, step_cost
 from rlscale.components.core.settings.recipe import Lora, Recipe
 from rlscale.components.scaling.health import StoredSignal
+from rlscale.components.scaling.logs.choosing import likeliest_compute
 from rlscale.components.scaling.logs.compute_axis import with_plain_counts
 from rlscale.components.scaling.logs.formats import HowToRead, read_log
-from rlscale.components.scaling.logs.names import compute_rank, words_of
+from rlscale.components.scaling.logs.names import words_of
 from rlscale.components.scaling.logs.run_settings import settings_of
 from rlscale.components.scaling.logs.signals import column_against, read_signals, read_token_counts
 from rlscale.components.study.external import AssumedBatch, TrainerLog
@@ -21,10 +22,8 @@ _LEAST_SHARE_LOGGED = 0.8
 
 def read_trainer_log(path: Path) -> TrainerLog:
     table = with_plain_counts(read_log(path, HowToRead(is_growing=True)), None)
-    ranks = {name: rank for name in table.columns if "step" in name.casefold() and (rank := compute_rank(name))}
-    if not ranks:
+    if not (step := likeliest_compute(table, [name for name in table.columns if "step" in name.casefold()])):
         raise UserError(f"{path} has no column of steps, so it cannot be matched to checkpoints. Name another log.")
-    step = min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]))
     reward = next((column_against(table, step, name) for name in table.columns if words_of(name) in _REWARDS), None)
     tokens = read_token_counts(table, step)
     return TrainerLog(

@@ -31,7 +31,7 @@ class ExternalSource:
     log: str | None = None
 
 
-def score_external(run: StudyRun, source: ExternalSource, advance: Callable[[Arm], None]) -> Arm:
+def score_external(run: StudyRun, source: ExternalSource, advance: Callable[[Arm], None]) -> None:
     """Bring one external arm up to date. `advance` must do the evaluations that the ladder asks for."""
     store, display = run.store, run.display
     display.begin("Looking for checkpoints")
@@ -54,12 +54,11 @@ def score_external(run: StudyRun, source: ExternalSource, advance: Callable[[Arm
             _forecast_once_a_tier(run, arm, line)
     except ArmBusy:
         display.note(f"{arm.name} was left alone, since another run is scoring it.")
-        return arm
+        return
     if run.guard and run.guard.has_refused:
         display.note("The study's budget cannot pay for the next evaluation. Raise it to go on.")
     elif present and not any(find_evaluation(store, arm, arm.suites[0], each) for each in line[1:]):
         raise UserError(f"No checkpoint in {source.folder} could be scored. {' '.join(display.notes[-1:])}")
-    return arm
 
 
 def _note_what_is_left(findings: Findings, note: Callable[[str], None]) -> None:

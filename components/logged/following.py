@@ -8,7 +8,6 @@ import numpy as np
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.records import Record
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
-from rlscale.components.scaling.estimate import FRACTIONS, ScoreRange
 from rlscale.components.scaling.logs.names import score_rank
 from rlscale.components.scaling.logs.restarts import is_at_the_start
 from rlscale.components.scaling.logs.series import Selection, Series
@@ -52,10 +51,8 @@ class GrowingLog:
     def last_seen(self) -> Series | None:
         if (seen := self._seen) is None:
             return None
-        units = ScoreRange(*self._selection.score_range) if self._selection.score_range else FRACTIONS
-        return Series(
-            seen.format, seen.x, seen.y, [Curve(np.array(seen.compute), np.array(seen.score), units=units)], []
-        )
+        curve = Curve(np.array(seen.compute), np.array(seen.score), units=self._selection.units)
+        return Series(seen.format, seen.x, seen.y, [curve], [])
 
     def _read_same_score(self) -> Series:
         """Keep to the score that was read last time, unless the log now has a better one, such as a held-out one."""

@@ -52,6 +52,9 @@ class Points(Record):
     score: list[float]
     signals: dict[str, StoredSignal]
 
+    def curve(self, units: ScoreRange) -> Curve:
+        return Curve(np.array(self.compute), np.array(self.score), units=units)
+
 
 class ImportedRuns:
     def __init__(self, store: Store) -> None:
@@ -69,7 +72,7 @@ class ImportedRuns:
 
     def curve(self, run: ImportedRun) -> Curve | None:
         points = self.points(run)
-        return Curve(np.array(points.compute), np.array(points.score), units=run.score_range) if points else None
+        return points.curve(run.score_range) if points else None
 
     def add(self, name: str, source: str, series: Series) -> tuple[ImportedRun, Outcome]:
         """Store a run of one seed, unless it is there already. One that has grown since is extended."""

@@ -4,19 +4,20 @@ A live run is judged again and again, so advice that is right nine times in ten 
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import cache
 from typing import Literal
 
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.advice import Advice, advise
 from rlscale.components.scaling.curve import Curve
-from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.target import approach
 
 AlertKind = Literal["collapse", "plateau", "target_out_of_reach", "target_reached"]
-_SHARES_JUDGED = (1, 0.75, 0.5)
+_SHARES_JUDGED = (1.0, 0.75, 0.5)
 _FEWEST_POINTS = 20
 # Many runs are flat through their warm-up, so one that has not yet gained is given longer.
 _FEWEST_POINTS_WITH_NO_GAIN = 200
@@ -26,29 +27,31 @@ def alerts_for(
     curve: Curve, related: Sequence[RelatedRun] = (), target: float | None = None, horizon: float | None = None
 ) -> dict[AlertKind, str]:
     """Return a sentence for each alert that holds now. A target must be reached by the compute `horizon`."""
+    end = curve.compute[-1]
+
+    @cache
+    def diagnosed_at(share: float) -> Diagnosed:
+        return diagnose(curve.up_to(share * end), related)
+
+    def advice_over_a_doubling(score: float | None) -> Iterator[Advice]:
+        for diagnosed in map(diagnosed_at, _SHARES_JUDGED):
+            course = approach(diagnosed, score) if diagnosed.forecaster and score is not None else None
+            yield advise(diagnosed, course, horizon or TESTED_REACH * end)
+
+    diagnoses = diagnosed_at(1.0).diagnoses
     if has_surely_collapsed(curve):
-        return {"collapse": diagnose(curve).diagnoses["collapsed"]}
+        return {"collapse": diagnoses["collapsed"]}
     alerts: dict[AlertKind, str] = {}
-    fewest = _FEWEST_POINTS_WITH_NO_GAIN if "no_gain" in diagnose(curve).diagnoses else _FEWEST_POINTS
-    is_long_enough, end = len(curve) >= fewest, curve.compute[-1]
-    if is_long_enough and all(each.action == "stop" for each in _advice_over_a_doubling(curve, related, None, None)):
+    is_long_enough = len(curve) >= (_FEWEST_POINTS_WITH_NO_GAIN if "no_gain" in diagnoses else _FEWEST_POINTS)
+    if is_long_enough and all(each.action == "stop" for each in advice_over_a_doubling(None)):
         alerts["plateau"] = f"The run has shown no gain worth its compute from {compact(end / 2)} to {compact(end)}."
     if target is not None:
-        opinions = _advice_over_a_doubling(curve, related, target, horizon)
+        opinions = advice_over_a_doubling(target)
         if (now := next(opinions)).has_reached_target:
             alerts["target_reached"] = now.reason
         elif is_long_enough and all(map(_is_out_of_reach, (now, *opinions))):
             alerts["target_out_of_reach"] = f"The target of {curve.units.of(target):g} is out of reach. {now.reason}"
     return alerts
-
-
-def _advice_over_a_doubling(
-    curve: Curve, related: Sequence[RelatedRun], target: float | None, horizon: float | None
-) -> Iterator[Advice]:
-    for share in _SHARES_JUDGED:
-        diagnosed = diagnose(curve.up_to(share * curve.compute[-1]), related)
-        course = approach(diagnosed, target) if diagnosed.forecaster and target is not None else None
-        yield advise(diagnosed, course, horizon or TESTED_REACH * curve.compute[-1])
 
 
 def _is_out_of_reach(advice: Advice) -> bool:

@@ -49,8 +49,16 @@ def quiet_libraries() -> None:
         os.environ.setdefault(name, value)
 
 
-def address_of_running_stack() -> str | None:
-    """Return the address of the Prefect server that `rlscale up` is running, if it is."""
+def prepare_for_prefect() -> None:
+    """Quieten the libraries, and keep Prefect's own files in our home. Call it before importing Prefect."""
+    quiet_libraries()
+    os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+
+
+def prefect_address() -> str | None:
+    """Return the address in PREFECT_API_URL, or else that of the server which `rlscale up` is running, if any."""
+    if address := os.environ.get("PREFECT_API_URL"):
+        return address
     file = home() / "stack" / "env"
     lines = file.read_text().splitlines() if file.is_file() else []
     return next((line.partition("=")[2] for line in lines if line.startswith("export PREFECT_API_URL=")), None)

@@ -1,8 +1,8 @@
 """The command that turns a pickled or a sharded checkpoint into safetensors."""
 
 import re
+import shlex
 from pathlib import PurePosixPath
-from shlex import quote
 
 # weights_only refuses all but tensors. The copies part tied weights, which safetensors will not save as they are.
 _UNPICKLE = (
@@ -25,7 +25,7 @@ def how_to_convert(address: str, place: str, names: list[str]) -> str | None:
         return next((path for path in paths if re.search(pattern, str(path))), None)
 
     def words(*parts: object) -> str:
-        return " ".join(quote(str(part)) for part in parts)
+        return shlex.join(map(str, parts))
 
     if shard := first(r"/model_world_size_\d+_rank_\d+\.pt$") or first(r"/dist_ckpt/[^/]+$"):
         backend, actor = (

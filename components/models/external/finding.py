@@ -86,9 +86,7 @@ def _is_still_being_written(folder: TrainerFolder, step: int, places: list[str])
     """Go by the file that a trainer writes last: transformers its state, and verl the number of its latest step."""
     for place in places:
         latest = str(PurePosixPath(place).with_name(_VERL_LATEST))
-        if latest in folder.files and not re.fullmatch(rb"\s*\d+\s*", text := folder.read(latest, 100)):
-            return True
-        if latest in folder.files and int(text) < step:
+        if latest in folder.files and (not (text := folder.read(latest, 100).strip()).isdigit() or int(text) < step):
             return True
         if f"{place}/{_STATE}" in folder.files:
             read_json(folder, f"{place}/{_STATE}")

@@ -9,7 +9,6 @@ from rlscale.components.core.units import compact
 from rlscale.components.logged.imported import ImportedRun, ImportedRuns
 from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, synced_state
 from rlscale.components.results.tracking.metrics import metrics_at, thinned
-from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.fit import Fit, summarise_fit
 from rlscale.components.scaling.health import changes_in, health_warnings
@@ -25,7 +24,7 @@ def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedR
         return run_id
     read_as = {"log.x": run.x, "log.y": run.y, "log.range": f"{run.score_range.low:g} to {run.score_range.high:g}"}
     experiment.log_settings(found, run.settings | read_as)
-    curve = Curve(np.array(points.compute), np.array(points.score), units=run.score_range)
+    curve = points.curve(run.score_range)
     signals = {name: each.signal() for name, each in points.signals.items()}
     # MLflow's steps are whole numbers, so any other compute is a metric beside each point's position.
     is_whole = curve.compute[-1] < _LARGEST_STEP and bool((curve.compute % 1 == 0).all())

@@ -57,11 +57,17 @@ def choose_compute(table: Table, y: str) -> str:
     rows = table.columns[y].rows
     beside = [n for n, each in table.columns.items() if np.isin(rows, each.rows, assume_unique=True).mean() > 0.5]
     numeric = [name for name in beside if name != y and is_numeric(table.columns[name])]
-    if ranks := {name: rank for name in numeric if (rank := compute_rank(name)) is not None}:
-        # A column such as total_steps is named like compute, and never changes.
-        return min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]))
+    if named := likeliest_compute(table, numeric):
+        return named
     clocks = [name for name in beside if is_clock(table, name)]
     return _only(table, clocks or [name for name in numeric if not is_loss(name)], "compute", "--x")
+
+
+def likeliest_compute(table: Table, names: list[str]) -> str | None:
+    """Return the column that is most like compute by its name, if any is named so."""
+    ranks = {name: rank for name in names if (rank := compute_rank(name)) is not None}
+    # A column such as total_steps is named like compute, and never changes.
+    return min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]), default=None)
 
 
 def _only(table: Table, names: list[str], role: str, flag: str) -> str:

@@ -37,7 +37,7 @@ def with_plain_counts(table: Table, x: str | None) -> Table:
 
 def is_clock(table: Table, name: str) -> bool:
     column = table.columns[name]
-    if column.is_text and _DATE.fullmatch(column.cells[0]):
+    if _holds_dates(column):
         return True
     return bool(_CLOCK_NAME.search(words_of(name))) and is_numeric(column) and _ticks_a_second(table, name) is not None
 
@@ -45,11 +45,15 @@ def is_clock(table: Table, name: str) -> bool:
 def seconds_since_start(table: Table, name: str) -> Column:
     """Turn a column of clock times into the seconds since the earliest."""
     column = table.columns[name]
-    if column.is_text and _DATE.fullmatch(column.cells[0]):
+    if _holds_dates(column):
         seconds = np.array([_unix_time(table, name, *cell) for cell in zip(column.rows, column.cells, strict=True)])
     else:
         seconds = to_numbers(table, name) / (_ticks_a_second(table, name) or 1)
     return Column(column.rows, seconds - np.nanmin(seconds))
+
+
+def _holds_dates(column: Column) -> bool:
+    return column.is_text and bool(_DATE.fullmatch(column.cells[0]))
 
 
 def _ticks_a_second(table: Table, name: str) -> float | None:

@@ -42,6 +42,10 @@ class Selection(HowToRead):
     where: Sequence[str] = ()
     score_range: tuple[float, float] | None = None
 
+    @property
+    def units(self) -> ScoreRange:
+        return ScoreRange(*self.score_range) if self.score_range else FRACTIONS
+
 
 @dataclass(frozen=True)
 class Series:
@@ -83,13 +87,12 @@ def select_series(table: Table, selection: Selection) -> Series:
     if selection.score_range is None and "reward" in y.casefold() and not re.search(r"val|test", y.casefold()):
         notes.append(f"'{y}' is taken to have the range 0..1. If it can go higher or lower, state that with --range.")
     _require_one_series(table, rows, compute)
-    units = ScoreRange(*selection.score_range) if selection.score_range else FRACTIONS
     seeds, signals, parts = [], [], _by_seed(table, rows)
     for part in parts:
         run = last_run(compute[part], score[part], is_growing=selection.is_growing)
         notes += _notes_on_restarts(table, rows[part], compute[part], run)
         kept = part[run.kept]
-        seeds.append(replace(_settle_repeats(compute[kept], score[kept], notes), units=units))
+        seeds.append(replace(_settle_repeats(compute[kept], score[kept], notes), units=selection.units))
         # A lone run's other measures may stand on rows of their own.
         own = rows[kept] if len(parts) > 1 else np.arange(rows[kept[0]] * bool(run.new_runs), table.length)
         end = compute[kept].max() if run.resumed else np.inf
@@ -139,9 +142,10 @@ def _matching_rows(table: Table, condition: str) -> Rows:
 def _points(table: Table, x: str, y: str, notes: list[str]) -> tuple[Rows, Floats, Floats]:
     rows = np.intersect1d(table.columns[x].rows, table.columns[y].rows, assume_unique=True)
     for _ in range(_MOST_CLOSING_ROWS):
-        if label := _label_of_a_total(table, x, rows[-1:]):
-            notes.append(f"The closing row '{label}' was left out.")
-            rows = rows[:-1]
+        if not (label := _label_of_a_total(table, x, rows[-1:])):
+            break
+        notes.append(f"The closing row '{label}' was left out.")
+        rows = rows[:-1]
     if len(rows) == 0:
         raise UserError(f"No row of {table.origin} has both '{x}' and '{y}'. Choose others with --x and --y.")
     both = replace(table, columns=table.columns | {name: table.columns[name].on(rows) for name in (x, y)})

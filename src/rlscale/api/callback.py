@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from rlscale.api.logs import Relatives, as_fraction, fit_series
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.alerts import AlertKind, alerts_for, firm_advice
+from rlscale.components.scaling.alerts import alerts_for, firm_advice
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.choosing import score_candidates
@@ -50,7 +50,6 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         self._stops, self._goal = stop, as_fraction(target, score_range)
         self._selection = Selection("step", y, (), score_range, is_growing=True)
         self._relatives = Relatives(None, related, self._selection, imported=imported)
-        self._alerts: dict[AlertKind, str] = {}
         self._said: set[str] = set()
 
     def attach(self, trainer: Any) -> Self:
@@ -59,7 +58,7 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         return self
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.fit, self._alerts = None, {}
+        self.fit = None
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
         stops = False
@@ -107,10 +106,10 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         fit = fit_series(series, self._relatives, [2 * curve.compute[-1], end], None)
         if self._goal is not None:
             fit.advice = fit_series(series, self._relatives, [end], self._goal).advice
-        self._alerts = alerts_for(curve, self._relatives.of(series, [curve]), self._goal, end)
-        fit.advice, self.fit = firm_advice(fit.advice, self._alerts), fit
+        alerts = alerts_for(curve, self._relatives.of(series, [curve]), self._goal, end)
+        fit.advice, self.fit = firm_advice(fit.advice, alerts), fit
         self._say_once(series.y, f"forecasting '{series.y}'.")
-        for kind, message in self._alerts.items():
+        for kind, message in alerts.items():
             self._say_once(kind, message)
 
     def _say_once(self, topic: str, message: str) -> None:

@@ -11,7 +11,7 @@ from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import POOL, require_prefect
 from rlscale.components.storage.retention import Collected, collect_garbage
 from rlscale.components.study.manifest import load_manifest
-from rlscale.components.system.home import address_of_running_stack, home_folder, quiet_libraries
+from rlscale.components.system.home import prefect_address, prepare_for_prefect, quiet_libraries
 
 if TYPE_CHECKING:
     from rlscale.flows.deployment import Deployment
@@ -58,12 +58,11 @@ def deploy(
         options = {"max_tiers": 1}
     if folder:
         options = external_options(folder, name, model, seed, log) | {"stop_if_changed": True}
-    address = os.environ.get("PREFECT_API_URL") or address_of_running_stack()
+    address = prefect_address()
     if not address:
         raise UserError("There is no Prefect server to deploy to. Set PREFECT_API_URL, or start one with `rlscale up`.")
     require_prefect(address)
-    quiet_libraries()
-    os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+    prepare_for_prefect()
     from rlscale.flows.deployment import make_schedule, register
     from rlscale.tasks.prefect_client import connected
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,7 +14,7 @@ from rlscale.components.storage.store import Store, open_store
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.manifest import load_manifest
 from rlscale.components.study.origins import claim_store, require_own_results
-from rlscale.components.system.home import home_folder, quiet_libraries
+from rlscale.components.system.home import prepare_for_prefect, quiet_libraries
 from rlscale.presets import TEMPLATE, find_study_file, preset_names
 
 if TYPE_CHECKING:
@@ -140,8 +139,7 @@ def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: di
     if not isinstance(study, Study):
         file = find_study_file(study).resolve()
         claim_store(store, loaded, file, is_named=sets_name(file, overrides))
-    quiet_libraries()
-    os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+    prepare_for_prefect()
     from rlscale.components.runtime.services import prefect_api
 
     with prefect_api() as wait_for_address:

@@ -1,6 +1,5 @@
 """The function that follows a run's log while it is written."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from rlscale.components.scaling.logs.runs import read_series
 from rlscale.components.scaling.logs.series import Selection, Series
 from rlscale.components.scaling.logs.table import NoValuesYet
 from rlscale.components.storage.store import open_store
-from rlscale.components.system.home import address_of_running_stack, home_folder, quiet_libraries
+from rlscale.components.system.home import prefect_address, prepare_for_prefect
 
 # A large log or a remote one is read less often.
 _PAUSE_FOR_A_SECOND_OF_READING = 5
@@ -123,7 +122,7 @@ class _Watcher:
         return Watch(**dict(fit), forecasts=forecasts, new_alerts=new, alerts=alerts)
 
     def _with_alerts_sent(self, result: Watch) -> Watch:
-        address = os.environ.get("PREFECT_API_URL") or address_of_running_stack()
+        address = prefect_address()
         for index, alert in enumerate(result.alerts):
             if address and not alert.is_sent:
                 try:
@@ -135,8 +134,7 @@ class _Watcher:
         return result
 
     def _send(self, address: str, alert: Alert) -> Alert:
-        quiet_libraries()
-        os.environ.setdefault("PREFECT_HOME", str(home_folder("prefect")))
+        prepare_for_prefect()
         from rlscale.tasks.events import send_alert
 
         send_alert(address, self._id, self._source, alert)
