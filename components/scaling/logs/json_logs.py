@@ -21,12 +21,13 @@ _DEEPEST_RESULTS = 4
 
 def read_json(text: str, path: Path) -> Table:
     rows = json_rows(text, path)
-    first = list(islice(rows, 2))
+    first = list(islice(rows, 1))
     document = first[0][1] if first else {}
     if isinstance(history := document.get("log_history"), list):
         records = ((0, record) for record in history if isinstance(record, dict))
         settings = {name: value for name, value in document.items() if not _STATE_THAT_CHANGES.fullmatch(name)}
         return replace(table_of_records(str(path), f"TRL {TRAINER_STATE}", records), settings=settings)
+    first += islice(rows, 1)
     if len(first) == 1 and (table := _read_lists(document, path)):
         return table
     is_array = text[:10_000].lstrip().startswith("[")

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from rlscale.api.logs import Relatives, as_fraction, check_computes, fit_series, names_of, read_table
 from rlscale.components.core.errors import UserError
+from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.scaling.backtest import Section, backtest_runs
 from rlscale.components.scaling.compare import Comparison, compare_entries
 from rlscale.components.scaling.curve import MIN_POINTS, mean_of_seeds
@@ -175,7 +176,7 @@ def _compare_study(
         )
     chosen = [arm for arm in manifest.arms if not arms or any(part in arm.name for part in arms)]
     unit = comparison_unit(store, chosen)
-    check_computes([] if at is None else [at], [entry.curve for entry in entries], unit)
+    check_computes([] if at is None else [at], [entry.curve for entry in entries], UNIT_NAMES[unit])
     comparison = compare_entries(entries, spread, next_tier_factor(store, manifest), at=at, target=target)
     comparison.warnings = notes
     if new_sizes or len(manifest.study.models) > 1:

@@ -107,6 +107,7 @@ def test_a_pattern_reads_what_the_general_reader_misses(read):
         ("a.jsonl", lines('{{"total_steps": 5000, "accuracy": {y}, "current_steps": {x}}}')),
         ("a.csv", "step,took,accuracy\n-,min,-\n" + lines("{x},1,{y}")),
         ("a.csv", "length,accuracy\n" + lines("{x},{y}")),
+        ("a.json", json.dumps({"log_history": [{"step": x, "reward": y} for x, y in POINTS]}) + "\n}"),
         ("a.csv", "loss,step,accuracy\n" + lines("1,{x},{y}") + "Mean,1750,0.475\n"),
         ("a.json", json.dumps({"step": [str(x) for x, _ in POINTS], "acc": list(map(str, SCORES))})),
         ("a.json", json.dumps({"steps": [x for x, _ in POINTS], "eval": {"acc": SCORES}, "loss": [1, 2], "lr": 1})),
