@@ -9,7 +9,7 @@ import torch
 
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.runner import StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 
 
 def run_here(study: Study, folder: Path) -> StudyRun:

@@ -20,7 +20,7 @@ from pydantic import BaseModel, TypeAdapter
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.runtime.services import POOL
-from rlscale.components.study.origins import StudyFile, is_another_study, name_is_taken
+from rlscale.components.study.preparing.origins import StudyFile, is_another_study, name_is_taken
 from rlscale.components.system.home import QUIET_ENVIRONMENT
 from rlscale.flows.redeployment import STUDY_PARAMETERS, in_words, renew_copies, set_schedule
 from rlscale.flows.study import evaluate_checkpoints, evaluate_study, prepare_data, report_study, run_study

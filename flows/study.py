@@ -18,21 +18,21 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import with_overrides
-from rlscale.components.external.scoring import ExternalSource, score_external
+from rlscale.components.drivers.builtin.branching import lanes_of_work
+from rlscale.components.drivers.folder.records import with_external
+from rlscale.components.drivers.folder.scoring import ExternalSource, score_external
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.manifest import Manifest, load_manifest
 from rlscale.components.storage.store import open_store
 from rlscale.components.storage.trainer_folder import folder_address
-from rlscale.components.study.branching import lanes_of_work
-from rlscale.components.study.external import with_external
 from rlscale.components.study.ladder import Work
-from rlscale.components.study.manifest import Manifest, load_manifest
-from rlscale.components.study.origins import StudyFile, claim_store
-from rlscale.components.study.prepare import remake_prepared_file
-from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling import run_rounds
+from rlscale.components.study.preparing.origins import StudyFile, claim_store
+from rlscale.components.study.preparing.prepare import remake_prepared_file
+from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.scheduler import run_rounds
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
 from rlscale.flows.study_flow import StudyOrText, study_flow

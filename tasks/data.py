@@ -6,13 +6,13 @@ from prefect.cache_policies import NO_CACHE
 from rlscale.components.core.settings.schema import Model, Study
 from rlscale.components.environments.pools import Pool, prepare_pools
 from rlscale.components.models.locking import lock_model
+from rlscale.components.storage.manifest import MANIFEST_KEY, Manifest, register
 from rlscale.components.storage.store import Store
-from rlscale.components.study.checks import check_verifiers, require_passed
-from rlscale.components.study.manifest import MANIFEST_KEY, Manifest, register
-from rlscale.components.study.memory import memory_warnings
-from rlscale.components.study.prepare import prepare_arms
-from rlscale.components.study.preview import short_suites, unfilled_placeholders
-from rlscale.components.study.replays import require_same_servers
+from rlscale.components.study.preparing.checks import check_verifiers, require_passed
+from rlscale.components.study.preparing.memory import memory_warnings
+from rlscale.components.study.preparing.prepare import prepare_arms
+from rlscale.components.study.preparing.preview import short_suites, unfilled_placeholders
+from rlscale.components.study.preparing.replays import require_same_servers
 from rlscale.components.system.display import Display
 
 

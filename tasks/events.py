@@ -13,9 +13,9 @@ from prefect.utilities.asyncutils import run_coro_as_sync
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.records import Record
-from rlscale.components.logged.watching import Alert
+from rlscale.components.drivers.log.watching import Alert
 from rlscale.components.results.milestones import Milestone, milestones_of, parkings
-from rlscale.components.study.runner import StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.tasks.prefect_client import pointed_at
 
 _SECONDS_TO_SEND, _SECONDS_BEFORE_ANOTHER_TRY = 20, 600

@@ -9,8 +9,8 @@ from typing import Any
 
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
-from rlscale.components.study.runner import StudyRun
-from rlscale.components.study.time_left import TimeLeft
+from rlscale.components.study.scheduling.runner import StudyRun
+from rlscale.components.study.scheduling.time_left import TimeLeft
 from rlscale.tasks.prefect_client import log_to_prefect
 
 _LEAST_SECONDS_BETWEEN_UPDATES = 5.0

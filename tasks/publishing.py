@@ -20,7 +20,7 @@ from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.summary import alarms
 from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.results.tracking.connection import tracking_uri, without_credentials
-from rlscale.components.study.runner import StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 
 _PUBLISHED_KEY = "published.json"
 

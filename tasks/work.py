@@ -5,7 +5,7 @@ from prefect.cache_policies import NO_CACHE
 
 from rlscale.components.runtime.node import WorkerDied
 from rlscale.components.study.ladder import Work, WorkKind
-from rlscale.components.study.runner import ArmRunner
+from rlscale.components.study.scheduling.runner import ArmRunner
 from rlscale.components.system.preemption import Preempted
 
 _NAMES: dict[WorkKind, tuple[str, str]] = {

@@ -8,12 +8,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlscale.components.core.settings.schema import Scratch
+from rlscale.components.drivers.folder.scoring import ExternalSource, score_external
 from rlscale.components.environments.generators import find_generator
-from rlscale.components.external.scoring import ExternalSource, score_external
 from rlscale.components.models.scratch_model import write_scratch_model
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.runtime.rank import Rank
-from rlscale.components.study.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
 from rlscale.components.system.display import Display
 from support import prepare, small_study
 

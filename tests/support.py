@@ -22,10 +22,10 @@ from rlscale.components.runtime.rank import Rank
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.manifest import register
-from rlscale.components.study.prepare import prepare_arms
-from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling import run_rounds
+from rlscale.components.storage.manifest import register
+from rlscale.components.study.preparing.prepare import prepare_arms
+from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.scheduler import run_rounds
 from rlscale.components.system.display import Display
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]

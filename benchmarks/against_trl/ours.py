@@ -15,7 +15,7 @@ from rlscale.components.runtime.rank import Rank, resume_trainer
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.study.preparing.prepare import prepare_arms
 from rlscale.components.system.ranks import Ranks
 
 

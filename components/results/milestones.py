@@ -12,8 +12,8 @@ from rlscale.components.results.reading import tier_results
 from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
-from rlscale.components.study.decisions import stored_decisions
-from rlscale.components.study.forecasts import stored_forecasts
+from rlscale.components.study.forecasting.forecasts import stored_forecasts
+from rlscale.components.study.scheduling.decisions import stored_decisions
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from rlscale.components.budget.account import StoredCost
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Budget, ComputeUnit, Ledger, shared_unit
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.stages import start_of
+from rlscale.components.drivers.builtin.decay import decay_branches
+from rlscale.components.drivers.builtin.usage import Usage, has_tools_or_judges
+from rlscale.components.drivers.folder.records import tiers_of, trainer_log, with_external
 from rlscale.components.evaluation.measurements import (
     Evaluation,
     Measured,
@@ -46,20 +50,16 @@ from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
 from rlscale.components.storage.history import ArmHistory, Checkpoint
+from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store
-from rlscale.components.study.account import StoredCost
 from rlscale.components.study.best import best_arm
 from rlscale.components.study.collapse import stored_collapse
-from rlscale.components.study.decay import decay_branches
-from rlscale.components.study.decisions import latest_decision, parked_arms, stored_decisions
-from rlscale.components.study.entries import arm_entries, comparison_unit, next_tier_factor
-from rlscale.components.study.external import tiers_of, trainer_log, with_external
-from rlscale.components.study.forecasts import StoredForecast, stored_forecasts
+from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
+from rlscale.components.study.forecasting.forecasts import StoredForecast, stored_forecasts
+from rlscale.components.study.forecasting.model_sizes import size_laws
+from rlscale.components.study.forecasting.related import StoredRuns
 from rlscale.components.study.ladder import tier_ends, work_called_for
-from rlscale.components.study.manifest import DataNote, Manifest, load_manifest, stored_arms
-from rlscale.components.study.model_sizes import size_laws
-from rlscale.components.study.related import StoredRuns
-from rlscale.components.study.usage import Usage, has_tools_or_judges
+from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms, stored_decisions
 
 _OUTLOOK_POINTS = 40
 

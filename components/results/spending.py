@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from rlscale.components.budget.account import Account, BudgetGuard
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.ledger import Budget
 from rlscale.components.core.units import compact, count_of, duration
@@ -13,10 +14,9 @@ from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.account import Account, BudgetGuard
-from rlscale.components.study.costs import Costs
-from rlscale.components.study.manifest import Manifest
+from rlscale.components.study.planning.costs import Costs
 
 _BUDGET_UNITS = {"flops": " FLOPs", "device_hours": " device-hours", "money": ""}
 

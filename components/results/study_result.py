@@ -4,8 +4,10 @@ from typing import Literal
 
 from pydantic import BaseModel, JsonValue
 
+from rlscale.components.budget.prices import Cost
 from rlscale.components.core.ledger import ComputeUnit
 from rlscale.components.core.settings.spending import BudgetUnit
+from rlscale.components.drivers.builtin.usage import Usage
 from rlscale.components.results.analyses.section import Analyses
 from rlscale.components.scaling.compare import Comparison
 from rlscale.components.scaling.diagnosis import Kind
@@ -13,10 +15,8 @@ from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import LeanedOn
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.scaling.sizes import Sizes
-from rlscale.components.study.decisions import Decision
-from rlscale.components.study.manifest import DataNote
-from rlscale.components.study.throughput import Cost
-from rlscale.components.study.usage import Usage
+from rlscale.components.storage.manifest import DataNote
+from rlscale.components.study.scheduling.decisions import Decision
 
 
 class PassAtK(Estimate):

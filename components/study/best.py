@@ -5,10 +5,10 @@ from statistics import fmean
 from rlscale.components.core.arm import Arm
 from rlscale.components.evaluation.measurements import find_scored, problem_scores
 from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 from rlscale.components.study.collapse import stored_collapse
-from rlscale.components.study.decisions import latest_decision, parked_arms
-from rlscale.components.study.manifest import Manifest
+from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms
 
 
 def best_arm(store: Store, manifest: Manifest) -> Arm | None:

@@ -14,7 +14,7 @@ from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.storage.history import ArmHistory, Checkpoint, base_checkpoint
 from rlscale.components.study.collapse import has_stopped
-from rlscale.components.study.forecasts import forecast_key
+from rlscale.components.study.forecasting.forecasts import forecast_key
 
 WorkKind = Literal[
     "warm_start",

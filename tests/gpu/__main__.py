@@ -24,11 +24,11 @@ from rlscale.components.models.scratch_model import character_tokenizer
 from rlscale.components.runtime.protocol import Inspect
 from rlscale.components.runtime.rank import Rank, resume_trainer
 from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.manifest import register
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.doctor import examine
-from rlscale.components.study.manifest import register
-from rlscale.components.study.prepare import prepare_arms
-from rlscale.components.study.runner import ArmRunner, StudyRun
+from rlscale.components.study.preparing.doctor import examine
+from rlscale.components.study.preparing.prepare import prepare_arms
+from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
 from rlscale.components.system.ranks import Ranks

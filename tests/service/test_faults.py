@@ -15,9 +15,9 @@ import pytest
 import rlscale
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.retention import unneeded_files
 from rlscale.components.storage.store import open_store, store_at
-from rlscale.components.study.manifest import load_manifest
 from servers import Prefect, family, mlflow_runs
 from support import RLSCALE, SMALL, all_gone, as_flags, cli_json, climb, last_checkpoint, wait_for
 

@@ -7,7 +7,7 @@ import pytest
 
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
-from rlscale.components.study.decisions import latest_decision, parked_arms
+from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms
 from support import RLSCALE, as_flags, cli_json, wait_for
 
 STUDY = [
@@ -21,7 +21,7 @@ STUDY = [
 DIES_DECIDING = """
 import os, sys
 from rlscale.cli.main import main
-from rlscale.components.study import parking
+from rlscale.components.study.scheduling import parking
 parking._fit_to_budget = lambda *_: os.kill(os.getpid(), 9)
 main(sys.argv[1:])
 """

@@ -10,6 +10,7 @@ import numpy as np
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.settings.schema import Source, Study
 from rlscale.components.core.stages import mixture_of, stages_begun
+from rlscale.components.drivers.folder.records import tiers_of, trainer_log
 from rlscale.components.evaluation.measurements import (
     BudgetProbe,
     Evaluation,
@@ -41,9 +42,8 @@ from rlscale.components.scaling.health import Signal
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import R, Store
-from rlscale.components.study.external import tiers_of, trainer_log
+from rlscale.components.study.forecasting.related import StoredRuns
 from rlscale.components.study.ladder import tier_ends
-from rlscale.components.study.related import StoredRuns
 
 
 class Evidence:

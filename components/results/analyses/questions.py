@@ -17,8 +17,8 @@ from rlscale.components.results.analyses.target import Mix, TargetPlan, cheapest
 from rlscale.components.results.analyses.transfer import transfer
 from rlscale.components.results.analyses.turns import more_turns
 from rlscale.components.results.analyses.uncertainty import estimate, resample, surely_positive
+from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.manifest import Manifest
 
 _NO_BUDGETS = "Set `probes.budgets` to some limits on thinking, in tokens, and run again."
 _NO_TURNS = "Set `probes.turns` to some lower limits on turns, such as [1, 2, 4], and run again."

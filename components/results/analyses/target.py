@@ -13,7 +13,7 @@ from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.target import approach
-from rlscale.components.study.plan import Plan
+from rlscale.components.study.planning.plan import Plan
 
 
 class Mix(BaseModel):

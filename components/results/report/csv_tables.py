@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from rlscale.components.core.arm import Arm
+from rlscale.components.drivers.builtin.usage import Usage
+from rlscale.components.drivers.folder.records import arms_by_id
 from rlscale.components.evaluation.measurements import first_samples, measurements
 from rlscale.components.results.analyses.section import Cell, Table
 from rlscale.components.results.study_result import Spending, StudyResult
 from rlscale.components.results.transcripts import transcript
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
+from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.external import arms_by_id
-from rlscale.components.study.manifest import Manifest
-from rlscale.components.study.usage import Usage
 
 SAMPLE_FIELDS = ("step", "question", "gold", "response", "verdict", "finish_reason")
 _SAMPLE_PROBLEMS = 200

@@ -14,6 +14,7 @@ from plotly.offline import get_plotlyjs
 from rlscale.components.core import units
 from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.study_file import as_yaml
+from rlscale.components.drivers.folder.records import arms_by_id
 from rlscale.components.results.analyses.section import TITLES, Analyses, Cell, Section
 from rlscale.components.results.report.charts import scaling_chart, section_chart
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
@@ -22,9 +23,8 @@ from rlscale.components.results.sentences import size_sentences, stages_and_deca
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.summary import alarms
 from rlscale.components.scaling.estimate import percent
+from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.external import arms_by_id
-from rlscale.components.study.manifest import Manifest
 
 REPORT_KEY = "report.html"
 _SAMPLE_PROBLEMS = 4

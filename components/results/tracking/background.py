@@ -10,7 +10,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.results.reading import analyse_arm
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.view import MlflowView
-from rlscale.components.study.runner import StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 
 _LEAST_SECONDS_BETWEEN_UPDATES = 60.0
 _MOST_SECONDS_BETWEEN_UPDATES = 600.0

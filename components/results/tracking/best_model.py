@@ -16,8 +16,8 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.results.tracking.experiment import Experiment
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
-from rlscale.components.study.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE, write_excerpt
-from rlscale.components.study.export import CheckpointAddress
+from rlscale.components.study.exporting.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE, write_excerpt
+from rlscale.components.study.exporting.export import CheckpointAddress
 
 # Every logged model names this module, so it can never move.
 _LOADER, _ADDRESS_FILE = "rlscale.api.logged_model", "checkpoint.json"

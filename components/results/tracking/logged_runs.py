@@ -6,7 +6,7 @@ import numpy as np
 from mlflow.entities import Metric
 
 from rlscale.components.core.units import compact
-from rlscale.components.logged.imported import ImportedRun, ImportedRuns
+from rlscale.components.drivers.log.imported import ImportedRun, ImportedRuns
 from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, synced_state
 from rlscale.components.results.tracking.metrics import metrics_at, thinned
 from rlscale.components.results.tracking.saved_view import VIEW_TAG, imported_view

@@ -11,10 +11,10 @@ import numpy as np
 from mlflow.entities import Metric
 
 from rlscale.components.core.ledger import USAGE, Ledger
+from rlscale.components.drivers.folder.records import TrainerLog
 from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.history import Checkpoint
-from rlscale.components.study.external import TrainerLog
 
 LAST_STEP_METRIC = "ledger/steps"
 # MLflow's own database takes about 10,000 values a second.

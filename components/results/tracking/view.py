@@ -12,6 +12,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import as_yaml
+from rlscale.components.drivers.folder.records import arms_by_id, trainer_log
 from rlscale.components.results.reading import analyse_arm
 from rlscale.components.results.study_result import ArmResult, StudyResult
 from rlscale.components.results.summary import alarms
@@ -28,9 +29,8 @@ from rlscale.components.results.tracking.metrics import (
 )
 from rlscale.components.results.tracking.saved_view import CURRENT_TAG, VIEW_TAG, arms_view
 from rlscale.components.storage.history import ArmHistory, Checkpoint
+from rlscale.components.storage.manifest import Manifest, flatten, stored_arms, training_settings
 from rlscale.components.storage.store import Store
-from rlscale.components.study.external import arms_by_id, trainer_log
-from rlscale.components.study.manifest import Manifest, flatten, stored_arms, training_settings
 
 _FORECAST_TAG, _MODEL_TAG = "rlscale.forecast", "rlscale.best_model"
 _LONGEST_NOTE = 4000

@@ -184,12 +184,12 @@ def _compare_study(
     image: Path | None,
 ) -> Comparison:
     from rlscale.api.studies import store_of
+    from rlscale.components.drivers.folder.records import with_external
     from rlscale.components.results.axes import AXIS_LABELS
     from rlscale.components.storage.history import ArmHistory
-    from rlscale.components.study.entries import arm_entries, comparison_unit, next_tier_factor
-    from rlscale.components.study.external import with_external
-    from rlscale.components.study.manifest import load_manifest
-    from rlscale.components.study.model_sizes import size_laws
+    from rlscale.components.storage.manifest import load_manifest
+    from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
+    from rlscale.components.study.forecasting.model_sizes import size_laws
 
     store = store_of(study, ())
     manifest = with_external(store, load_manifest(store))

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from rlscale.api.logs import address_of, names_of, read_table
 from rlscale.components.core.errors import UserError
-from rlscale.components.logged.imported import LOGS_STORE, ImportedRuns, Outcome
+from rlscale.components.drivers.log.imported import LOGS_STORE, ImportedRuns, Outcome
 from rlscale.components.scaling.fit import Point
 from rlscale.components.scaling.logs.json_logs import TRAINER_STATE
 from rlscale.components.scaling.logs.runs import logs_named

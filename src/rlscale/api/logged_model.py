@@ -15,8 +15,13 @@ from rlscale.components.models.chat_template import chat_settings, template_fact
 from rlscale.components.models.wrappers import read_config, text_class
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import preview, store_at
-from rlscale.components.study.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE
-from rlscale.components.study.export import ADDRESS_FORMAT, CheckpointAddress, export_checkpoint, manifest_with
+from rlscale.components.study.exporting.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE
+from rlscale.components.study.exporting.export import (
+    ADDRESS_FORMAT,
+    CheckpointAddress,
+    export_checkpoint,
+    manifest_with,
+)
 
 
 class GreedyModel:

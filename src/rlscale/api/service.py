@@ -12,9 +12,9 @@ from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import as_written, as_yaml, sets_name
 from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import POOL, require_prefect
+from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.retention import Collected, collect_garbage
-from rlscale.components.study.manifest import load_manifest
-from rlscale.components.study.origins import StudyFile
+from rlscale.components.study.preparing.origins import StudyFile
 from rlscale.components.system.home import prefect_address, prepare_for_prefect, quiet_libraries
 from rlscale.presets import find_study_file
 
@@ -69,7 +69,7 @@ def deploy(
     if options and flow != "study":
         raise UserError("Only the study flow trains, so only it takes a budget. Leave the budget out.")
     if folder:
-        from rlscale.components.external.start import require_unseen_suites
+        from rlscale.components.drivers.folder.start import require_unseen_suites
 
         require_unseen_suites(loaded)
         options = external_options(folder, name, model, seed, log)

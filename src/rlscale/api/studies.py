@@ -10,17 +10,17 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import load_study_file, sets_name
 from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.store import Store, open_store
 from rlscale.components.storage.trainer_folder import folder_address
-from rlscale.components.study.manifest import load_manifest
-from rlscale.components.study.origins import claim_store, require_own_results
+from rlscale.components.study.preparing.origins import claim_store, require_own_results
 from rlscale.components.system.home import prepare_for_prefect, quiet_libraries
 from rlscale.presets import TEMPLATE, find_study_file, preset_names
 
 if TYPE_CHECKING:
     from rlscale.components.results.analyses.target import PlanWithTarget
     from rlscale.components.results.study_result import StudyResult
-    from rlscale.components.study.export import Export
+    from rlscale.components.study.exporting.export import Export
 
 StudyLike = Study | str | Path
 
@@ -67,7 +67,7 @@ def plan(
     quiet_libraries()
     from rlscale.components.results.analyses.questions import plan_for_target
     from rlscale.components.results.analyses.target import PlanWithTarget
-    from rlscale.components.study.plan import plan_study
+    from rlscale.components.study.planning.plan import plan_study
 
     store = open_store(loaded.store, loaded.name)
     result = PlanWithTarget(**dict(plan_study(store, loaded)))
@@ -122,7 +122,7 @@ def evaluate(
 def external_options(
     folder: str | Path, name: str | None, model: str | None, seed: int, log: str | Path | None
 ) -> dict[str, Any]:
-    from rlscale.components.external.start import run_name
+    from rlscale.components.drivers.folder.start import run_name
 
     if seed < 0:
         raise UserError("--seed must be 0 or more.")
@@ -134,7 +134,7 @@ def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: di
     loaded = load_study(study, overrides)
     store = open_store(loaded.store, loaded.name, writable=True)
     if "folder" in options:
-        from rlscale.components.external.start import require_checkpoints_or_history, require_unseen_suites
+        from rlscale.components.drivers.folder.start import require_checkpoints_or_history, require_unseen_suites
 
         require_checkpoints_or_history(store, options["folder"])
         require_unseen_suites(loaded)
@@ -194,7 +194,7 @@ def export(
         arm: An arm's name or id, which is needed if the study has several, unless the step is best.
         step: The checkpoint's step, or best for the one that scores highest. By default it is the last.
     """
-    from rlscale.components.study.export import export_checkpoint
+    from rlscale.components.study.exporting.export import export_checkpoint
 
     return export_checkpoint(
         store_of(study, overrides, arm=arm, for_weights=True), Path(destination).expanduser(), arm, step

@@ -8,9 +8,9 @@ from rlscale.api.logs import Relatives, address_of, as_fraction, fit_series, rea
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.text_files import EmptyFile
-from rlscale.components.logged.following import GrowingLog
-from rlscale.components.logged.imported import LOGS_STORE
-from rlscale.components.logged.watching import Alert, Watch, WatchRecords
+from rlscale.components.drivers.log.following import GrowingLog
+from rlscale.components.drivers.log.imported import LOGS_STORE
+from rlscale.components.drivers.log.watching import Alert, Watch, WatchRecords
 from rlscale.components.scaling.advice import Advice
 from rlscale.components.scaling.alerts import alerts_for, firm_advice
 from rlscale.components.scaling.logs.series import Selection, Series

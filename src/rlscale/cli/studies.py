@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from rlscale.components.core.records import Reading
     from rlscale.components.results.analyses.target import TargetPlan
     from rlscale.components.results.study_result import StudyResult
-    from rlscale.components.study.plan import PlannedArm
-    from rlscale.components.study.preview import Preview
+    from rlscale.components.study.planning.plan import PlannedArm
+    from rlscale.components.study.preparing.preview import Preview
 
 
 _MOST_ARMS_SHOWN = 24
@@ -189,7 +189,7 @@ def report(out: Output, **options: Any) -> None:
 def doctor(out: Output, study: str = "smoke", overrides: Sequence[str] = ()) -> int:
     """Try a study's hardware settings, store and sandbox with one update of a tiny model."""
     quiet_libraries()
-    from rlscale.components.study.doctor import examine
+    from rlscale.components.study.preparing.doctor import examine
 
     marks = {True: "ok", False: "FAILED", None: "skipped"}
     loaded = api.load_study(study, overrides)

@@ -16,7 +16,7 @@ from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.tools.calculator import calculator
 from rlscale.components.environments.tools.treasure_hunt import TreasureHunt, draw_hunt
 from rlscale.components.models.locking import WarmStarted, load_tokenizer, warm_start_key
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from support import climb, prepare, write_jsonl
 
 

@@ -12,8 +12,8 @@ from rlscale.components.results.analyses.section import TITLES, Table
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.csv_tables import as_csv
 from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.store import open_store
-from rlscale.components.study.manifest import load_manifest
 from support import as_flags, cli_json, climb, run_cli, small_study, write_jsonl
 
 SMALL_LAB = [

@@ -27,8 +27,8 @@ from rlscale.components.results.tracking.saved_view import VIEW_TAG
 from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.export import export_checkpoint
-from rlscale.components.study.manifest import load_manifest
+from rlscale.components.storage.manifest import load_manifest
+from rlscale.components.study.exporting.export import export_checkpoint
 from servers import mlflow_runs
 from support import chat_model, climb, small_study
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from agents import agent_study, calling_model
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.doctor import probe_study
+from rlscale.components.study.preparing.doctor import probe_study
 from support import cli_json, climb, last_checkpoint, small_study
 
 

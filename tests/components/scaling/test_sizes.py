@@ -8,7 +8,7 @@ from rlscale.cli.main import main
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.sizes import ModelSize, across_sizes, fit_law, untrained_sizes
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from support import climb, small_study, write_curve
 
 STEPS = np.linspace(0, 1000, 21)

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from rlscale.components.budget.account import Account
 from rlscale.components.core.errors import UserError
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
@@ -11,14 +12,14 @@ from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.store import store_at
-from rlscale.components.study import parking, runner, scheduling
-from rlscale.components.study.account import Account
-from rlscale.components.study.costs import Costs
-from rlscale.components.study.decisions import stored_decisions
-from rlscale.components.study.entries import arm_entries
-from rlscale.components.study.export import export_checkpoint
-from rlscale.components.study.parking import Candidate
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.forecasting.entries import arm_entries
+from rlscale.components.study.planning.costs import Costs
+from rlscale.components.study.planning.plan import plan_study
+from rlscale.components.study.scheduling import parking, runner
+from rlscale.components.study.scheduling import scheduler as scheduling
+from rlscale.components.study.scheduling.decisions import stored_decisions
+from rlscale.components.study.scheduling.parking import Candidate
 from support import prepare, run_of, small_study
 
 LEARNS = ["recipes.max_new_tokens=1", "recipes.prompts_per_step=16", "checkpoints.per_doubling=2", "suites.samples=8"]

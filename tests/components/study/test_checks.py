@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from support import as_flags, prepare, run_cli, small_study, write_jsonl
 
 SUMS = [

@@ -6,9 +6,9 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.evaluation.measurements import measurements
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.manifest import register
-from rlscale.components.study.plan import plan_study
-from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.storage.manifest import register
+from rlscale.components.study.planning.plan import plan_study
+from rlscale.components.study.preparing.prepare import prepare_arms
 from support import last_checkpoint, prepare, run_of, small_study
 
 LONGER = "recipes.stages=[{at: 1, max_new_tokens: 9}, {at: 2, max_new_tokens: 5}]"

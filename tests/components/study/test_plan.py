@@ -3,7 +3,7 @@ import pytest
 from rlscale.components.core.errors import UserError
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from support import climb, small_study
 
 

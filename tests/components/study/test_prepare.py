@@ -10,8 +10,8 @@ from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.models.locking import base_folder
-from rlscale.components.study.manifest import load_manifest, register, stored_arms
-from rlscale.components.study.prepare import prepare_arms
+from rlscale.components.storage.manifest import load_manifest, register, stored_arms
+from rlscale.components.study.preparing.prepare import prepare_arms
 from support import prepare, small_study, write_jsonl
 
 ROWS = [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(60)]

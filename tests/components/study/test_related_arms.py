@@ -3,7 +3,7 @@ import pytest
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
-from rlscale.components.study.forecasts import stored_forecasts
+from rlscale.components.study.forecasting.forecasts import stored_forecasts
 from support import climb, small_study
 
 DENSE = "checkpoints.per_doubling=8"

@@ -2,14 +2,14 @@ import pytest
 from safetensors.torch import load_file
 
 from rlscale.components.core.errors import UserError
+from rlscale.components.drivers.builtin.branching import lanes_of_work
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.plots import scaling_plot
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.retention import collect_garbage
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.branching import lanes_of_work
-from rlscale.components.study.export import export_checkpoint
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.planning.plan import plan_study
 from support import prepare, run_of, small_study
 
 TWO_ENVIRONMENTS = "environments.1={name: sums, source: 'generator:arithmetic', limit: 200, held_out: 0}"

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlscale.components.runtime.rank import Rank
-from rlscale.components.study import time_left
-from rlscale.components.study.runner import ArmRunner, StudyRun
-from rlscale.components.study.time_left import Reading, TimeLeft, seconds_left
+from rlscale.components.study.scheduling import time_left
+from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.time_left import Reading, TimeLeft, seconds_left
 from rlscale.components.system.display import Display
 from support import prepare, small_study
 

@@ -6,7 +6,7 @@ import pytest
 
 from rlscale.components.core.problem import Grade
 from rlscale.components.environments import pools
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.verifiers.matching import Format
 from rlscale.components.verifiers.math.answers import Math
 from support import climb, prepare, small_study

@@ -16,7 +16,7 @@ from rlscale.components.results.report.html import render_report
 from rlscale.components.sampling.builtin import TorchSampler
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.training.loop import estimate_advantages
 from support import chat_model, climb, last_checkpoint, prepare, tiny_policy
 

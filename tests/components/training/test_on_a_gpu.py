@@ -24,7 +24,7 @@ from rlscale.components.sampling.builtin import TorchSampler
 from rlscale.components.sampling.decoding import SharedDecoder
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.system.ranks import Ranks
 from rlscale.components.training.experience import TokenLayout
 from rlscale.components.training.loop import estimate_advantages

@@ -11,7 +11,7 @@ from rlscale.components.runtime.rank import Rank
 from rlscale.components.sampling import builtin
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store, store_at
-from rlscale.components.study.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
 from rlscale.components.system import preemption
 from rlscale.components.system.display import Display
 from rlscale.components.training import checkpoints

@@ -30,7 +30,7 @@ from rlscale.components.results.analyses.uncertainty import resample
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.plan import plan_study
+from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.system.child import Child, free_port
 from rlscale.components.training.advantages import batch_std, group_mean, group_std, leave_one_out, of_groups
 from rlscale.components.training.loop import estimate_advantages

@@ -1,0 +1,1 @@
+"""Prices, speeds and what has been spent."""

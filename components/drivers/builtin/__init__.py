@@ -1,0 +1,1 @@
+"""The driver of the arms that rlscale trains itself."""

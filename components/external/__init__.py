@@ -1,1 +1,0 @@
-"""Taking the checkpoints that another trainer saved into a study."""

@@ -1,1 +1,0 @@
-"""Runs that rlscale knows only by their logs: imported once, or watched as they grow."""

@@ -1,0 +1,1 @@
+"""Taking an arm's weights out of its store."""

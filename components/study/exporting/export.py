@@ -1,0 +1,119 @@
+"""Copying a checkpoint out of the store as an ordinary transformers folder."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.errors import UserError
+from rlscale.components.drivers.builtin.decay import decay_branches
+from rlscale.components.drivers.folder.records import with_external
+from rlscale.components.evaluation.measurements import best_checkpoint, measurements
+from rlscale.components.models.external.fetching import external_folder, forget_folders
+from rlscale.components.models.locking import PROCESSOR_FILES, base_folder
+from rlscale.components.storage.history import ArmHistory, Checkpoint
+from rlscale.components.storage.manifest import Manifest, load_manifest, stored_arms
+from rlscale.components.storage.store import Store
+from rlscale.components.study.best import best_arm
+
+ADDRESS_FORMAT = 1
+
+
+class Export(BaseModel):
+    path: str
+    arm: str
+    step: int
+
+
+class CheckpointAddress(BaseModel):
+    """Where a checkpoint is. A logged model in MLflow holds this in place of the weights."""
+
+    format: int = ADDRESS_FORMAT
+    store: str
+    arm: str
+    step: int
+    weights: str
+    """Their id, since a run that went back may have other weights at the same step."""
+
+
+def export_checkpoint(
+    store: Store, destination: Path, arm_name: str | None, step: int | Literal["best"] | None
+) -> Export:
+    arm = _find_arm(store, arm_name, or_best=step == "best")
+    line = ArmHistory(store, arm.id).checkpoints()
+    kept = {
+        each.step: each for each in line if (each.weights or each.external) and (each.evaluated or each is line[-1])
+    }
+    if not kept:
+        raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
+    if step == "best":
+        if not (best := best_checkpoint(measurements(store, arm, arm.suites[0], line))):
+            raise UserError(f"No trained checkpoint of {arm.name} has a score yet. Score them with `rlscale run`.")
+        step = best.step
+    step = max(kept) if step is None else step
+    if step not in kept:
+        raise UserError(f"{arm.name} has no checkpoint at step {step}. Choose from: {', '.join(map(str, kept))}.")
+    destination = destination.resolve()
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise UserError(f"{destination} already exists and is not an empty folder. Choose a new path.")
+    destination.mkdir(parents=True, exist_ok=True)
+    # Copied beside their place first, so that an interrupted export never looks like a whole model.
+    with tempfile.TemporaryDirectory(dir=destination, prefix=".partial-") as partial:
+        trained = Path(shutil.copytree(store.open_files(arm.model.tokenizer), Path(partial, "trained")))
+        _write_weights(store, arm, kept[step], trained)
+        for path in list(_with_vision_tower(store, arm, trained).iterdir()):
+            path.rename(destination / path.name)
+    return Export(path=str(destination), arm=arm.name, step=step)
+
+
+def manifest_with(store: Store, arm: str | None) -> Manifest:
+    """Return the study that an arm's id was made for, or for a name, the study as it was last run."""
+    earlier = stored_arms(store).get(arm or "")
+    return earlier.manifest if earlier else with_external(store, load_manifest(store))
+
+
+def _find_arm(store: Store, name: str | None, *, or_best: bool) -> Arm:
+    manifest = manifest_with(store, name)
+    if name is None and or_best and (best := best_arm(store, manifest)):
+        return best
+    for arm in (each for each in manifest.arms if name and name.startswith(f"{each.name}/")):
+        for _, branch in decay_branches(manifest.study, arm, ArmHistory(store, arm.id).checkpoints()):
+            if branch.name == name:
+                return branch
+    return manifest.arm(name)
+
+
+def _with_vision_tower(store: Store, arm: Arm, trained: Path) -> Path:
+    """Return a model's folder with the rest of its base model, if only the text part of that was trained."""
+    # Looked at first, so that exporting other models need not wait for torch.
+    if "_text" not in json.loads((trained / "config.json").read_bytes()).get("model_type", ""):
+        return trained
+    from rlscale.components.models.wrappers import is_wrapped, may_lack_wrapper, read_config, write_in_wrapper
+
+    if not may_lack_wrapper(read_config(trained)) or not is_wrapped(read_config(base := base_folder(store, arm.model))):
+        return trained
+    write_in_wrapper(trained, base, whole := trained.with_name("whole"))
+    for path in base.glob(PROCESSOR_FILES):
+        shutil.copyfile(path, whole / path.name)
+    return whole
+
+
+def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path) -> None:
+    if checkpoint.external:
+        try:
+            shutil.copytree(external_folder(store, arm, checkpoint), folder, dirs_exist_ok=True)
+        finally:
+            forget_folders(arm)
+        return
+    assert checkpoint.weights
+    if not arm.recipe.lora:
+        shutil.copytree(store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
+        return
+    from rlscale.components.models.weights import load_policy, merged, save_model, whole_state
+
+    model = load_policy(store, arm, checkpoint).model
+    save_model(model, merged(model, whole_state(model)), folder, arm.model.end_tokens)

@@ -1,0 +1,1 @@
+"""The forecasts that a study stores, and the curves that they rest on."""

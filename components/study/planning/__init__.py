@@ -1,0 +1,1 @@
+"""What the rest of a study would cost."""

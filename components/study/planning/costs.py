@@ -1,0 +1,200 @@
+"""What it would cost to take arms further. `plan`, the budget and the report all ask here."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import product
+
+from rlscale.components.budget.prices import Cost, Throughput
+from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.settings.schema import Checkpoints
+from rlscale.components.core.stages import trunk_id
+from rlscale.components.drivers.builtin.branching import Siblings
+from rlscale.components.drivers.builtin.decay import decay_branches, decay_steps
+from rlscale.components.drivers.builtin.full_length import full_length_evaluation, probe_flops, warm_start_flops
+from rlscale.components.drivers.builtin.pace import Pace, Span
+from rlscale.components.evaluation.measurements import evaluation_key, find_evaluation
+from rlscale.components.storage.history import ArmHistory, Checkpoint
+from rlscale.components.storage.manifest import Manifest
+from rlscale.components.storage.store import Store
+from rlscale.components.study.ladder import ArmState, Work, budget_of, read_state, remaining_work, tiers_finished
+from rlscale.components.training.schedule import next_grid_step
+
+
+@dataclass
+class WorkLeft:
+    """An arm's way to some tier, in FLOPs."""
+
+    arm: Arm
+    training: float = 0.0
+    evaluation: float = 0.0
+    warm_start: float = 0.0
+    probes: float = 0.0
+    decay: float = 0.0
+    checkpoints: int = 0
+    is_known: bool = True
+    """False for tiers in device-hours, until a step has been timed."""
+
+
+class Costs:
+    """Reads the store once, so make a new one after any work has been done."""
+
+    def __init__(self, store: Store, manifest: Manifest) -> None:
+        self._store, self._manifest, self._study = store, manifest, manifest.study
+        begun, tiers, stops = set(store.backend.children("arms")), self._study.tiers, self._study.stops_on_collapse
+        self.states: dict[str, ArmState] = {}
+        unbegun: dict[tuple[str, str], ArmState] = {}
+        for arm in manifest.arms:
+            if arm.id in begun:
+                self.states[arm.id] = read_state(ArmHistory(store, arm.id), arm, tiers, stop_on_collapse=stops)
+            elif (key := _first_work_of(arm)) in unbegun:
+                self.states[arm.id] = unbegun[key]
+            else:
+                self.states[arm.id] = unbegun[key] = read_state(ArmHistory(store, arm.id), arm, tiers)
+        self._lines = {arm_id: state.checkpoints for arm_id, state in self.states.items()}
+        self._siblings = Siblings(store, manifest, self._lines)
+        self._paces: dict[str, Pace] = {}
+        self._shared: dict[str, list[Checkpoint]] = {}
+        self._warm_starts: dict[str, float] = {}
+        self._probes: dict[tuple[str, str], dict[str, float]] = {}
+
+    @cached_property
+    def throughput(self) -> Throughput:
+        return Throughput(self._store, self._study, self._lines, self._manifest.arms)
+
+    def tiers_finished(self, arm: Arm) -> int:
+        return tiers_finished(self._study.tiers, self.states[arm.id])
+
+    def pace(self, arm: Arm) -> Pace:
+        """Return an arm's pace from the end of its own checkpoints, or of any that it can take from a sibling."""
+        if arm.id not in self._paces:
+            self._paces[arm.id] = Pace(arm, [*self.states[arm.id].checkpoints, *self._shared_checkpoints(arm)])
+        return self._paces[arm.id]
+
+    def of(self, work: Iterable[WorkLeft]) -> Cost:
+        return self.throughput.cost(
+            (each.arm, each.training + each.warm_start + each.decay, each.evaluation + each.probes) for each in work
+        )
+
+    def work_left(self, arms: Sequence[Arm], tier: int, *, with_decay: bool = False) -> list[WorkLeft]:
+        """Price each arm's way to the end of a tier. Work that several share is charged to the first."""
+        priced: set[str] = set()
+        trained: dict[str, tuple[int, int]] = {}
+        pending: dict[tuple[str, str] | str, list[Work]] = {}
+        left = []
+        for arm in arms:
+            state = self.states[arm.id]
+            if (key := arm.id if state.checkpoints else _first_work_of(arm)) not in pending:
+                pending[key] = remaining_work(arm, self._study.tiers, state)
+            left.append(own := WorkLeft(arm))
+            self._add_pending(own, [work for work in pending[key] if work.key not in priced])
+            priced.update(work.key for work in pending[key])
+            if not state.stopped:
+                self._add_scoring_of_shared(own, priced)
+                self._add_training(own, tier, trained)
+            if with_decay and self._study.decay and own.is_known:
+                self._add_decay(own, priced)
+        return left
+
+    def price_of(self, arm: Arm, work: Work) -> float:
+        """Return the most FLOPs that a piece of work other than training can take."""
+        if work.kind in ("filter", "evaluate", "probe_limits") and work.suite:
+            return full_length_evaluation(arm, work.suite)
+        if work.kind == "warm_start":
+            if arm.start_id not in self._warm_starts:
+                self._warm_starts[arm.start_id] = warm_start_flops(self._store, arm)
+            return self._warm_starts[arm.start_id]
+        return self.probe_prices(arm).get(work.kind, 0.0) if work.kind.startswith("probe") else 0.0
+
+    def probe_prices(self, arm: Arm) -> dict[str, float]:
+        if not (arm.probes.suite or arm.probes.text or arm.limited_suites):
+            return {}
+        if (key := _first_work_of(arm)) not in self._probes:
+            self._probes[key] = probe_flops(self._store, arm)
+        return self._probes[key]
+
+    def _add_pending(self, left: WorkLeft, pending: list[Work]) -> None:
+        for work in pending:
+            if work.kind in ("filter", "evaluate") and work.suite:
+                left.evaluation += self._flops_to_score(left.arm, work.suite)
+            elif work.kind == "warm_start":
+                left.warm_start += self.price_of(left.arm, work)
+            else:
+                left.probes += self.price_of(left.arm, work)
+
+    def _shared_checkpoints(self, arm: Arm) -> list[Checkpoint]:
+        if arm.id not in self._shared:
+            shared = self._siblings.shared_work(arm, self.states[arm.id].checkpoints)
+            self._shared[arm.id] = shared.checkpoints if shared else []
+        return self._shared[arm.id]
+
+    def _add_scoring_of_shared(self, left: WorkLeft, priced: set[str]) -> None:
+        """Price the scoring of a sibling's checkpoints, which has not been done if its suites have another limit."""
+        arm = left.arm
+        evaluated = [each for each in self._shared_checkpoints(arm) if each.evaluated]
+        for checkpoint, suite in product(evaluated, arm.suites):
+            key = evaluation_key(arm, suite, checkpoint.weights_id)
+            if key not in priced and not find_evaluation(self._store, arm, suite, checkpoint):
+                left.evaluation += self._flops_to_score(arm, suite)
+            priced.add(key)
+
+    def _add_training(self, left: WorkLeft, tier: int, trained: dict[str, tuple[int, int]]) -> None:
+        arm, tiers = left.arm, self._study.tiers
+        pace, ahead = self.pace(arm), range(self.tiers_finished(arm) + 1, tier + 1)
+        left.probes += len(ahead) * sum(self.probe_prices(arm).values())
+        if (spans := pace.spans(budget_of(tiers, tier))) is None:
+            left.is_known = False
+            return
+        tier_steps = {end[0] for each in ahead if (end := pace.reaches(budget_of(tiers, each)))}
+        trunk = trunk_id(arm)
+        for whole in spans:
+            key = f"{trunk} {arm.recipe.stages[: whole.stages_begun]}"
+            for span in _not_yet_trained(whole, key, trained):
+                ends = {step for step in (*tier_steps, whole.last_step) if span.after_step < step <= span.last_step}
+                left.training += span.flops
+                left.checkpoints += len(ends | _grid_steps(self._study.checkpoints, span.after_step, span.last_step))
+        left.evaluation += left.checkpoints * sum(self._flops_to_score(arm, suite) for suite in arm.suites)
+
+    def _add_decay(self, left: WorkLeft, priced: set[str]) -> None:
+        arm, study, state = left.arm, self._study, self.states[left.arm.id]
+        pace, branches = self.pace(arm), {}
+        for _, branch in decay_branches(study, arm, state.checkpoints):
+            if self._siblings.can_start(branch):
+                decay = branch.recipe.stages[-1]
+                done = max(ArmHistory(self._store, branch.id).ledger().steps - int(decay.at), 0)
+                branches[branch.id] = ((decay.decay_steps or 0) - done) * pace.step_flops
+        for tier in (each for each in study.decayed_tiers if each > self.tiers_finished(arm)):
+            for last in (pace.spans(budget_of(study.tiers, tier)) or [])[-1:]:
+                key = f"{trunk_id(arm)} {arm.recipe.stages[: last.stages_begun]} {tier}"
+                branches[key] = decay_steps(study, last.last_step) * last.step_flops
+        own = [flops for key, flops in branches.items() if flops and key not in priced]
+        priced.update(branches)
+        left.decay += sum(own)
+        left.evaluation += len(own) * sum(self._flops_to_score(arm, suite) for suite in arm.suites)
+
+    def _flops_to_score(self, arm: Arm, suite: SuiteProblems) -> float:
+        line: Sequence[Checkpoint] = self.states[arm.id].checkpoints
+        latest = find_evaluation(self._store, arm, suite, line[-1]) if line else None
+        return latest.ledger.flops if latest else full_length_evaluation(arm, suite)
+
+
+def _first_work_of(arm: Arm) -> tuple[str, str]:
+    """Name all that the work before an arm's first step depends on, so that a large grid reads it once."""
+    limits = [arm.recipe.max_new_tokens, *(suite.max_new_tokens for suite in arm.suites)]
+    return arm.model_name, f"{limits} {arm.recipe.temperature} {arm.recipe.fp32_head}"
+
+
+def _not_yet_trained(span: Span, key: str, trained: dict[str, tuple[int, int]]) -> list[Span]:
+    """Return the parts of a span that no arm before has been charged for, and note it as charged."""
+    first, last = trained.get(key, (span.last_step, span.last_step))
+    trained[key] = min(first, span.after_step), max(last, span.last_step)
+    parts = [replace(span, last_step=min(first, span.last_step)), replace(span, after_step=max(last, span.after_step))]
+    return [part for part in parts if part.after_step < part.last_step]
+
+
+@lru_cache(maxsize=256)
+def _grid_steps(grid: Checkpoints, step: int, last_step: int) -> frozenset[int]:
+    steps = []
+    while (step := next_grid_step(grid, step)) <= last_step:
+        steps.append(step)
+    return frozenset(steps)

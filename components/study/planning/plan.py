@@ -1,0 +1,190 @@
+"""What a study would run and cost, without training or locking anything."""
+
+from pydantic import BaseModel
+
+from rlscale.components.budget.account import Account
+from rlscale.components.budget.prices import Cost
+from rlscale.components.core.arm import Arm
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.core.units import compact
+from rlscale.components.drivers.builtin.usage import Usage
+from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.scaling.sizes import Sizes
+from rlscale.components.storage.manifest import DataNote, Manifest, replaced_arms
+from rlscale.components.storage.store import Store, preview
+from rlscale.components.study.forecasting.model_sizes import size_laws
+from rlscale.components.study.ladder import budget_of, tier_ends
+from rlscale.components.study.planning.costs import Costs, WorkLeft
+from rlscale.components.study.preparing.checks import Check, check_verifiers, refusal
+from rlscale.components.study.preparing.memory import MemoryPlans, memory_warnings
+from rlscale.components.study.preparing.prepare import prepare_arms
+from rlscale.components.study.preparing.preview import (
+    Preview,
+    previews,
+    short_suites,
+    unfilled_placeholders,
+    unused_rewards,
+)
+from rlscale.components.training.memory import trained_parameters
+from rlscale.components.verifiers.judging.bills import total_bill
+
+_WEIGHT_BYTES = 4
+_OPTIMIZER_BYTES = 8
+
+
+class PlannedTier(BaseModel):
+    budget: float
+    steps: int | None
+    flops: float | None
+    reached: bool
+    ranks: int = 1
+    memory_bytes: int = 0
+    """An estimate, for one device."""
+    host_memory_bytes: int = 0
+    """An estimate, for the first node beside its GPUs."""
+    micro_batch_tokens: int = 0
+    activation_checkpointing: bool = False
+
+
+class PlannedArm(BaseModel):
+    """The figures are None for tiers in device-hours until a step has been timed. Shared work is the first arm's."""
+
+    name: str
+    id: str
+    parameters: int
+    steps_done: int
+    measured: bool
+    """Whether the figures rest on this arm's own steps. If not, every sample is taken to be of full length."""
+    tiers: list[PlannedTier]
+    flops_left: float | None = None
+    device_hours_left: float | None = None
+    evaluation_flops_left: float | None = None
+    warm_start_flops_left: float = 0.0
+    probe_flops_left: float = 0.0
+    decay_flops_left: float = 0.0
+    checkpoints: int | None = None
+    checkpoint_bytes: int | None = None
+    usage_left: Usage | None = None
+    """Of training and evaluation together. None for an arm with no tools and no judge."""
+
+
+class Plan(BaseModel):
+    study: str
+    tier_unit: str
+    arms: list[PlannedArm]
+    data: list[DataNote]
+    notes: list[str]
+    flops_left: float | None
+    checkpoint_bytes: int | None
+    previews: list[Preview] = []
+    checks: list[Check] = []
+    refusal: str | None = None
+    """Why `run` would refuse the study, if it would."""
+    cost: Cost | None = None
+    """Of taking every arm to the top tier, with evaluation and with no arm parked."""
+    cost_basis: str = ""
+    budget: str | None = None
+    """How far the study's budget goes, in words."""
+    sizes: list[Sizes] = []
+
+
+def plan_study(store: Store, study: Study) -> Plan:
+    """Prepare a study in a scratch copy of its store, and price what each arm has left to do."""
+    with preview(store) as scratch:
+        manifest = prepare_arms(scratch, study, pools := prepare_pools(scratch, study))
+        shown, checks = previews(scratch, manifest), check_verifiers(scratch, manifest, pools)
+        notes = replaced_arms(scratch, manifest) + memory_warnings(manifest) + unfilled_placeholders(pools)
+        notes += (
+            short_suites(manifest)
+            + unused_rewards(pools)
+            + [warning for check in checks for warning in check.warnings()]
+        )
+        if total_bill(scratch).estimated_calls:
+            notes.append("A judge did not report its tokens, so they and their cost are estimated from the text.")
+        costs, memory = Costs(scratch, manifest), MemoryPlans(study.hardware)
+        work = costs.work_left(manifest.arms, len(study.tiers.ladder), with_decay=True)
+        arms = [_plan_arm(study, costs, memory, each) for each in work]
+        known = all(each.is_known for each in work)
+        cost = costs.of(work) if known else None
+        budget = _reach_of_budget(scratch, manifest, costs, cost) if cost else None
+        basis = costs.throughput.basis(manifest.arms)
+        damage = [str(each) for each in (store.damage | scratch.damage).values()]
+    return Plan(
+        study=study.name,
+        tier_unit=study.tiers.unit,
+        arms=arms,
+        data=manifest.data,
+        previews=shown,
+        checks=checks,
+        refusal=refusal(store, manifest, checks),
+        notes=notes + damage,
+        flops_left=sum(each.training + each.warm_start + each.decay for each in work) if known else None,
+        checkpoint_bytes=sum(arm.checkpoint_bytes or 0 for arm in arms) if known else None,
+        cost=cost,
+        cost_basis=basis,
+        budget=budget,
+        sizes=size_laws(store, manifest.arms) if len(study.models) > 1 else [],
+    )
+
+
+def _reach_of_budget(store: Store, manifest: Manifest, costs: Costs, everything: Cost) -> str | None:
+    if (budget := manifest.study.budget) is None:
+        return None
+    left = max(budget.total - Account(store, manifest).read_store().spent(budget.unit), 0)
+    first = costs.of(costs.work_left(manifest.arms, 1)).in_unit(budget.unit)
+    whole = everything.in_unit(budget.unit)
+    sentence = (
+        f"budget.{budget.unit} has {compact(left)} left, and all that is left to do would take about {compact(whole)}."
+    )
+    if first > left:
+        return f"{sentence} That is too little to choose an arm: the first tiers alone need about {compact(first)}."
+    return sentence + f" The first tier of every arm takes about {compact(first)} of it." * bool(first)
+
+
+def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -> PlannedArm:
+    arm = work.arm
+    line, pace = costs.states[arm.id].checkpoints, costs.pace(arm)
+    tiers = []
+    for tier, end in enumerate(tier_ends(study.tiers, line), 1):
+        budget = budget_of(study.tiers, tier)
+        steps, flops = (end.steps, end.flops) if end else pace.reaches(budget) or (None, None)
+        use = memory.of(arm, tier)
+        tiers.append(
+            PlannedTier(
+                budget=budget.amount,
+                steps=steps,
+                flops=flops,
+                reached=end is not None,
+                ranks=use.hardware.ranks[0],
+                memory_bytes=int(use.bytes),
+                host_memory_bytes=int(use.host_bytes),
+                micro_batch_tokens=use.passes.micro_batch_tokens,
+                activation_checkpointing=use.passes.activation_checkpointing,
+            )
+        )
+    plan = PlannedArm(
+        name=arm.name,
+        id=arm.id,
+        parameters=arm.model.parameters,
+        steps_done=line[-1].step if line else 0,
+        measured=pace.done.steps > 0,
+        tiers=tiers,
+        warm_start_flops_left=work.warm_start,
+        probe_flops_left=work.probes,
+        decay_flops_left=work.decay,
+    )
+    if not work.is_known:
+        return plan
+    plan.flops_left, plan.evaluation_flops_left = work.training, work.evaluation
+    plan.device_hours_left = work.training * pace.done.device_hours / pace.done.flops if plan.measured else None
+    plan.usage_left = costs.throughput.usage(arm, work.training + work.decay, work.evaluation + work.probes)
+    kept = work.checkpoints + sum(checkpoint.evaluated for checkpoint in line[1:])
+    plan.checkpoints, plan.checkpoint_bytes = kept + 1, _checkpoint_bytes(study, arm, kept)
+    return plan
+
+
+def _checkpoint_bytes(study: Study, arm: Arm, kept: int) -> int:
+    branches = len(study.decayed_tiers)
+    states = min(kept, study.checkpoints.keep_states + len(arm.recipe.stages) + branches) + branches
+    critic = arm.model.parameters * (_WEIGHT_BYTES + _OPTIMIZER_BYTES) * states * arm.recipe.has_critic
+    return trained_parameters(arm) * (_WEIGHT_BYTES * (kept + branches) + _OPTIMIZER_BYTES * states) + critic

@@ -1,0 +1,1 @@
+"""Turning a study into arms, and checking them before any compute is spent."""
