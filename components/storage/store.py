@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 from uuid import uuid4
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.hashing import content_id, digest, file_digest, open_file_digest
@@ -19,9 +19,9 @@ from rlscale.components.core.records import Files, Record
 from rlscale.components.core.settings.schema import store_address
 from rlscale.components.storage.backend import Backend, LocalBackend, StoreUnavailable
 from rlscale.components.storage.damage import DamagedStore
+from rlscale.components.storage.migration import STORE_FORMAT, upgrade
 from rlscale.components.system.home import home, home_folder
 
-STORE_FORMAT = 2
 # Another writer can change a record and change it back, so one such refusal proves nothing.
 _MOST_REFUSALS_WITHOUT_A_CHANGE = 5
 
@@ -165,45 +165,33 @@ class Store:
     def _decode(self, key: str, data: bytes | None, kind: type[R]) -> R | None:
         if data is None:
             return None
-        address, fault = self.backend.address(key), "does not match its checksum"
+        address = self.backend.address(key)
         try:
             envelope = json.loads(data)
-            if envelope["format"] > STORE_FORMAT:
+            written_in = envelope["format"]
+            if written_in > STORE_FORMAT:
                 raise UserError(
-                    f"{address} has format {envelope['format']}, and this rlscale reads up to {STORE_FORMAT}. "
-                    "Upgrade rlscale."
+                    f"{address} has format {written_in}, and this rlscale reads up to {STORE_FORMAT}. Upgrade rlscale."
                 )
-            if digest(envelope["record"]) == envelope["sha256"]:
-                self.damage.pop(key, None)
-                return kind.model_validate(envelope["record"])
+            fault = None if digest(envelope["record"]) == envelope["sha256"] else "does not match its checksum"
+        except (ValueError, KeyError, TypeError):
+            fault = "is not a readable record"
+        if fault:
+            self.backend.forget(key)
+            self.damage[key] = DamagedStore(address, fault, key)
+            return None
+        self.damage.pop(key, None)
+        try:
+            return kind.model_validate(upgrade(envelope["record"], kind, written_in))
         except ValidationError as error:
             raise UserError(
                 f"{address} is whole, but holds what this rlscale does not know. Upgrade rlscale."
             ) from error
-        except (ValueError, KeyError, TypeError):
-            fault = "is not a readable record"
-        self.backend.forget(key)
-        self.damage[key] = DamagedStore(address, fault, key)
-        return None
 
 
 def _encode(record: Record) -> bytes:
     body = record.model_dump(mode="json")
-    needed = STORE_FORMAT if _has_later_fields(record) else 1
-    return json.dumps({"format": needed, "sha256": digest(body), "record": body}).encode()
-
-
-def _has_later_fields(value: object) -> bool:
-    """Say whether a record sets any of the optional fields that format 2 added, which format 1's readers reject."""
-    if isinstance(value, BaseModel):
-        fields = ((field.exclude_if, getattr(value, name)) for name, field in type(value).model_fields.items())
-        return any(not is_unset(each) if is_unset else _has_later_fields(each) for is_unset, each in fields)
-    if isinstance(value, dict):
-        value = list(value.values())
-    # A log's points are many, and a list that begins with a number holds nothing else.
-    if not isinstance(value, list | tuple) or (value and isinstance(value[0], float)):
-        return False
-    return any(map(_has_later_fields, value))
+    return json.dumps({"format": STORE_FORMAT, "sha256": digest(body), "record": body}).encode()
 
 
 def store_at(address: str) -> Store:

@@ -9,7 +9,6 @@ from rlscale import UserError
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Files, Record
-from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import LEASE_SECONDS, ArmBusy, ArmHistory, LeaseLost
 from rlscale.components.storage.retention import prune
@@ -39,7 +38,7 @@ def test_compare_and_swap_loses_no_update_between_processes(store):
     [
         (lambda text: text.replace('"value": 1', '"value": 2'), DamagedStore, "checksum"),
         (lambda text: text[:30], DamagedStore, "not a readable record"),
-        (lambda text: json.dumps({"format": 3}), UserError, "format 3.*Upgrade rlscale"),
+        (lambda text: json.dumps({"format": 4}), UserError, "format 4.*Upgrade rlscale"),
     ],
 )
 def test_damaged_and_newer_records_are_refused(store, change, error, message):
@@ -93,14 +92,3 @@ def test_a_holder_whose_lease_ran_out_can_neither_commit_nor_prune(store, monkey
     with pytest.raises(LeaseLost):
         prune(history, stale, 2)
     assert history.checkpoints() == [] and store.open_files(files)
-
-
-def test_only_a_record_that_an_older_release_cannot_read_has_the_newer_format(store):
-    written = {"micro_batch_tokens": 64, "activation_checkpointing": False}
-    for name, hardware in (("old", written), ("new", written | {"vllm": {"sleep": False}})):
-        store.create(name, Holder(settings={"a": [hardware]}))
-    assert [json.loads(store.backend.read(name))["format"] for name in ("old", "new")] == [1, 2]
-
-
-class Holder(Record):
-    settings: dict[str, list[Hardware]]

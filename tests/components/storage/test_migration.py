@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from rlscale.components.core.hashing import digest
+from rlscale.components.core.records import Record
+from rlscale.components.storage import migration
+from rlscale.components.storage.migration import STORE_FORMAT
+
+
+def write_old(store, key, record, written_in=2):
+    content = json.dumps({"format": written_in, "sha256": digest(record), "record": record}).encode()
+    assert store.backend.swap(key, None, content)
+    return content
+
+
+class Length(Record):
+    metres: float
+
+
+class Lengths(Record):
+    one: Length | None
+    nested: list[list[Length]]
+    named: dict[str, Length]
+
+
+@pytest.fixture
+def lengths_were_in_centimetres(monkeypatch):
+    monkeypatch.setitem(migration._UPGRADES, 3, {"Length": lambda old: {"metres": old["centimetres"] / 100}})
+
+
+@pytest.mark.parametrize("written_in", [1, 2])
+def test_a_record_is_upgraded_wherever_it_lies_and_reading_rewrites_nothing(
+    store, lengths_were_in_centimetres, written_in
+):
+    old, new = {"centimetres": 50}, Length(metres=0.5)
+    content = write_old(store, "lengths", {"one": old, "nested": [[old]], "named": {"a": old}}, written_in)
+    assert store.get("lengths", Lengths) == Lengths(one=new, nested=[[new]], named={"a": new})
+    assert store.backend.read("lengths") == content and not store.damage
+
+
+def test_an_old_record_that_changes_is_written_in_todays_format_and_not_upgraded_twice(
+    store, lengths_were_in_centimetres
+):
+    write_old(store, "length", {"centimetres": 50})
+    for _ in range(2):
+        store.update("length", Length, lambda length: Length(metres=2 * length.metres))
+    assert store.get("length", Length).metres == 2
+    assert json.loads(store.backend.read("length"))["format"] == STORE_FORMAT
