@@ -19,7 +19,7 @@ from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.falls import has_collapsed, has_surely_collapsed
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.smoothing import Smoothed
+from rlscale.components.scaling.noise import Smoothed
 
 WORTH_HAVING = 0.05
 

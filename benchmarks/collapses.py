@@ -13,7 +13,7 @@ from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.smoothing import Smoothed
+from rlscale.components.scaling.noise import Smoothed
 
 MOST_POINTS = 40
 

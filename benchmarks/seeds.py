@@ -15,13 +15,12 @@ from scipy.stats import chi2, invgamma
 
 from rlscale.components.scaling.backtest import Run, last_tenth
 from rlscale.components.scaling.compare import compare_entries
-from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.curve import Curve, SeedError
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
 from rlscale.components.scaling.ranking import rank_runs
-from rlscale.components.scaling.seeds import SeedError
 from rlscale.components.scaling.sweeps import DECISION_SHARES, forecasts_at, sweeps_of
 
 SEED = re.compile(r"-(seed\d+|s\d{3})(?=_)")

@@ -20,13 +20,13 @@ from rlscale.components.scaling.falls import has_collapsed
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.future import (
     CollapseSettings,
+    Mixture,
     OwnSettings,
     RelatedSettings,
     Settings,
     collapse_risk,
     forecast_mixture,
 )
-from rlscale.components.scaling.mixture import Mixture
 from rlscale.components.scaling.related import LOG_SPEEDS, Matches, RelatedRun
 from rlscale.components.scaling.trend import OwnSigns, Trend
 

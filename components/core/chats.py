@@ -1,5 +1,6 @@
-"""Lists of chat messages, as data sets keep them."""
+"""Chats: reading their messages as data sets keep them, and encoding them so that text spells no control token."""
 
+import re
 from typing import Any
 
 from rlscale.components.core.errors import UserError
@@ -8,6 +9,10 @@ from rlscale.components.core.rows import structured, text_of
 Message = dict[str, str]
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _TRACE_ROLES = ("system", "user", "assistant", "tool")
+
+# Letters and digits, since a template may trim its text or write it as JSON.
+_SEAM = "seam7c1f09e4b6a2d835"
+_MARKUP = re.compile(r"[<\[\u25c1].+[>\]\u25b7]", re.DOTALL)
 
 
 def messages_in(cell: Any) -> list[Message]:
@@ -67,3 +72,28 @@ def _content(value: Any) -> str:
     # Without its picture or sound, a message would be another problem.
     is_text = all(part.get("type", "text") in ("text", "input_text", "output_text") for part in value)
     return "\n".join(text_of(part.get("text")) for part in value) if is_text else ""
+
+
+class GuardedEncoder:
+    """Cuts each control token that untrusted text spells out, so that its two parts are encoded apart.
+
+    A tokenizer's own `split_special_tokens` is not enough: tags such as Qwen's </tool_response> are not special.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder.values()
+        controls = [each.content for each in added if each.special or _MARKUP.fullmatch(each.content)]
+        self._controls = re.compile(f"(?=(?:{'|'.join(map(re.escape, controls)) or '(?!)'}))(.)", re.DOTALL)
+
+    def guard(self, text: str) -> str:
+        """Mark the cuts in text that is about to go into a template."""
+        return self._controls.sub(rf"\1{_SEAM}", text.encode(errors="replace").decode())
+
+    def encode(self, rendered: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Encode what a template made of guarded text. Without a cut, these are the usual tokens."""
+        return [
+            token
+            for number, part in enumerate(rendered.split(_SEAM))
+            for token in self._tokenizer.encode(part, add_special_tokens=add_special_tokens and not number)
+        ]

@@ -9,7 +9,7 @@ from itertools import takewhile
 from typing import Any, Self
 
 from rlscale.components.core.agent import PLAIN, Agent, ToolSchema
-from rlscale.components.core.control_tokens import GuardedEncoder
+from rlscale.components.core.chats import GuardedEncoder
 from rlscale.components.core.episode import Episode
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Problem

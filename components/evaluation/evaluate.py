@@ -15,13 +15,14 @@ from rlscale.components.core.episode import lengths_of
 from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger, sampling_cost
 from rlscale.components.data.problem_sets import ProblemTable
-from rlscale.components.evaluation.gaps import causes_of_gaps, require_graded
 from rlscale.components.evaluation.measurements import (
     AGENT_COLUMNS,
     SAMPLE_COLUMNS,
     SAMPLES_FILE,
     Evaluation,
+    causes_of_gaps,
     evaluation_key,
+    require_graded,
 )
 from rlscale.components.rollouts.collector import RolloutCollector
 from rlscale.components.rollouts.episodes import Assignment, Course, Group

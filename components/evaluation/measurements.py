@@ -1,6 +1,7 @@
 """The stored results of evaluations and probes, which are named by their content, and the curve that they make."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import pyarrow
 import pyarrow.parquet
 
 from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
+from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import ComputeUnit, Ledger, shared_unit
+from rlscale.components.core.problem import Grade
 from rlscale.components.core.records import Files, Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.core.settings.recipe import Recipe
@@ -265,3 +268,20 @@ def curve_of(points: Sequence[Measured], recipe: Recipe | None = None, unit: Uni
         suite_error=float(np.sqrt(max(between, 0))),
         stages=stage_starts(recipe, points, unit) if recipe else (),
     )
+
+
+def causes_of_gaps(grades: Iterable[Grade]) -> list[str]:
+    """Return why each sample that was left out could not be graded."""
+    return [str(grade.cause) for grade in grades if grade.failure == "left out"]
+
+
+def require_graded(suite: str, causes: list[str], samples: int, most_share: float) -> None:
+    """Stop before a score is stored, if too many of its own samples were left out. The next run makes it again."""
+    if len(causes) == samples:
+        raise RlscaleError(f"No sample of '{suite}' could be graded: {mode(causes)}. Correct that.")
+    if len(causes) > most_share * samples:
+        raise RlscaleError(
+            f"{len(causes):,} of {samples:,} samples of '{suite}' could not be graded, so the run stopped without "
+            f"using their score. The commonest cause: {mode(causes)}. Correct that, or raise "
+            "grading.max_failure_share, and run again."
+        )

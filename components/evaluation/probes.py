@@ -15,14 +15,15 @@ from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.evaluation.evaluate import cost_of
-from rlscale.components.evaluation.gaps import causes_of_gaps, require_graded
 from rlscale.components.evaluation.measurements import (
     SAMPLES_FILE,
     BudgetProbe,
     Evaluation,
     TextProbe,
     budget_key,
+    causes_of_gaps,
     read_samples,
+    require_graded,
     text_key,
 )
 from rlscale.components.models.network import Network

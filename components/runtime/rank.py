@@ -52,12 +52,11 @@ from rlscale.components.storage.store import Store, store_at
 from rlscale.components.system import preemption
 from rlscale.components.system.devices import usable_cores
 from rlscale.components.system.ranks import ONE_RANK, Ranks
-from rlscale.components.training.batches import ProblemStream
+from rlscale.components.training.batches import ProblemStream, position_after, reference_checkpoint
 from rlscale.components.training.checkpoints import CheckpointWriter, load_state, train_until, write_weights
 from rlscale.components.training.learner import Learners
 from rlscale.components.training.loop import Trainer
 from rlscale.components.training.memory import Device, choose_passes, vllm_share
-from rlscale.components.training.resuming import position_after, reference_checkpoint
 from rlscale.components.training.warm_start import WarmStartStates, train_on_traces
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 

@@ -1,15 +1,20 @@
-"""A measured curve, and its reduction to a size that the forecaster can afford."""
+"""A measured curve, its reduction to a size that the forecaster can afford, and the mean of several seeds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import chdtri
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.estimate import FRACTIONS, Floats, ScoreRange
 
 MIN_POINTS = 6
+
+# Fitted together with DEFAULT_SEED_SPREAD. It is this low because the spread differs so much between tasks.
+_FREEDOM_OF_THE_USUAL_SPREAD = 1.25
 
 
 @dataclass(frozen=True)
@@ -93,3 +98,27 @@ def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
         units=curves[0].units,
         stages=shortest.stages,
     )
+
+
+@dataclass(frozen=True)
+class SeedError:
+    """The error follows Student's t, since the spread between seeds is itself uncertain."""
+
+    scale: float
+    freedom: float
+
+    @classmethod
+    def of(cls, curve: Curve, usual_spread: float) -> "SeedError":
+        """Join the usual spread with the one that the curve's own seeds show."""
+        freedom = _FREEDOM_OF_THE_USUAL_SPREAD + curve.seeds - 1
+        squares = _FREEDOM_OF_THE_USUAL_SPREAD * usual_spread**2 + (curve.seeds - 1) * curve.seed_spread**2
+        return cls(float(np.sqrt(squares / freedom / curve.seeds)), freedom)
+
+    def draws(self, normal: Floats) -> Floats:
+        """Turn standard normal draws into errors. In any one draw, a task's recipes all vary much or all little."""
+        return self.scale * normal * _spread_factors(self.freedom, len(normal))
+
+
+@cache
+def _spread_factors(freedom: float, count: int) -> Floats:
+    return np.asarray(np.sqrt(freedom / chdtri(freedom, (np.arange(count) + 0.5) / count)))

@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.outliers import find_outliers
-from rlscale.components.scaling.smoothing import Smoothed
+from rlscale.components.scaling.noise import Smoothed, find_outliers
 
 _COLLAPSE_SHARE = 0.3
 _LEAST_COLLAPSE = 0.05

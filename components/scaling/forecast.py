@@ -6,8 +6,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
-from rlscale.components.scaling.future import Settings, collapse_risk, forecast_mixture
-from rlscale.components.scaling.mixture import Mixture
+from rlscale.components.scaling.future import Mixture, Settings, collapse_risk, forecast_mixture
 from rlscale.components.scaling.related import LOG_SPEEDS, Matches, RelatedRun, match_runs
 from rlscale.components.scaling.trend import Trend
 

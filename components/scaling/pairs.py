@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from rlscale.components.core.units import compact
-from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.curve import Curve, SeedError
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import (
     Amount,
@@ -22,7 +22,6 @@ from rlscale.components.scaling.estimate import (
 )
 from rlscale.components.scaling.posterior import DRAWS
 from rlscale.components.scaling.related import RelatedRun
-from rlscale.components.scaling.seeds import SeedError
 from rlscale.components.scaling.trend import shocks
 
 # benchmarks/seeds.py fits this to public runs that differ only in their seeds.

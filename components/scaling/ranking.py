@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr
 
+from rlscale.components.scaling.curve import SeedError
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.mixture import Mixture
-from rlscale.components.scaling.seeds import SeedError
+from rlscale.components.scaling.future import Mixture
 
 _DRAWS = 8000
 # A run's last scores stray this far from its level. The settings below were chosen with it.

@@ -9,8 +9,7 @@ import numpy as np
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.falls import has_collapsed
-from rlscale.components.scaling.outliers import find_outliers
-from rlscale.components.scaling.smoothing import Smoothed
+from rlscale.components.scaling.noise import Smoothed, find_outliers
 
 LEAST_LEAD = 1.2
 """A related run must have gone this many times as far."""

@@ -11,12 +11,11 @@ from pydantic import BaseModel
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.backtest import NEARLY_AS_FAR, OURS, Run, last_tenth, present_level
-from rlscale.components.scaling.curve import MIN_POINTS, Curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 from rlscale.components.scaling.ranking import rank_runs
 from rlscale.components.scaling.related import RelatedRun
-from rlscale.components.scaling.seeds import SeedError
 from rlscale.components.scaling.trend import Trend
 
 DECISION_SHARES = (1 / 8, 1 / 4, 1 / 2)

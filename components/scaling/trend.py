@@ -9,9 +9,8 @@ from scipy.special import stdtrit
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats, summarise
 from rlscale.components.scaling.falls import find_fall
-from rlscale.components.scaling.outliers import find_outliers
+from rlscale.components.scaling.noise import Smoothed, find_outliers
 from rlscale.components.scaling.posterior import DRAWS, infer
-from rlscale.components.scaling.smoothing import Smoothed
 
 WIDEST_IDENTIFIED_CEILING = 0.1
 # Real runs creep on after their trend has ended, so the ceiling allows for this much log compute of drift.

@@ -10,7 +10,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
-from rlscale.components.core.printable import PrintableStream, printable
+from rlscale.components.core.errors import PrintableStream, printable
 
 _SECONDS_BETWEEN_LINES = 10.0
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from threading import Thread
 
 from rlscale.components.core.arm import Arm
@@ -14,10 +15,11 @@ from rlscale.components.core.errors import ArmStopped
 from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.settings.recipe import Recipe, Stage
-from rlscale.components.core.stages import mixture_of
+from rlscale.components.core.stages import mixture_of, stages_begun, start_of
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.rollouts.episodes import Assignment, Group, Interruption
 from rlscale.components.sampling.sampler import Engine, Request
+from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.system.ranks import Ranks
@@ -214,3 +216,25 @@ def endless_refill(groups: Sequence[Group], kept: int) -> OutOfProblems:
         f"refilling found only {kept} groups with unequal rewards among {len(groups)}, and {solved} were all correct",
         f"Use {'harder' if 2 * solved > len(groups) else 'easier'} problems, or raise max_refill",
     )
+
+
+def reference_checkpoint(arm: Arm, line: Sequence[Checkpoint]) -> Checkpoint | None:
+    """Return the checkpoint at which the reference model was last reset, or None if it is the starting model."""
+    resets = [start_of(stage) for stage in arm.recipe.stages if stage.reset_reference]
+    return next(each for each in line if resets[-1].is_reached_by(each.ledger)) if resets else None
+
+
+def position_after(arm: Arm, line: Sequence[Checkpoint]) -> Position:
+    """Work out the place in the data from the steps' records, for a checkpoint that has no stored state."""
+    position = Position(drawn=[0] * len(arm.environments))
+    # Which environment gives each problem does not depend on their sizes.
+    sizes = [1] * len(arm.environments)
+    for parent, checkpoint in pairwise(line):
+        begun = stages_begun(arm.recipe, parent.ledger)
+        for stage in begun[position.stages_entered :]:
+            position.enter(stage)
+        count = sum(int(step.metrics["groups_sampled"]) for step in checkpoint.steps)
+        weights, before = mixture_of(arm, begun), position.drawn_before_mixture
+        position.drawn = draw_problems(arm.seed, sizes, weights, position.drawn, count, before)[1]
+        position.batches_made = checkpoint.step
+    return position

@@ -9,12 +9,10 @@ from rlscale.components.core.ledger import Ledger, Shape, step_cost
 from rlscale.components.core.settings.recipe import Lora, Recipe
 from rlscale.components.drivers.folder.records import AssumedBatch, TrainerLog
 from rlscale.components.scaling.health import StoredSignal
-from rlscale.components.scaling.logs.choosing import likeliest_compute
-from rlscale.components.scaling.logs.compute_axis import with_plain_counts
+from rlscale.components.scaling.logs.choosing import likeliest_compute, with_plain_counts
 from rlscale.components.scaling.logs.formats import HowToRead, read_log
 from rlscale.components.scaling.logs.names import words_of
-from rlscale.components.scaling.logs.run_settings import settings_of
-from rlscale.components.scaling.logs.signals import column_against, read_signals, read_token_counts
+from rlscale.components.scaling.logs.signals import column_against, read_signals, read_token_counts, settings_of
 
 _REWARDS = ("reward", "train reward", "critic score mean", "critic rewards mean", "avg reward", "reward mean")
 _LEAST_SHARE_LOGGED = 0.8

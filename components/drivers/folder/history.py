@@ -17,7 +17,7 @@ from rlscale.components.drivers.folder.compute import estimated_ledger, logged_t
 from rlscale.components.drivers.folder.records import ExternalRun, TrainerLog, log_key, run_key, trainer_log
 from rlscale.components.models import adapters
 from rlscale.components.models.external.finding import CONFIG, Findings, Found, read_json
-from rlscale.components.scaling.logs.run_settings import plain_settings
+from rlscale.components.scaling.logs.signals import plain_settings
 from rlscale.components.scaling.logs.table import NoValuesYet
 from rlscale.components.storage.history import ArmHistory, Checkpoint, ExternalWeights, base_checkpoint, checkpoint_id
 from rlscale.components.storage.trainer_folder import TrainerFolder

@@ -12,9 +12,9 @@ from rlscale.components.core.records import Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.logs.names import score_rank
-from rlscale.components.scaling.logs.restarts import is_at_the_start
 from rlscale.components.scaling.logs.runs import ReadTable, read_series
 from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.totals import is_at_the_start
 from rlscale.components.storage.store import Store
 
 # As logrotate and Python's logging name them: train.log.1, train.log.2.gz, train.log-20260301.

@@ -15,8 +15,8 @@ from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import ScoreRange
 from rlscale.components.scaling.health import StoredSignal
 from rlscale.components.scaling.logs.names import metric_of
+from rlscale.components.scaling.logs.runs import MOST_RUNS
 from rlscale.components.scaling.logs.series import Series
-from rlscale.components.scaling.logs.several_runs import MOST_RUNS
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.storage.store import Store
 

@@ -16,18 +16,21 @@ from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import FRACTIONS, Floats, ScoreRange
 from rlscale.components.scaling.health import Signal
-from rlscale.components.scaling.logs.choosing import choose_compute, choose_score
-from rlscale.components.scaling.logs.compute_axis import is_clock, seconds_since_start, with_plain_counts
+from rlscale.components.scaling.logs.choosing import (
+    choose_compute,
+    choose_score,
+    is_clock,
+    seconds_since_start,
+    with_plain_counts,
+)
 from rlscale.components.scaling.logs.formats import HowToRead
 from rlscale.components.scaling.logs.labels import SeveralRuns, choose_one, require_one_series, split_seeds
 from rlscale.components.scaling.logs.names import is_loss
 from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers, without_closing_rows
-from rlscale.components.scaling.logs.restarts import LastRun, has_rows_in_a_row, last_run
 from rlscale.components.scaling.logs.reward_range import as_fractions
-from rlscale.components.scaling.logs.run_settings import settings_of
-from rlscale.components.scaling.logs.signals import read_signals
+from rlscale.components.scaling.logs.signals import read_signals, settings_of
 from rlscale.components.scaling.logs.table import Column, Rows, Table
-from rlscale.components.scaling.logs.totals import summing_for
+from rlscale.components.scaling.logs.totals import LastRun, has_rows_in_a_row, last_run, summing_for
 
 _FILTER = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.DOTALL)
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}

@@ -9,7 +9,7 @@ from rlscale.components.budget.account import BudgetGuard
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.units import compact
 from rlscale.components.drivers.builtin.decay import decay_branches
-from rlscale.components.evaluation.mending import mend_evaluations
+from rlscale.components.evaluation.regrade import mend_evaluations
 from rlscale.components.storage.history import ArmBusy, ArmHistory, hold_lease
 from rlscale.components.study.collapse import check_for_collapse
 from rlscale.components.study.ladder import read_state, remaining_work, tiers_finished

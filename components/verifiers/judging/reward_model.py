@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from rlscale.components.core.control_tokens import GuardedEncoder
+from rlscale.components.core.chats import GuardedEncoder
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.records import Record

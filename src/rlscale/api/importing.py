@@ -11,9 +11,8 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.drivers.log.imported import LOGS_STORE, ImportedRuns, Outcome
 from rlscale.components.scaling.fit import Point
 from rlscale.components.scaling.logs.json_logs import TRAINER_STATE
-from rlscale.components.scaling.logs.runs import logs_named
+from rlscale.components.scaling.logs.runs import logs_named, split_runs
 from rlscale.components.scaling.logs.series import Selection, Series
-from rlscale.components.scaling.logs.several_runs import split_runs
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import quiet_libraries
 

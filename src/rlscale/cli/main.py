@@ -13,8 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 from rich.console import Console
 
 from rlscale.cli.output import Output
-from rlscale.components.core.errors import RlscaleError, UserError
-from rlscale.components.core.printable import PrintableStream
+from rlscale.components.core.errors import PrintableStream, RlscaleError, UserError
 
 # Each module is imported only when one of its commands runs, which keeps the others' libraries out of the way.
 COMMANDS = {

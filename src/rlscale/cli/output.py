@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from rlscale.components.core.printable import printable
+from rlscale.components.core.errors import printable
 
 
 class Output:

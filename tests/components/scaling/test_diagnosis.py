@@ -5,7 +5,7 @@ import rlscale
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.falls import find_fall
-from rlscale.components.scaling.outliers import find_outliers
+from rlscale.components.scaling.noise import find_outliers
 from support import write_curve
 
 
