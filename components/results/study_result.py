@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, JsonValue, computed_field
 
 from rlscale.components.budget.prices import Cost
 from rlscale.components.core.ledger import ComputeUnit
@@ -119,7 +119,48 @@ class SuiteResult(BaseModel):
     stages: list[StageResult] = []
     decays: list[DecayResult] = []
     answer: str = ""
+    remarks: list[str] = []
+    """A sentence on each stage and each decay."""
     warnings: list[str] = []
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def forecast(self) -> Forecast | None:
+        """The score at ten times the compute so far."""
+        return self.outlook[-1] if self.outlook else None
+
+    @property
+    def has_fallen(self) -> bool:
+        return bool({"peaked", "collapsed"} & set(self.diagnoses) or (self.gain and self.gain.high < 0))
+
+    @property
+    def forecast_in_words(self) -> str:
+        """The forecast for a table's cell, or why there is none."""
+        if self.forecast:
+            return str(self.forecast)
+        if "too_few_points" in self.diagnoses:
+            return "none: too few checkpoints"
+        return "none: it has fallen" if self.has_fallen else "none: no gain seen"
+
+
+class Collapse(BaseModel):
+    step: int
+    peak: float
+    score: float
+
+
+class Parking(BaseModel):
+    decision: int
+    tier: int
+    leader: str | None
+    reason: str
+
+
+class BestCheckpoint(BaseModel):
+    arm: str
+    step: int
+    score: float
+    expected: Estimate
 
 
 class Spending(BaseModel):
@@ -152,12 +193,29 @@ class ArmResult(SuiteResult):
     reason: str | None
     collapsed: bool = False
     """Whether it was a collapse that stopped the arm, as opposed to a fault."""
+    collapse: Collapse | None = None
+    """None unless the score is collapsed now, whether or not that stopped the arm."""
+    parking: Parking | None = None
+    """The decision that parked the arm, for as long as it is parked."""
+    status_in_words: str = ""
+    """Whole sentences on why the arm is parked or has stopped, or on its collapse. Otherwise it is empty."""
+    best_checkpoint: BestCheckpoint | None = None
     best_step: int | None = None
     """The trained checkpoint with the highest score."""
     external: str | None = None
     """The folder of another trainer's run."""
     ledger: Spending
     other_suites: list[SuiteResult]
+
+    @property
+    def label(self) -> str:
+        """The status for a heading or a table's cell."""
+        return f"{self.status}, collapsed" if self.collapsed else self.status
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a fault has stopped the arm."""
+        return self.status == "stopped" and not self.collapsed
 
     @property
     def name_without_seed(self) -> str:
@@ -239,6 +297,18 @@ class StudyResult(BaseModel):
     @property
     def best_arm(self) -> ArmResult | None:
         return next((arm for arm in self.arms if arm.name == self.best), None)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def best_checkpoint(self) -> BestCheckpoint | None:
+        """The one that the answer names, that `export --step best` writes, and that MLflow has as a model."""
+        return self.best_arm.best_checkpoint if self.best_arm else None
+
+    @property
+    def alarms(self) -> list[str]:
+        """What must be read beside the answer, since it may make the answer wrong."""
+        hacks = [f"{group.name}: {each}" for group in self.analyses for each in group.sections["hacking"].warnings]
+        return hacks + self.damage
 
     def best_first(self) -> list[ArmResult]:
         """Return the best arm, and then the others by their latest score."""
