@@ -78,7 +78,8 @@ def main() -> None:
         slowest = [step.metrics["seconds_slowest_tools"] for step in slow]
         longer = fmean(map(max, generation, slowest))
         sampling, update = (fmean(step.metrics[f"seconds_{part}"] for step in slow) for part in ("sampling", "update"))
-        whole, tools = fmean(step.cost.device_seconds for step in slow), fmean(step.cost.tool_seconds for step in slow)
+        whole = fmean(step.cost.device_seconds for step in slow)
+        tools = fmean(step.cost.resources["tool_seconds"] for step in slow)
         times = " | ".join(f"{each:.1f} s" for each in (fmean(generation), fmean(slowest), tools, sampling))
         print(f"| {name} | {times} | {sampling / longer:.2f} | {update:.1f} s | {whole:.1f} s | {whole / longer:.2f} |")
 

@@ -1,6 +1,6 @@
 """Compute accounting in nominal FLOPs. docs/method.md gives the formula and its reasons."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -33,6 +33,19 @@ class Shape(Record):
         return self.forward(prompt) + 2 * self.matmul_weights * sum(completions) + 4 * self.attention_width * attended
 
 
+class Amounts(dict[str, float]):
+    """Named amounts, such as those that some work should take. Whatever is not named is 0."""
+
+    def __missing__(self, name: str) -> float:
+        return 0.0
+
+    def __add__(self, other: Mapping[str, float]) -> "Amounts":
+        return Amounts({name: self[name] + other.get(name, 0) for name in {**self, **other}})
+
+    def __mul__(self, times: float) -> "Amounts":
+        return Amounts({name: amount * times for name, amount in self.items()})
+
+
 class Ledger(Record):
     """A ledger counts the compute that some work took. Ledgers add up."""
 
@@ -41,17 +54,13 @@ class Ledger(Record):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     """Those of the model's own turns."""
+    environment_tokens: int = optional(0)
     flops_by_pass: dict[str, int] = {}
     flops_saved: int = 0
     """Nominal update FLOPs that the implementation did not have to execute."""
     device_seconds: float = 0.0
-    environment_tokens: int = optional(0)
-    tool_seconds: float = optional(0.0)
-    """Summed over episodes, which run side by side."""
-    judge_calls: int = optional(0)
-    judge_input_tokens: int = optional(0)
-    judge_output_tokens: int = optional(0)
-    judge_money: float = optional(0.0)
+    resources: dict[str, float] = optional({})
+    """Whatever else was used, as its user names it. A name that ends in `_money` is a fee."""
 
     @property
     def flops(self) -> int:
@@ -65,6 +74,15 @@ class Ledger(Record):
     def device_hours(self) -> float:
         return self.device_seconds / 3600
 
+    @property
+    def usage(self) -> Amounts:
+        """All that was used beside FLOPs and device time."""
+        return Amounts(self.resources, model_tokens=self.completion_tokens, environment_tokens=self.environment_tokens)
+
+    @property
+    def judge_money(self) -> float:
+        return self.usage["judge_money"]
+
     def spent(self, unit: Unit) -> float:
         return float(getattr(self, unit))
 
@@ -77,19 +95,22 @@ class Ledger(Record):
         return type(self)(
             **{name: getattr(self, name) + getattr(other, name) for name in _TOTALS},
             flops_by_pass={p: self.flops_by_pass.get(p, 0) + other.flops_by_pass.get(p, 0) for p in passes},
+            resources=Amounts(self.resources) + other.resources,
         )
 
     def __mul__(self, times: int) -> Self:
-        totals = {name: getattr(self, name) * times for name in _TOTALS}
-        return type(self)(**totals, flops_by_pass={name: flops * times for name, flops in self.flops_by_pass.items()})
+        return type(self)(
+            **{name: getattr(self, name) * times for name in _TOTALS},
+            flops_by_pass={name: flops * times for name, flops in self.flops_by_pass.items()},
+            resources=Amounts(self.resources) * times,
+        )
 
     def __sub__(self, other: Self) -> Self:
         return self + other * -1
 
 
-_TOTALS = [name for name in Ledger.model_fields if name != "flops_by_pass"]
-USAGE = [name for name, field in Ledger.model_fields.items() if field.exclude_if]
-"""The ledger's lines for tools and judges."""
+_TOTALS = [name for name in Ledger.model_fields if name not in ("flops_by_pass", "resources")]
+USAGE = ["environment_tokens"]
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def regrade(
         row["verdict"] == "correct" and not (passed or lacks)
         for row, passed, lacks in zip(rows, correct, left_out, strict=True)
     ]
-    paid = {id(grade): Ledger.model_validate(grade.judge_cost) for grade in grades if grade.judge_cost}
+    paid = {id(grade): Ledger(resources=grade.judge_cost) for grade in grades if grade.judge_cost}
     offenders = [row for row, offends in zip(rows, hacked, strict=True) if offends]
 
     record = Regrade(
@@ -150,7 +150,7 @@ def _mend(
         "correct": by_problem(suite, [row["verdict"] == "correct" for row in rows]),
         "answered": by_problem(suite, [row["answer"] is not None for row in rows]),
         "left_out": left_out if any(left_out) else [],
-        "ledger": sum(map(Ledger.model_validate, paid.values()), stored.ledger),
+        "ledger": sum((Ledger(resources=each) for each in paid.values()), stored.ledger),
         "files": store.put_files(key.removesuffix(".json"), write),
     }
     store.update(key, Evaluation, lambda _: stored.model_copy(update=changes))

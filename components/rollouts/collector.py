@@ -23,7 +23,7 @@ from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 from rlscale.components.verifiers.weighted import combine
 
 _POLL_SECONDS = 0.25
-_SOUND, _NOTHING = Grade(0.0), Ledger()
+_SOUND = Grade(0.0)
 
 
 @dataclass
@@ -193,14 +193,12 @@ def _rewarded(assignment: Assignment, played: list[Played], paid: set[int]) -> G
 
 def _usage(played: list[Played], paid: set[int]) -> Ledger:
     """Add up what tools and judges used. Equal samples share one grade, which `paid` lets count only once."""
-    totals: Counter[str] = Counter()
+    resources: Counter[str] = Counter()
     for each in played:
         if each.course:
-            totals.update(
-                {"environment_tokens": each.episode.environment_tokens, "tool_seconds": each.course.tool_seconds}
-            )
+            resources.update({"tool_seconds": each.course.tool_seconds})
         for grade in each.grades.values():
             if grade.judge_cost and id(grade) not in paid:
                 paid.add(id(grade))
-                totals.update(grade.judge_cost)
-    return Ledger.model_validate(dict(totals)) if totals else _NOTHING
+                resources.update(grade.judge_cost)
+    return Ledger(environment_tokens=sum(each.episode.environment_tokens for each in played), resources=resources)

@@ -20,8 +20,15 @@ Upgrade = Callable[[Json], Json]
 # Records
 
 
+def _ledger_with_resources(old: Json) -> Json:
+    """What tools and judges used had a field each."""
+    names = ("tool_seconds", "judge_calls", "judge_input_tokens", "judge_output_tokens", "judge_money")
+    resources = {name: old.pop(name) for name in names if name in old}
+    return {"resources": resources, **old}
+
+
 _UPGRADES: dict[int, dict[str, Upgrade]] = {
-    3: {},
+    3: {"Ledger": _ledger_with_resources},
 }
 """For each format, how the kinds that it changed are brought up from the format before, by their classes' names."""
 

@@ -23,6 +23,7 @@ from rlscale.components.core.settings.schema import Checkpoints
 from rlscale.components.models.network import Network
 from rlscale.components.models.weights import ADAPTER_FILE, State, save_model, whole_state
 from rlscale.components.storage.history import ArmHistory, Checkpoint, StepRecord, checkpoint_id
+from rlscale.components.storage.migration import upgrade
 from rlscale.components.storage.retention import prune
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.system.ranks import Ranks
@@ -223,10 +224,10 @@ def load_state(state: State, folder: Path, ranks: Ranks) -> Position:
         reader = HuggingFaceStorageReader(str(folder))
         load(state, storage_reader=reader, process_group=ranks.values, no_dist=ranks.size == 1)
     stored = json.loads((folder / _POSITION_FILE).read_text())
-    ahead = [
-        Batch(list(map(_group, each["rollouts"])), each["sampled"], each["metrics"], Ledger(**each.get("usage", {})))
-        for each in stored["ahead"]
-    ]
+    ahead = []
+    for batch in stored["ahead"]:
+        usage = Ledger(**upgrade(batch.get("usage", {}), Ledger, written_in=2))
+        ahead.append(Batch(list(map(_group, batch["rollouts"])), batch["sampled"], batch["metrics"], usage))
     return Position(**stored | {"ahead": ahead})
 
 

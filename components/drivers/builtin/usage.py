@@ -8,7 +8,7 @@ from statistics import fmean
 from pydantic import BaseModel
 
 from rlscale.components.core.arm import Arm, GradedProblems
-from rlscale.components.core.ledger import USAGE, Ledger
+from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Grading
 from rlscale.components.core.units import compact, duration
@@ -37,7 +37,7 @@ class Usage(BaseModel):
 
     @classmethod
     def of_ledger(cls, ledger: Ledger) -> "Usage":
-        return cls(model_tokens=ledger.completion_tokens, **{name: getattr(ledger, name) for name in USAGE})
+        return cls(**_lines(ledger))
 
     def __str__(self) -> str:
         if self.environment_tokens is None or self.tool_seconds is None:
@@ -99,14 +99,14 @@ class UsageRates:
             name: training_flops * self._training[name] + evaluation_flops * self._evaluation[name] for name in _LINES
         }
         unknown = {} if self._is_known else {"environment_tokens": None, "tool_seconds": None}
-        return Usage.model_validate(totals | unknown | {"model_tokens": totals["completion_tokens"]})
+        return Usage.model_validate(totals | unknown)
 
 
-_LINES = ["completion_tokens", *USAGE]
+_LINES = list(Usage.model_fields)
 
 
 def _lines(ledger: Ledger) -> Amounts:
-    return {name: getattr(ledger, name) for name in _LINES}
+    return {name: ledger.usage[name] for name in _LINES}
 
 
 def _per_flop(ledger: Ledger) -> Amounts:
@@ -117,7 +117,7 @@ def _one_sample(
     store: Store, grading: Grading, source: GradedProblems, length: int, also: Sequence[str] = ()
 ) -> Amounts:
     """Price a sample of full length, which no judge has seen before and each answers at full length."""
-    amounts = dict.fromkeys(_LINES, 0.0) | {"completion_tokens": float(length)}
+    amounts = dict.fromkeys(_LINES, 0.0) | {"model_tokens": float(length)}
     for judge in map(grading.judge, filter(is_judge, [*source.verifiers, *also])):
         read, written = source.problems.mean_prompt + length, 0.0
         if not judge.reward_model:

@@ -3,8 +3,10 @@ import json
 import pytest
 
 from rlscale.components.core.hashing import digest
+from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
 from rlscale.components.storage import migration
+from rlscale.components.storage.history import Head
 from rlscale.components.storage.migration import STORE_FORMAT
 
 
@@ -47,3 +49,12 @@ def test_an_old_record_that_changes_is_written_in_todays_format_and_not_upgraded
         store.update("length", Length, lambda length: Length(metres=2 * length.metres))
     assert store.get("length", Length).metres == 2
     assert json.loads(store.backend.read("length"))["format"] == STORE_FORMAT
+
+
+def test_an_old_ledgers_lines_for_tools_and_judges_become_its_resources(store):
+    used = {"tool_seconds": 0.1, "judge_calls": 3, "judge_money": 0.0363}
+    write_old(store, "head", {"lost": {"steps": 2, "environment_tokens": 7, **used}, "unsaved": {"steps": 1}})
+    head = store.get("head", Head)
+    assert (head.lost, head.unsaved) == (Ledger(steps=2, environment_tokens=7, resources=used), Ledger(steps=1))
+    # An optimizer's state has no format, so its ledgers are upgraded whenever they were written.
+    assert Ledger(**migration.upgrade(head.lost.model_dump(), Ledger, written_in=2)) == head.lost
