@@ -12,7 +12,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.spending import BudgetUnit
+from rlscale.components.core.settings.spending import BudgetUnit, Prices
 from rlscale.components.core.units import compact, duration
 from rlscale.components.drivers.builtin.usage import Usage, UsageRates, has_tools_or_judges
 from rlscale.components.evaluation.measurements import measurements
@@ -25,6 +25,17 @@ OVERHEAD_KEY = "overhead.json"
 _GPU_PEAK, _CPU_PEAK = 9.89e14, 2e11
 _LEAST_DOUBT, _DOUBT_FOR_ANOTHER_MODEL = 1.15, 2.0
 _ARMS_MEASURED = 16
+
+
+def money_for(prices: Prices, device_hours: float, resources: Mapping[str, float]) -> float | None:
+    """Return what some device time and resources cost, or None without a price for a device-hour."""
+    if prices.gpu_hour is None:
+        return None
+    return device_hours * prices.gpu_hour + fees_in(resources)
+
+
+def fees_in(resources: Mapping[str, float]) -> float:
+    return sum(amount for name, amount in resources.items() if name.endswith("_money"))
 
 
 class Overhead(Record):
