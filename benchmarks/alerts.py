@@ -12,7 +12,6 @@ from pathlib import Path
 import numpy as np
 
 from rlscale.components.scaling.advice import advise
-from rlscale.components.scaling.alerts import alerts_for
 from rlscale.components.scaling.backtest import last_tenth
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.diagnosis import diagnose
@@ -22,6 +21,11 @@ from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.scaling.noise import Smoothed
 
 WORTH_HAVING = 0.05
+MOMENTS = {
+    "Plateau": lambda advice: "plateau" in advice.alerts,
+    "Advice to stop": lambda advice: advice.action == "stop",
+    "First grounds to stop": lambda advice: advice.has_grounds_to_stop,
+}
 
 
 def collapse_alert(curve: Curve) -> tuple[float | None, float | None]:
@@ -35,12 +39,18 @@ def collapse_alert(curve: Curve) -> tuple[float | None, float | None]:
 
 
 def gains_given_up(curve: Curve) -> list[float | None]:
-    """Return what the run went on to gain after a plateau's alert, and after `fit` first said to stop."""
+    """Return what the run went on to gain after each of `MOMENTS`, or None for one that never came."""
     looks = curve.compute[np.unique(np.searchsorted(curve.compute, curve.compute[-1] / 1.25 ** np.arange(1, 40)))]
     shown = [each for each in map(curve.up_to, looks) if len(each) >= MIN_POINTS]
-    plateau = next((each for each in shown if "plateau" in alerts_for(each)), None)
-    plain = next((each for each in shown if advise(diagnose(each), None, 0).action == "stop"), None)
-    return [each and last_tenth(curve)[1] - float(Smoothed(curve).at(each.compute[-1])) for each in (plateau, plain)]
+    gains: dict[str, float] = {}
+    for so_far in shown:
+        advice = advise(diagnose(so_far))
+        for name, has_come in MOMENTS.items():
+            if name not in gains and has_come(advice):
+                gains[name] = last_tenth(curve)[1] - float(Smoothed(curve).at(so_far.compute[-1]))
+        if len(gains) == len(MOMENTS):
+            break
+    return [gains.get(name) for name in MOMENTS]
 
 
 if __name__ == "__main__":
@@ -60,8 +70,6 @@ if __name__ == "__main__":
         alarms = sum(each is not None for each in healthy)
         print(f"False alarms: {alarms} of {len(healthy)} healthy runs, {alarms / len(healthy):.1%}.", flush=True)
         if "--collapses" not in sys.argv:
-            for name, gains in zip(
-                ("Plateau", "fit's stop"), zip(*pool.map(gains_given_up, curves, 2), strict=True), strict=True
-            ):
+            for name, gains in zip(MOMENTS, zip(*pool.map(gains_given_up, curves, 2), strict=True), strict=True):
                 gains = np.array([gain for gain in gains if gain is not None])
                 print(f"{name}: {len(gains)} runs, {np.sum(gains > WORTH_HAVING)} of which gained {WORTH_HAVING} more.")

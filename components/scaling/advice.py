@@ -1,5 +1,11 @@
-"""Whether one run should go on, and why."""
+"""Whether one run should go on, and why. `fit`, `watch`, the callback and a study all take their advice from here.
 
+A run is judged again and again, so advice that is right nine times in ten would soon stop a healthy one. Grounds to
+stop therefore become an alert only once they have lasted, and the advice is to stop exactly when an alert holds.
+"""
+
+from dataclasses import dataclass
+from functools import cache
 from typing import Literal
 
 import numpy as np
@@ -7,52 +13,119 @@ from pydantic import BaseModel
 
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import MIN_POINTS
-from rlscale.components.scaling.diagnosis import Diagnosed
+from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import percent
-from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.target import Approach
+from rlscale.components.scaling.falls import has_surely_collapsed
+from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
+from rlscale.components.scaling.target import approach
 
 LEAST_GAIN_OF_A_DOUBLING = 0.01
 _LEAST_CHANCE_OF_A_TARGET = 0.1
 _REACHED = 0.9
+_EARLIER_SHARES_JUDGED = (0.75, 0.5)
+_FEWEST_POINTS = 20
+# Many runs are flat through their warm-up, so one that has not yet gained is given longer.
+_FEWEST_POINTS_WITH_NO_GAIN = 200
 
 Action = Literal["continue", "stop"]
+AlertKind = Literal["collapse", "plateau", "target_out_of_reach", "target_reached"]
 
 
 class Advice(BaseModel):
     action: Action
     reason: str
+    alerts: dict[AlertKind, str] = {}
+    """A sentence for each thing that is sure enough to stop the run for."""
+    has_grounds_to_stop: bool = False
+    """Whether the latest fit speaks against going on, even if that has not lasted."""
     doubling_gain: float | None = None
     """The forecast at twice the compute, less the level now."""
     target_probability: float | None = None
-    """The chance of reaching the target by the farthest compute that is forecast."""
+    """The chance of reaching the target by the horizon."""
     has_reached_target: bool = False
 
 
-def advise(diagnosed: Diagnosed, approach: Approach | None, horizon: float) -> Advice:
-    """Judge by the chance of reaching a target by the compute `horizon`, or with no target by what a doubling gains."""
+@dataclass(frozen=True)
+class _Opinion:
+    """What one fit says of a run, with no regard to what was said before."""
+
+    reason: str
+    grounds: set[AlertKind]
+    doubling_gain: float | None = None
+    target_probability: float | None = None
+
+
+def advise(diagnosed: Diagnosed, target: float | None = None, horizon: float | None = None) -> Advice:
+    """Judge a fitted curve by what a doubling gains, or by its chance of reaching a target by the compute `horizon`."""
     if (forecaster := diagnosed.forecaster) is None:
         return Advice(action="continue", reason=f"It is too early to say: advice needs {MIN_POINTS} points.")
-    end, units = forecaster.trend.curve.compute[-1], forecaster.trend.curve.units
-    now, doubled = forecaster.band(np.array([forecaster.trend.end, 2 * end]))[0]
-    gain, setback = doubled - now, _setback(forecaster)
-    if approach is None:
-        least = LEAST_GAIN_OF_A_DOUBLING
-        reason = f"Doubling the compute to {compact(2 * end)} should change the score by {gain * units.width:+.3f}"
-        if gain >= least and not setback:
-            return Advice(action="continue", reason=f"{reason}.", doubling_gain=gain)
-        reason = setback or f"{reason}, which is less than the {least * units.width:+g} that would make it worthwhile."
-        return Advice(action="stop", reason=reason, doubling_gain=gain)
-    score, chance = f"{units.of(approach.score):g}", approach.chance_by(horizon)
-    action: Action = "continue" if chance >= _LEAST_CHANCE_OF_A_TARGET and not setback else "stop"
-    reason = (
-        setback or f"The chance of reaching {score} by {compact(min(horizon, approach.grid[-1]))} is {percent(chance)}."
-    )
-    if has_reached := approach.chance_by(end) >= _REACHED:
-        action, reason = "stop", f"The run has already reached {score}. {setback}".strip()
+    curve = forecaster.trend.curve
+    end = curve.compute[-1]
+    horizon = TESTED_REACH * end if horizon is None else max(horizon, end)
+    now = _opinion(diagnosed, target, horizon)
+    fewest = _FEWEST_POINTS_WITH_NO_GAIN if "no_gain" in diagnosed.diagnoses else _FEWEST_POINTS
+
+    @cache
+    def grounds_at(share: float) -> set[AlertKind]:
+        return _opinion(diagnose(curve.up_to(share * end), forecaster.related), target, horizon).grounds
+
+    def has_lasted(kind: AlertKind) -> bool:
+        if kind not in now.grounds or len(curve) < fewest:
+            return False
+        return all(kind in grounds_at(share) for share in _EARLIER_SHARES_JUDGED)
+
+    # A run that may still reach its target goes on, however little a doubling gains.
+    has_grounds = bool(now.grounds if target is None else now.grounds - {"plateau"})
+    alerts: dict[AlertKind, str] = {}
+    if has_surely_collapsed(curve):
+        alerts["collapse"] = diagnosed.diagnoses["collapsed"]
+    elif has_grounds:
+        if has_lasted("plateau"):
+            span = f"from {compact(end / 2)} to {compact(end)}"
+            alerts["plateau"] = f"The run has shown no gain worth its compute {span}."
+        if "target_reached" in now.grounds:
+            alerts["target_reached"] = now.reason
+        elif target is not None and has_lasted("target_out_of_reach"):
+            alerts["target_out_of_reach"] = f"The target of {curve.units.of(target):g} is out of reach. {now.reason}"
+
+    reason = now.reason
+    if has_grounds and not alerts:
+        doubt = f"acting on them takes {fewest} points" if len(curve) < fewest else "they have not lasted long enough"
+        reason = f"There are grounds to stop, but {doubt}. {reason}"
     return Advice(
-        action=action, reason=reason, doubling_gain=gain, target_probability=chance, has_reached_target=has_reached
+        action="stop" if alerts else "continue",
+        reason=reason,
+        alerts=alerts,
+        has_grounds_to_stop=has_grounds,
+        doubling_gain=now.doubling_gain,
+        target_probability=now.target_probability,
+        has_reached_target="target_reached" in now.grounds,
     )
+
+
+def _opinion(diagnosed: Diagnosed, target: float | None, horizon: float) -> _Opinion:
+    if (forecaster := diagnosed.forecaster) is None:
+        return _Opinion("There are too few points.", set())
+    end, units = forecaster.trend.curve.compute[-1], forecaster.trend.curve.units
+    level, doubled = forecaster.band(np.array([forecaster.trend.end, 2 * end]))[0]
+    gain, setback = doubled - level, _setback(forecaster)
+    grounds: set[AlertKind] = {"plateau"} if setback or gain < LEAST_GAIN_OF_A_DOUBLING else set()
+    if target is None:
+        reason = f"Doubling the compute to {compact(2 * end)} should change the score by {gain * units.width:+.3f}"
+        if grounds:
+            least = LEAST_GAIN_OF_A_DOUBLING * units.width
+            reason += f", which is less than the {least:+g} that would make it worthwhile"
+        return _Opinion(setback or f"{reason}.", grounds, gain)
+
+    course, score = approach(diagnosed, target), f"{units.of(target):g}"
+    chance = course.chance_by(horizon)
+    if course.chance_by(end) >= _REACHED:
+        reason = f"The run has already reached {score}. {setback}".strip()
+        return _Opinion(reason, grounds | {"target_reached"}, gain, chance)
+    if setback or chance < _LEAST_CHANCE_OF_A_TARGET:
+        grounds.add("target_out_of_reach")
+    reason = f"The chance of reaching {score} by {compact(min(horizon, course.grid[-1]))} is {percent(chance)}."
+    return _Opinion(setback or reason, grounds, gain, chance)
 
 
 def _setback(forecaster: Forecaster) -> str:

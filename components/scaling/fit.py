@@ -66,15 +66,17 @@ class Fit(BaseModel):
     """The curve drawn in characters."""
 
 
-def summarise_fit(curve: Curve, diagnosed: Diagnosed, at: Sequence[float], target: float | None) -> Fit:
+def summarise_fit(
+    curve: Curve, diagnosed: Diagnosed, at: Sequence[float], target: float | None, horizon: float | None = None
+) -> Fit:
+    """Forecast a curve at some computes. A target must be reached by `horizon`, which by default is the largest."""
     forecaster, diagnoses, units = diagnosed.forecaster, diagnosed.diagnoses, curve.units
     computes = np.array(at or [2 * curve.compute[-1], TESTED_REACH * curve.compute[-1]], dtype=float)
-    forecast, course, reached = [], None, None
+    forecast, reached = [], None
     if forecaster:
         columns = zip(computes, forecaster.predict(computes), forecaster.collapse_risk(computes), strict=True)
         forecast = [LevelAt(compute=compute, collapse_risk=risk, **dict(level)) for compute, level, risk in columns]
-        course = None if target is None else approach(diagnosed, target)
-        reached = course and course.summary()
+        reached = None if target is None else approach(diagnosed, target).summary()
         diagnoses = diagnoses | check_reach(curve, max(*computes, (reached and reached.compute.value) or 0))
     return Fit(
         points=len(curve),
@@ -85,7 +87,7 @@ def summarise_fit(curve: Curve, diagnosed: Diagnosed, at: Sequence[float], targe
         ceiling=diagnosed.ceiling,
         forecast=forecast,
         target=reached,
-        advice=advise(diagnosed, course, max(computes.max(), curve.compute[-1])),
+        advice=advise(diagnosed, target, horizon or computes.max()),
         collapse_risk=forecast[computes.argmax()].collapse_risk if forecast else None,
         leaned_on=forecaster.leaned_on(computes.max()) if forecaster else [],
         score_range=units,

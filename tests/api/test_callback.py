@@ -53,7 +53,7 @@ def test_the_forecast_reaches_every_logger_and_is_no_score_to_a_later_reader(bas
 @pytest.mark.parametrize("options", [{"y": "absent"}, {"score_range": (0.9, 1)}, {"related": ["absent.csv"]}, {}])
 def test_a_failure_inside_it_is_said_once_and_never_ends_the_training(base, tmp_path, monkeypatch, caplog, options):
     if not options:
-        monkeypatch.setattr(callback, "alerts_for", lambda *_: 1 / 0)
+        monkeypatch.setattr(callback, "fit_series", lambda *_, **__: 1 / 0)
     trainer = trl_trainer(base, tmp_path, callbacks=[rlscale.ForecastCallback(stop=True, **options)], max_steps=9)
     trainer.train()
     assert trainer.state.global_step == 9 and caplog.text.count("no forecast, and training goes on") == 1

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.records import Record
-from rlscale.components.scaling.alerts import AlertKind
+from rlscale.components.scaling.advice import AlertKind
 from rlscale.components.scaling.backtest import last_tenth
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Estimate, interpolate

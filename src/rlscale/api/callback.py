@@ -11,7 +11,6 @@ from transformers import TrainerCallback
 
 from rlscale.api.logs import Relatives, as_fraction, fit_series
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.alerts import alerts_for, firm_advice
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.choosing import score_candidates
@@ -106,15 +105,11 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         if self.fit and (self.fit.y, self.fit.points) == (series.y, len(curve)):
             return
         end = max(max_steps, curve.compute[-1])
-        fit = fit_series(series, self._relatives, [2 * curve.compute[-1], end], None)
-        if self._goal is not None:
-            fit.advice = fit_series(series, self._relatives, [end], self._goal).advice
-        alerts = alerts_for(curve, self._relatives.of(series, [curve]), self._goal, end)
-        fit.advice, self.fit = firm_advice(fit.advice, alerts), fit
+        self.fit = fit_series(series, self._relatives, [2 * curve.compute[-1], end], self._goal, horizon=end)
         self._say_once(series.y, f"forecasting '{series.y}'.")
         for note in self._relatives.notes if self._has_task else []:
             self._say_once(note, note)
-        for kind, message in alerts.items():
+        for kind, message in self.fit.advice.alerts.items():
             self._say_once(kind, message)
 
     def _say_once(self, topic: str, message: str) -> None:

@@ -103,17 +103,22 @@ class Relatives:
         return ImportedRuns(open_store(None, LOGS_STORE))
 
 
-def fit_series(series: Series, relatives: Relatives, at: Sequence[float], goal: float | None) -> Fit:
+def fit_series(
+    series: Series, relatives: Relatives, at: Sequence[float], goal: float | None, horizon: float | None = None
+) -> Fit:
+    """Fit a log once, with its related runs, and add what its other columns and its reading show."""
     curve = mean_of_seeds(series.seeds)
     check_computes(at, [curve], series.x)
     related = relatives.of(series, [curve])
-    result = summarise_fit(curve, diagnosed := diagnose(curve, related), at, goal)
+    diagnosed = diagnose(curve, related)
+    result = summarise_fit(curve, diagnosed, at, goal, horizon)
     result.format, result.x, result.y = series.format, series.x, series.y
     result.warnings += series.notes + relatives.notes
-    result.warnings += _notes_on_related(curve, related, result) if relatives.are_named else []
+    if relatives.are_named:
+        result.warnings += _notes_on_related(curve, related, result)
     result.health = [changes_in(signals) for signals in series.signals]
     for number, changes in enumerate(result.health, 1):
-        seed = f"In seed {number} of {len(result.health)}: " * (len(result.health) > 1)
+        seed = f"In seed {number} of {len(result.health)}: " if len(result.health) > 1 else ""
         result.warnings += [seed + warning for warning in health_warnings(changes)]
     result.sketch = sketch(diagnosed.forecaster) if diagnosed.forecaster else ""
     return result

@@ -12,7 +12,6 @@ from rlscale.components.drivers.log.following import GrowingLog
 from rlscale.components.drivers.log.imported import LOGS_STORE
 from rlscale.components.drivers.log.watching import Alert, Watch, WatchRecords
 from rlscale.components.scaling.advice import Advice
-from rlscale.components.scaling.alerts import alerts_for, firm_advice
 from rlscale.components.scaling.logs.series import Selection, Series
 from rlscale.components.scaling.logs.table import NoValuesYet
 from rlscale.components.storage.store import open_store
@@ -113,12 +112,11 @@ class _Watcher:
     def _judge(self, series: Series, *, is_fresh: bool) -> Watch:
         fit, [curve] = fit_series(series, self._relatives, self._at, self._goal), series.seeds
         related = self._relatives.of(series, [curve])
-        holding = alerts_for(curve, related, self._goal, max(self._at, default=None)) if is_fresh else {}
-        fit.advice = firm_advice(fit.advice, holding)
         if not is_fresh:
             # The file may be empty because a new run has just begun, and that one must not be stopped.
             fit.advice = Advice(action="continue", reason="There is no advice until the log can be read again.")
-        forecasts, new = self._records.forecasts(curve, related), self._records.raise_alerts(curve, holding, self._goal)
+        forecasts = self._records.forecasts(curve, related)
+        new = self._records.raise_alerts(curve, fit.advice.alerts, self._goal)
         alerts = self._records.alerts(curve)
         fit.warnings += map(str, self._store.damage.values())
         return Watch(**dict(fit), forecasts=forecasts, new_alerts=new, alerts=alerts)

@@ -12,8 +12,9 @@ import rlscale
 from rlscale import UserError
 from rlscale.cli.main import main
 from rlscale.components.results.tracking.connection import open_client
+from rlscale.components.scaling.curve import Curve
 from rlscale.components.system.child import free_port
-from support import RLSCALE, simulated_curve, wait_for
+from support import RLSCALE, simulated_curve, wait_for, write_curve
 
 CURVE = simulated_curve(np.random.default_rng(0), points=50, end=5000)
 HEADER = "step,score\n"
@@ -137,11 +138,24 @@ def test_a_plateau_and_a_target_must_last_before_they_stop_a_run(log):
     noise = np.random.default_rng(0).normal(0, 0.002, 200)
     rows = [f"{step},{0.5 - 0.3 * 0.8**step + noise[step]}\n" for step in range(200)]
     early = look(log, HEADER, *(f"{step},{0.5 + noise[step]}\n" for step in range(100)))
-    assert rlscale.fit(log).advice.action == "stop" and (early.advice.action, early.alerts) == ("continue", [])
+    assert early.advice.has_grounds_to_stop and (early.advice.action, early.alerts) == ("continue", [])
     assert look(log, HEADER, *rows).new_alerts == ["plateau"]
     assert look(log, HEADER, *rows, target=0.9).new_alerts == ["target_out_of_reach"]
     assert look(log, HEADER, *rows, target=0.4).new_alerts == ["target_reached"]
     assert look(log, HEADER, *ROWS[:30], target=0.55).alerts == []
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_fit_says_to_stop_exactly_when_a_watch_of_the_same_points_raises_an_alert(log, seed):
+    rng = np.random.default_rng(seed)
+    steps = np.arange(1.0, rng.integers(8, 80))
+    levels = 0.6 - 0.4 * np.exp(-steps / rng.choice([2, 10, 100]))
+    levels[int(rng.uniform(0.7, 1) * len(steps)) :] *= rng.choice([1, 1, 0.8, 0.2])
+    write_curve(log, Curve(steps, levels + rng.normal(0, 0.005, len(steps))))
+    options = {"target": [None, 0.5, 0.95][seed % 3], "at": [[], [200]][seed % 2]}
+    advice, watched = rlscale.fit(log, **options).advice, rlscale.watch(log, once=True, **options)
+    assert advice == watched.advice
+    assert (advice.action == "stop") == bool(watched.new_alerts)
 
 
 def test_the_exit_code_says_stop_only_on_request(log, capsys):

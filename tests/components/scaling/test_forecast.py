@@ -93,7 +93,8 @@ def test_the_compute_for_a_target(tmp_path):
 def test_a_run_that_has_never_scored_gets_no_gain_and_no_chance_of_a_target(tmp_path, blip):
     path = write_curve(tmp_path / "c.csv", Curve(STEPS, blip * (STEPS == 200)))
     result = rlscale.fit(path, target=0.1)
-    assert (result.target.probability, result.target.compute.low, result.advice.action) == (0, None, "stop")
+    assert (result.target.probability, result.target.compute.low) == (0, None)
+    assert "takes 200 points. The run has never scored" in result.advice.reason
     assert not result.target.has_ground and result.collapse_risk == 0
     assert "never scored" in result.warnings[0] and all(each.score < 0.01 and each.low == 0 for each in result.forecast)
 
@@ -107,16 +108,18 @@ def test_a_flat_runs_chance_of_a_target_is_given_only_for_the_tested_reach(tmp_p
     ("levels", "options", "action", "reason"),
     [
         ([0.2, 0.3, 0.5], {}, "continue", "Doubling the compute to 780"),
-        ([0.2, 0.6, 0.6], {}, "stop", "Doubling the compute to 780"),
+        ([0.2, 0.6, 0.6], {}, "continue", "have not lasted long enough. Doubling the compute to 780"),
+        ([0.2, 0.6, 0.6, 0.6], {}, "stop", "Doubling the compute to 780"),
         ([0.2, 0.6, 0.1], {}, "stop", "collapsed"),
         ([0.2, 0.3, 0.5], {"target": 0.6}, "continue", "reaching 0.6 by 3,900"),
         ([0.2, 0.3, 0.5], {"target": 0.8, "at": [450]}, "stop", "reaching 0.8 by 450"),
         ([0.2, 0.3, 0.5], {"target": 0.4}, "stop", "already reached 0.4"),
-        ([0.2, 0.6, 0.6], {"target": 0.9}, "stop", "reaching 0.9"),
+        ([0.2, 0.6, 0.6, 0.6], {"target": 0.9}, "stop", "reaching 0.9"),
     ],
 )
 def test_the_advice_and_its_reason(tmp_path, levels, options, action, reason):
-    path = write_curve(tmp_path / "c.csv", noisy(np.interp(STEPS, [0, 120, 390], levels)))
+    corners = [0, 120, 390] if len(levels) == 3 else [0, 40, 120, 390]
+    path = write_curve(tmp_path / "c.csv", noisy(np.interp(STEPS, corners, levels)))
     advice = rlscale.fit(path, **options).advice
     assert advice.action == action and reason in advice.reason
 
