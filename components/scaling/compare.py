@@ -30,7 +30,7 @@ class StandingInLogUnits(BaseModel):
 
 
 class Standing(BaseModel):
-    """An entry with too few points, which only `at` or `target` lets through, has None for all that needs a fit."""
+    """All that needs a fit is None for an entry that has collapsed or may be collapsing, or has too few points."""
 
     name: str
     seeds: int
@@ -95,9 +95,14 @@ def compare_entries(
     next_tier = next_tier_factor * max(entry.curve.compute[-1] for entry in entries)
     compute, units = next_tier if at is None else at, entries[0].curve.units
     standings = _standings(contenders, next_tier, at)
-    leader = max(standings, key=lambda standing: standing.forecast.score if standing.forecast else 0)
+    leader = max(standings, key=lambda standing: standing.forecast.score if standing.forecast else -1)
     first, race = (None, "") if target is None else _race(contenders, standings, target)
-    advice = _next_tier_advice(leader, compute, contenders) if at is None else _stopping_advice(leader, standings, at)
+    if not leader.forecast:
+        advice = "None is forecast, since each has fallen."
+    elif at is None:
+        advice = _next_tier_advice(leader, compute, contenders)
+    else:
+        advice = _stopping_advice(leader, standings, at)
     by_name = {standing.name: standing for standing in standings} | {
         entry.name: Standing(
             name=entry.name, seeds=entry.curve.seeds, action=None if at is None else "continue", warnings=[why]
@@ -128,19 +133,20 @@ def _standings(contenders: Sequence[Contender], next_tier: float, at: float | No
     standings = []
     for each, chance, goes_on in zip(contenders, chances, going_on, strict=True):
         curve, ceiling = each.entry.curve, each.diagnosed.ceiling
-        scores = dict(zip(("next_tier", "forecast"), each.forecaster.predict(computes), strict=True), ceiling=ceiling)
-        standings.append(
-            Standing(
-                name=each.name,
-                seeds=curve.seeds,
-                **scores,
-                probability_best=chance,
-                collapse_risk=each.forecaster.collapse_risk(computes[1:])[0],
-                leaned_on=each.forecaster.leaned_on(computes[1]),
-                action=None if at is None else "continue" if goes_on else "stop",
-                in_log_units=StandingInLogUnits(**{k: v and curve.units.estimate(v) for k, v in scores.items()}),
-                warnings=list((each.diagnosed.diagnoses | check_reach(curve, at or 0)).values()),
-            )
+        warnings = each.diagnosed.diagnoses | check_reach(curve, at or 0)
+        standings.append(standing := Standing(name=each.name, seeds=curve.seeds, warnings=list(warnings.values())))
+        if at is not None:
+            standing.action = "continue" if goes_on else "stop"
+        if each.diagnosed.is_down:
+            continue
+        standing.ceiling, standing.probability_best = ceiling, float(chance)
+        standing.next_tier, standing.forecast = each.forecaster.predict(computes)
+        standing.collapse_risk = float(each.forecaster.collapse_risk(computes[1:])[0])
+        standing.leaned_on = each.forecaster.leaned_on(computes[1])
+        standing.in_log_units = StandingInLogUnits(
+            ceiling=curve.units.estimate(ceiling) if ceiling else None,
+            next_tier=curve.units.estimate(standing.next_tier),
+            forecast=curve.units.estimate(standing.forecast),
         )
     return standings
 
@@ -194,7 +200,8 @@ def _next_tier_advice(leader: Standing, compute: float, contenders: Sequence[Con
 
 def _frontier(contenders: Sequence[Contender]) -> list[BudgetRange]:
     curves = [each.entry.curve for each in contenders]
-    start = max(min(each.first_checkpoint for each in contenders), *(curve.compute[0] for curve in curves))
+    # No entry can be had for less than its first checkpoint.
+    start = max(each.first_checkpoint for each in contenders)
     grid = np.geomspace(start, TESTED_REACH * max(curve.compute[-1] for curve in curves), 60)
     # Past its tested reach an entry stays in the contest, at the level that it had there.
     levels = np.array(

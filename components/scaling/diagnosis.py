@@ -6,7 +6,8 @@ from typing import Literal
 
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
-from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.scaling.estimate import Estimate, ScoreRange
+from rlscale.components.scaling.falls import Fall, has_surely_collapsed
 from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
@@ -40,6 +41,12 @@ class Diagnosed:
         return not self.diagnoses.keys() & {"too_few_points", "no_gain", "peaked", "collapsed"}
 
     @property
+    def is_down(self) -> bool:
+        """Whether the run has collapsed or may be collapsing, so that no forecast or chance of it is fit to act on."""
+        trend = self.forecaster.trend if self.forecaster else None
+        return bool(trend and (trend.has_fallen_deep or trend.has_just_dropped))
+
+    @property
     def sigmoid(self) -> Sigmoid | None:
         return fit_sigmoid(self.forecaster.trend.fitted) if self.forecaster and self.rose else None
 
@@ -56,11 +63,10 @@ def diagnose(curve: Curve, related: Sequence[RelatedRun] = ()) -> Diagnosed:
         return Diagnosed(None, {"too_few_points": message})
     trend = Trend(curve)
     diagnoses = _course(trend)
-    if len(trend.outliers):
-        points = ", ".join(
-            f"{curve.units.of(curve.score[i]):.3f} at {compact(curve.compute[i])}" for i in trend.outliers
-        )
-        doubt = " If the next is as low, the run has collapsed." if trend.end < curve.compute[-1] else ""
+    outliers = trend.outliers[:-1] if trend.has_just_dropped else trend.outliers
+    if len(outliers):
+        points = ", ".join(f"{curve.units.of(curve.score[i]):.3f} at {compact(curve.compute[i])}" for i in outliers)
+        doubt = " If the next is as low, the run has fallen." if outliers[-1] == len(curve) - 1 else ""
         diagnoses["outlier"] = f"Left out as an outlier: {points}. A failed evaluation can cause that.{doubt}"
     if curve.compute[0] > _LATE_START * curve.compute[-1]:
         diagnoses["start_missing"] = (
@@ -86,24 +92,43 @@ def check_reach(curve: Curve, compute: float) -> dict[Kind, str]:
 
 
 def _course(trend: Trend) -> dict[Kind, str]:
+    if fallen := _fall_in_words(trend):
+        return fallen
     diagnoses: dict[Kind, str] = {}
-    if fall := trend.fall or trend.dip:
-        units = trend.curve.units
-        span = f"from {units.of(fall.peak):.3f} near {compact(fall.peak_compute)} to {units.of(fall.low):.3f}"
-        if fall.is_collapse:
-            when = compact(fall.halfway_compute)
-            return {
-                "collapsed": f"The run collapsed near {when}, {span}. It has no ceiling, and no recovery is forecast."
-            }
-        if not fall.is_dip:
-            return {"peaked": f"The run has peaked: its level fell {span}. More of the same training may do harm."}
-        diagnoses["dipped"] = f"The run dipped, {span} near {compact(fall.low_compute)}, and has been climbing since."
+    if dip := trend.dip:
+        span = _span(dip, trend.curve.units)
+        diagnoses["dipped"] = f"The run dipped, {span} near {compact(dip.low_compute)}, and has been climbing since."
     elif trend.never_scored:
         return {"no_gain": "The run has never scored, so its own points give no ground for a ceiling or a target."}
     elif not trend.has_gained:
         return {"no_gain": "No gain stands out from the noise, so there is no curve to fit and no ceiling to give."}
     if not trend.ceiling_is_identified:
-        why = "the run is still far from levelling off" if trend.has_bent else "the curve has not begun to level off"
-        why = "a stage may yet move it" if trend.unseen_stages else why
-        diagnoses["ceiling_not_identified"] = f"The ceiling is not identified yet: {why}."
+        diagnoses["ceiling_not_identified"] = f"The ceiling is not identified yet: {_why_no_ceiling(trend)}."
     return diagnoses
+
+
+def _fall_in_words(trend: Trend) -> dict[Kind, str]:
+    units, too_soon = trend.curve.units, "It is too soon to call that a collapse."
+    if fall := trend.fall:
+        span = _span(fall, units)
+        if has_surely_collapsed(trend.curve):
+            when = compact(fall.halfway_compute)
+            return {"collapsed": f"The run collapsed near {when}, {span}. It has no ceiling."}
+        outlook = too_soon if trend.has_fallen_deep else "More of the same training may do harm."
+        return {"peaked": f"The run has peaked: its level fell {span}. {outlook}"}
+    if trend.has_just_dropped:
+        before, last = (units.of(score) for score in trend.curve.score[-2:])
+        return {"peaked": f"The score fell from {before:.3f} to {last:.3f} at the last checkpoint. {too_soon}"}
+    return {}
+
+
+def _span(fall: Fall, units: ScoreRange) -> str:
+    return f"from {units.of(fall.peak):.3f} near {compact(fall.peak_compute)} to {units.of(fall.low):.3f}"
+
+
+def _why_no_ceiling(trend: Trend) -> str:
+    if trend.unseen_stages:
+        return "a stage may yet move it"
+    if trend.has_bent:
+        return "the run has slowed, but not for long enough to rule out a further climb"
+    return "no levelling off stands out from the noise"

@@ -50,7 +50,10 @@ def find_fall(curve: Curve) -> Fall | None:
 
 
 def has_surely_collapsed(curve: Curve) -> bool:
-    """Say whether a run is collapsed, and was at the checkpoint before too, so that a short dip does not count."""
+    """Say whether a run has collapsed. This is what the word means in every status, event, alert and decision.
+
+    The fall must be deep, and must have been so at the checkpoint before too, so that a short dip does not count.
+    """
     if len(curve) < MIN_POINTS or not has_collapsed(curve.score[-2:], curve.score.max()).all():
         return False
     shown = (curve, curve.up_to(curve.compute[-2]))

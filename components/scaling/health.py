@@ -65,7 +65,7 @@ def changes_in(signals: Mapping[str, Signal]) -> dict[str, Change]:
     return {name: change_of(each.values) for name, each in signals.items() if len(each.values) >= FEWEST_STEPS}
 
 
-def health_warnings(changes: Mapping[str, Change]) -> list[str]:
+def health_warnings(changes: Mapping[str, Change], *, judge_length: bool = True) -> list[str]:
     """Return a sentence for each sign of trouble. A measure that is absent gives none."""
     warnings = []
     if (silent := changes.get("silent_groups")) and silent.late.low > 0.8:
@@ -74,10 +74,13 @@ def health_warnings(changes: Mapping[str, Change]) -> list[str]:
     if (entropy := changes.get("entropy")) and 0 <= entropy.late.high < 0.1 * entropy.early.low:
         fall = f"to {entropy.late.score:.3f} from {entropy.early.score:.3f}"
         warnings.append(
-            f"Entropy has collapsed {fall}, so the model tries little that is new. "
+            f"Entropy has fallen {fall}, so the model tries little that is new. "
             "If the score has stalled too early, try a lower learning rate."
         )
-    if (truncated := changes.get("truncated")) and truncated.late.low > 0.1:
+    length, truncated = changes.get("length"), changes.get("truncated")
+    # Where one token is the whole answer, there is no room for the token that would end it.
+    is_one_token = length is not None and length.late.score == 1
+    if truncated and truncated.late.low > 0.1 and not is_one_token:
         warnings.append(
             f"{truncated.late.score:.0%} of samples are cut off, and the ScaleRL paper saw runs become unstable from "
             "10%. Raise the limit on new tokens, unless the answer comes before the cut."
@@ -85,7 +88,7 @@ def health_warnings(changes: Mapping[str, Change]) -> list[str]:
     if (kl := changes.get("kl")) and kl.late.low > max(_LARGE_KL, 10 * kl.early.high):
         rise = f"to {kl.late.score:.3g} from {kl.early.score:.3g}"
         warnings.append(f"KL has risen {rise}, so the policy is far from its reference. Read some samples.")
-    if (length := changes.get("length")) and length.late.high < 0.25 * length.early.low:
+    if judge_length and length and length.late.high < 0.25 * length.early.low:
         fall = f"to {length.late.score:.3g} tokens from {length.early.score:.3g}"
         warnings.append(f"Answers have shrunk {fall}. Check that the model has not found a shortcut to the reward.")
     return warnings

@@ -108,10 +108,10 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
     levels_a, levels_b = a.levels(grid) + other_problems[:, None], b.levels(grid)
     score = ratio = crossing = None
     notes = [_fall_of(each) for each in (a, b) if each.trend.fall]
-    low, high = max(a.first_level, b.first_level), min(a.last_level, b.last_level)
-    if a.diagnosed.rose and b.diagnosed.rose and low < high:
+    start, end = max(a.first_level, b.first_level), min(a.last_level, b.last_level)
+    if a.diagnosed.rose and b.diagnosed.rose and start < end:
         # Speed is compared in the middle of the scores that both have risen through.
-        middle = float(low + high) / 2
+        middle = float(start + end) / 2
         needs_a, needs_b = (np.minimum(first_crossing(grid, each - middle), grid[-1]) for each in (levels_a, levels_b))
         for each, needs in ((a, needs_a), (b, needs_b)):
             if np.median(needs) < each.first_checkpoint:
@@ -123,13 +123,15 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
             score, ratio = middle, needs_b * b.slowness() / (needs_a * a.slowness())
             lead_of_a = a.with_seed_luck(levels_a) - b.with_seed_luck(levels_b)
             crossing = _crossing(grid, lead_of_a, float(np.median(np.minimum(needs_a, needs_b))), ratio)
-    higher = _surely_higher(a, b, difference)
-    faster = _surely_faster(a, b, ratio) if _end_alike(a, b, between_curves) else None
+    high, low = (a, b) if np.mean(difference > 0) > 0.5 else (b, a)
+    doubt = _doubt_of_order(high, low)
     verdict: Verdict = "cannot tell yet"
-    if winner := higher or faster:
-        verdict = "higher ceiling" if higher else "only faster"
-    elif ahead := _surely_higher(a, b, between_curves + other_problems):
-        notes.append(f"Of these runs {ahead} should end higher, but seeds can differ by as much. Run more seeds.")
+    if winner := None if doubt else _surely_higher(a, b, difference):
+        verdict = "higher ceiling"
+    elif winner := _surely_faster(a, b, ratio) if _end_alike(a, b, between_curves) else None:
+        verdict, doubt = "only faster", None
+    elif not doubt and _surely_higher(a, b, between_curves + other_problems) == high.name:
+        notes.append(f"Of these runs {high.name} should end higher, but seeds can differ by as much. Run more seeds.")
     pair = Pair(
         a=a.name,
         b=b.name,
@@ -142,14 +144,15 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
         multiplier_score=score,
         crossing=crossing,
     )
-    return pair.model_copy(update={"answer": " ".join([_answer(pair, a.entry.curve.units), *notes])})
+    return pair.model_copy(update={"answer": " ".join([_answer(pair, doubt, a.entry.curve.units), *notes])})
 
 
 def _fall_of(contender: Contender) -> str:
     fall, units = contender.trend.fall, contender.entry.curve.units
     assert fall
+    verb = "collapsed" if "collapsed" in contender.diagnosed.diagnoses else "fell"
     return (
-        f"{contender.name} {'collapsed' if fall.is_collapse else 'fell'} from a peak of {units.of(fall.peak):.3f}, "
+        f"{contender.name} {verb} from a peak of {units.of(fall.peak):.3f}, "
         f"so its present level, {units.of(fall.low):.3f}, stands for its ceiling."
     )
 
@@ -173,14 +176,24 @@ def _crossing(grid: Floats, lead_of_a: Floats, from_compute: float, ratio: Float
     return summarise_amount(first_crossing(grid[later], lead_of_slower))
 
 
-def _surely_higher(a: Contender, b: Contender, difference: Floats) -> str | None:
-    a_higher = float(np.mean(difference > 0))
-    high, low = (a, b) if a_higher > 0.5 else (b, a)
-    # A run that has shown no gain may only be slow to start, and one that has collapsed may fall further.
-    settled = (low.diagnosed.ceiling or low.trend.fall) and not high.trend.has_collapsed
+def _doubt_of_order(high: Contender, low: Contender) -> str | None:
+    """Say why the order of two trends' ends, however sure, is no ground for naming the higher ceiling."""
+    for each in (high, low):
+        if each.trend.has_just_dropped and not each.trend.fall:
+            return f"The last score of {each.name} has dropped, and only more training can show whether that lasts."
+    if high.trend.has_fallen_deep:
+        return f"{high.name} has fallen, and may fall further."
+    # A run that has shown no gain may only be slow to start.
+    if not (low.diagnosed.ceiling or low.trend.fall):
+        return f"The ceiling of {low.name} is not identified, so it may yet climb higher."
     # The trend of a run that is bending tends to overshoot, so such a run must have passed the other already.
-    is_credible = not high.trend.has_bent or high.last_level > np.median(low.ceiling()) + _CLEAR_LEAD
-    return high.name if settled and is_credible and max(a_higher, 1 - a_higher) > _SURE else None
+    if high.trend.has_bent and high.last_level <= np.median(low.ceiling()) + _CLEAR_LEAD:
+        return f"{high.name} is slowing, and has not clearly passed the ceiling of {low.name}."
+    return None
+
+
+def _surely_higher(a: Contender, b: Contender, difference: Floats) -> str | None:
+    return next((each.name for each, lead in ((a, difference), (b, -difference)) if np.mean(lead > 0) > _SURE), None)
 
 
 def _surely_faster(a: Contender, b: Contender, ratio: Floats | None) -> str | None:
@@ -195,18 +208,20 @@ def _end_alike(a: Contender, b: Contender, difference: Floats) -> bool:
     return bool(a.diagnosed.ceiling and b.diagnosed.ceiling and max(-interval.low, interval.high) < _ALIKE)
 
 
-def _answer(pair: Pair, units: ScoreRange) -> str:
+def _answer(pair: Pair, doubt: str | None, units: ScoreRange) -> str:
     low, high = (units.width * each for each in (pair.ceiling_difference.low, pair.ceiling_difference.high))
     opening = {
         "higher ceiling": f"{pair.winner} has the higher ceiling.",
         "only faster": f"{pair.winner} is only faster: both have levelled off, at about the same score.",
         "cannot tell yet": f"Cannot tell yet whether {pair.a} or {pair.b} ends higher.",
     }[pair.verdict]
-    sentences = [
-        opening,
+    odds = (
         f"The chance that {pair.a} has the higher ceiling is {percent(pair.probability_a_higher)}, "
-        f"and its lead over {pair.b} there is between {low:+.3f} and {high:+.3f}.",
-    ]
+        f"and its lead over {pair.b} there is between {low:+.3f} and {high:+.3f}."
+    )
+    sentences = [opening, doubt or odds]
+    if pair.verdict == "cannot tell yet" and not doubt:
+        sentences.append(f"A verdict must be {_SURE:.1%} sure.")
     if (ratio := pair.multiplier) and ratio.value and ratio.low and ratio.high and pair.multiplier_score is not None:
         sentences.append(
             f"To reach {units.of(pair.multiplier_score):.3f}, {pair.b} needs {ratio.value:.2f} times the compute "

@@ -52,15 +52,15 @@ def chance_of_highest(values: Floats) -> Floats:
     return np.asarray((highest / np.maximum(highest.sum(axis=0), 1)).mean(axis=1))
 
 
-def worth_continuing(levels: Floats, collapsed: Sequence[bool], settings: RankingSettings) -> NDArray[np.bool_]:
+def worth_continuing(levels: Floats, fallen: Sequence[bool], settings: RankingSettings) -> NDArray[np.bool_]:
     """Keep the most promising run, then add the one that most raises the expected best, for as long as one does enough.
 
     So a slow starter with a wide forecast can outlast a run that is ahead of it but only repeats the leader. A run that
-    has collapsed goes on only if it is still the most promising.
+    has fallen deep goes on only if it is still the most promising.
     """
     kept = np.arange(len(levels)) == np.median(levels, axis=1).argmax()
     while True:
-        worth = np.maximum(levels - levels[kept].max(axis=0), 0).mean(axis=1) * np.logical_not(collapsed)
+        worth = np.maximum(levels - levels[kept].max(axis=0), 0).mean(axis=1) * np.logical_not(fallen)
         if worth.max() < settings.least_worth:
             return np.asarray(kept)
         kept[worth.argmax()] = True
@@ -75,7 +75,7 @@ def rank_runs(
     """
     computes = np.broadcast_to(np.array(compute, dtype=float), len(runs))
     tables = [levels_by_luck(run.mixture(np.array([at]))) for run, at in zip(runs, computes, strict=True)]
-    levels, collapsed = draw_levels(tables, RankingSettings()), [run.trend.has_collapsed for run in runs]
+    levels, fallen = draw_levels(tables, RankingSettings()), [run.trend.has_fallen_deep for run in runs]
     rng = np.random.default_rng(2)
     seed_luck = np.array([error.draws(rng.standard_normal(_DRAWS)) for error in seed_errors])
-    return chance_of_highest(levels + seed_luck), worth_continuing(levels, collapsed, RankingSettings())
+    return chance_of_highest(levels + seed_luck), worth_continuing(levels, fallen, RankingSettings())

@@ -54,7 +54,7 @@ class SizeCheck(BaseModel):
 
 
 class Sizes(BaseModel):
-    """With too few sizes, only `answer` is filled in."""
+    """With too few sizes, or a law that is not fit to use, there are no `sizes`, and `answer` says why."""
 
     recipe: str = ""
     answer: str
@@ -68,7 +68,16 @@ class Sizes(BaseModel):
     checks: list[SizeCheck] = []
 
     def sentence(self) -> str:
-        return f"This is for the recipe {self.recipe}. {self.answer}" if self.recipe and self.sizes else self.answer
+        return self.sentences()[0]
+
+    def sentences(self) -> list[str]:
+        is_of_one_recipe = self.recipe and self.left_out_error is not None
+        checks = (
+            f"Before it trained, {check.arm} was forecast from the other sizes at {check.forecast}. It scores "
+            f"{check.score:.3f}, {'inside' if check.held else 'outside'} that interval."
+            for check in self.checks
+        )
+        return [f"This is for the recipe {self.recipe}. {self.answer}" if is_of_one_recipe else self.answer, *checks]
 
 
 class _Fit:
@@ -118,8 +127,12 @@ class SizeLaw:
             misses.append(np.mean(without.level(run.parameters, run.curve.compute[late]) - run.curve.score[late]))
         self.left_out_error = float(np.sqrt(np.mean(np.square(misses))))
 
-    def predict(self, size: float, training: Floats) -> list[Estimate]:
+    def predict(self, size: float, training: Floats, measured: Curve | None = None) -> list[Estimate]:
+        """Forecast a size after some amounts of training. As far as it has been `measured`, that is its level."""
         sizes, levels = self._log_sizes, self._fit.level(size, training)
+        if measured is not None:
+            is_covered = (measured.compute[0] <= training) & (training <= 1.001 * measured.compute[-1])
+            levels = np.where(is_covered, np.interp(training, measured.compute, measured.score), levels)
         gaps_outside = max(sizes[0] - np.log(size), np.log(size) - sizes[-1]) / np.diff(sizes).mean()
         in_size = stdtrit(len(sizes), TAILS[1]) * max(self.left_out_error, DEFAULT_SEED_SPREAD)
         in_training = _WIDTH_PER_REACH * np.sqrt(np.log(np.maximum(training / self.longest, 1)))
@@ -160,12 +173,16 @@ def across_sizes(sizes: Sequence[ModelSize], unit: str, training: float | None, 
         found = count_of(len({run.parameters for run in runs}), "size")
         needs = f"A law across sizes needs {FEWEST_SIZES} sizes, each with {MIN_POINTS} points and no collapse"
         return Sizes(answer=f"{needs}; there is no law from {found}.")
+    miss = f"When a trained size is left out and forecast from the others, the law misses by {law.left_out_error:.3f}."
+    if law.left_out_error > _USABLE_ERROR:
+        remedy = f"Choosing a size takes a miss under {_USABLE_ERROR}, which more sizes or longer runs may give."
+        return Sizes(answer=f"No law across sizes fits these runs. {miss} {remedy}", left_out_error=law.left_out_error)
     training, largest = training or law.longest, max(runs, key=lambda run: run.parameters)
     matched = "" if budget else f" (what {largest.name} spends on {compact(training)} {unit})"
     budget = budget or training * largest.cost
     forecasts = []
     for each in sorted(sizes, key=lambda size: size.parameters):
-        forecast, at_budget = law.predict(each.parameters, np.array([training, budget / each.cost]))
+        forecast, at_budget = law.predict(each.parameters, np.array([training, budget / each.cost]), each.curve)
         is_trained = any(run is each for run in runs)
         forecasts.append(
             SizeForecast(
@@ -176,11 +193,9 @@ def across_sizes(sizes: Sequence[ModelSize], unit: str, training: float | None, 
     new = [f"{each.name} is forecast at {each.forecast}" for each in forecasts if not each.trained]
     outlook = f"After {compact(training)} {unit}, {', and '.join(new)}. " if new else ""
     doubt = f" That is too close to {second.name} to be sure." if second.at_budget.score > best.at_budget.low else ""
-    caution = ", which is too much to choose a size by" if law.left_out_error > _USABLE_ERROR else ""
     return Sizes(
         answer=f"{outlook}For a budget of {compact(budget)}{matched}, the best size is {best.name}, which should "
-        f"score {best.at_budget}.{doubt} When a trained size is left out and forecast from the others, the forecast "
-        f"misses by about {law.left_out_error:.3f}{caution}.",
+        f"score {best.at_budget}.{doubt} {miss}",
         training=training,
         budget=budget,
         best=best.name,

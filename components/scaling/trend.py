@@ -8,7 +8,7 @@ from scipy.special import stdtrit
 
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats, summarise
-from rlscale.components.scaling.falls import find_fall
+from rlscale.components.scaling.falls import find_fall, has_collapsed
 from rlscale.components.scaling.noise import Smoothed, find_outliers
 from rlscale.components.scaling.posterior import DRAWS, infer
 
@@ -136,8 +136,15 @@ class Trend:
         return bool(np.mean(last - first > _LEAST_GAIN) >= _SURE)
 
     @property
-    def has_collapsed(self) -> bool:
+    def has_fallen_deep(self) -> bool:
         return bool(self.fall and self.fall.is_collapse)
+
+    @property
+    def has_just_dropped(self) -> bool:
+        """Say whether the last score alone is as low as a collapse, and is known to be no failed evaluation."""
+        is_left_out = self.end < self.curve.compute[-1]
+        is_evaluated_here = self.curve.sampling_error is not None
+        return bool(is_left_out and is_evaluated_here and has_collapsed(self.curve.score[-1], self.smoothed.level[-1]))
 
     @property
     def never_scored(self) -> bool:

@@ -59,7 +59,7 @@ def health(
 def _trouble_in(run: Sequence[Mapping[str, float]], is_corrected: bool) -> list[str]:
     changes = {name: change_of(np.array([step.get(name, 0.0) for step in run])) for name in MEASURES}
     # A study has its samples and a strict verifier to judge short answers by.
-    warnings = health_warnings({name: change for name, change in changes.items() if name != "length"})
+    warnings = health_warnings(changes, judge_length=False)
     if not is_corrected and (gap := changes["sampler_gap"].late).low > _LARGE_DRIFT:
         warnings.append(f"The sampler differs from the trainer by {gap.score:.3f} nats a token. Set importance_cap.")
     return warnings

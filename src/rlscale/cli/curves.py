@@ -84,7 +84,7 @@ def compare(out: Output, **options: Any) -> None:
     out.data(result.model_dump(mode="json"))
     show_comparison(result, out)
     for law in result.sizes:
-        out.line(law.sentence(), "bold")
+        out.line(" ".join(law.sentences()), "bold")
     out.warnings(f"{entry.name}: {warning}" for entry in result.entries for warning in entry.warnings)
     if result.plot:
         out.line(f"Plot: {result.plot}")

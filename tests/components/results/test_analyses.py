@@ -209,7 +209,7 @@ def test_health_warns_of_each_planted_fault():
     assert (health([[fine] * 40]).verdict, health([[fine] * 40]).warnings) == ("yes", [])
     for name, value, words in [
         ("silent_groups", 0.95, "teach nothing"),
-        ("entropy", 0.01, "collapsed"),
+        ("entropy", 0.01, "Entropy has fallen"),
         ("truncated", 0.3, "cut off"),
         ("sampler_gap", 0.2, "sampler"),
     ]:
@@ -217,6 +217,11 @@ def test_health_warns_of_each_planted_fault():
         section = health([[fine] * 40, [fine] * 20 + [fine | {name: value}] * 20])
         assert words in section.warnings[0] and section.verdict == "no" and section.answer.startswith("No,")
     assert health([[fine] * 3]).verdict == "cannot tell"
+
+
+def test_a_run_whose_whole_answer_is_one_token_is_not_unhealthy_for_being_cut_off():
+    cut = {"reward_bits": 0.5, "entropy": 1.0, "truncated": 1.0}
+    assert [health([[cut | {"length": length}] * 40]).verdict for length in (1, 64)] == ["yes", "no"]
 
 
 def test_a_gain_that_is_all_from_longer_thinking_is_not_called_rls(rng):

@@ -114,6 +114,27 @@ def test_a_collapsed_run_never_wins(fallen_to, winner):
     assert compare_entries(entries, at=2000).entries[0].action == ("stop" if winner else "continue")
 
 
+def test_a_collapsed_run_has_no_forecast_or_chance(capsys):
+    fallen, again = (line(name, {0: 0.2, 500: 0.9, 700: 0.1}) for name in ("fallen", "again"))
+    result = compare_entries([fallen, line("steady", STEADY)], at=2000)
+    shown = result.entries[0].model_dump(exclude_none=True, exclude_defaults=True)
+    assert set(shown) == {"name", "seeds", "action", "warnings"} and "steady leads" in result.advice
+    assert compare_entries([fallen, again]).advice == "None is forecast, since each has fallen."
+
+
+def test_cannot_tell_gives_its_reason_and_no_chance_that_would_contradict_it():
+    [pair] = compare_entries([line("high", {0: 0.2, 99: 0.9}), line("climbing", {0: 0.1, 1000: 0.3})], 0.005).pairs
+    assert pair.verdict == "cannot tell yet" and "The ceiling of climbing is not identified" in pair.answer
+    assert "chance" not in pair.answer
+    [pair] = compare_entries([line("one", {0: 0.2, 1000: 0.9}), line("other", {0: 0.2, 99: 0.7})]).pairs
+    assert pair.verdict == "cannot tell yet" and "chance" in pair.answer and "must be 97.5% sure" in pair.answer
+
+
+def test_the_frontier_names_no_entry_for_less_than_its_first_checkpoint():
+    result = compare_entries([line("dear", {0: 0.5, 300: 0.8}), line("cheap", {0: 0.1, 10: 0.2}, 20)])
+    assert (result.frontier[0].name, result.frontier[0].start) == ("dear", 50)
+
+
 def test_only_faster_needs_evidence_that_the_ceilings_are_alike():
     rng = np.random.default_rng(0)
     quick, slow = recipe("quick", rng, 1, 0.75, midpoint=1000), recipe("slow", rng, 1, 0.85, midpoint=9000)

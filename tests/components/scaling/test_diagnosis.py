@@ -1,10 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import rlscale
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.falls import find_fall
+from rlscale.components.scaling.falls import find_fall, has_surely_collapsed
 from rlscale.components.scaling.noise import find_outliers
 from support import write_curve
 
@@ -30,7 +32,7 @@ RISE = {0: 0.05, 0.2: 0.18, 0.5: 0.26, 1: 0.3}
         (through({0: 0}), "no_gain"),
         (through({0: 0.3, 0.4: 0.6, 1: 0.5}), "peaked"),
         (through({0: 0.3, 0.6: 0.6, 0.8: 0.6, 1: 0.02}), "collapsed"),
-        (through({0: 0.2, 0.45: 0.5, 0.5: 0}, points=8), "collapsed"),
+        (through({0: 0.2, 0.45: 0.5, 0.5: 0}, points=10), "collapsed"),
         (through({0: 0.2, 0.49: 0.5, 0.5: 0}, points=60, samples=4), "collapsed"),
         (through({0: 0.3, 0.4: 0.7, 0.5: 0.05, 1: 0.15}), "collapsed"),
         (through(RISE, points=5), "too_few_points"),
@@ -65,11 +67,28 @@ def test_one_odd_point_is_named_and_left_out(points, where, value):
     assert f"{value:.3f} at {curve.compute[where]:,.0f}" in diagnosed.diagnoses["outlier"]
 
 
-@pytest.mark.parametrize("low_points", [2, 3, 6])
-def test_several_low_points_in_a_row_are_a_collapse(low_points):
+@pytest.mark.parametrize(("low_points", "kind"), [(2, "peaked"), (3, "collapsed"), (6, "collapsed")])
+def test_low_points_in_a_row_are_a_collapse_only_once_they_would_stop_the_run(low_points, kind):
     curve = through(RISE, 25)
     curve.score[-low_points:] = 0
-    assert list(diagnose(curve).diagnoses) == ["collapsed"]
+    diagnosed = diagnose(curve)
+    assert list(diagnosed.diagnoses) == [kind] and diagnosed.is_down
+    assert has_surely_collapsed(curve) == (kind == "collapsed")
+
+
+def test_a_last_score_near_zero_is_a_fall_where_it_is_known_to_be_no_failed_evaluation():
+    logged = through(RISE, 14)
+    logged.score[-1] = 0.001
+    evaluated = diagnose(replace(logged, sampling_error=np.full(14, 0.006)))
+    assert list(evaluated.diagnoses) == ["peaked"] and "to 0.001" in evaluated.diagnoses["peaked"]
+    assert evaluated.is_down and not diagnose(logged).is_down
+
+
+def test_a_run_that_has_been_flat_for_a_while_is_not_said_to_be_far_from_levelling_off():
+    steps = np.array([0, 3, 4, 5, 6, 8, 10, 12, 15, 19, 24, 30, 38, 48, 60, 64], dtype=float)
+    scores = np.interp(steps, [0, 19], [0.05, 0.35]) + np.random.default_rng(0).normal(0, 0.04, len(steps))
+    diagnoses = diagnose(Curve(steps, scores.clip(0, 1), np.full(len(steps), 0.03))).diagnoses
+    assert "the run has slowed" in diagnoses["ceiling_not_identified"]
 
 
 @pytest.mark.parametrize("end", [0.32, 0.4, 0.43, 0.6])

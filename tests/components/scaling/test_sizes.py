@@ -64,6 +64,19 @@ def test_two_sizes_give_no_law_and_say_so():
     assert result.best is None and "needs 3" in result.answer and "from 2 sizes" in result.answer
 
 
+def test_a_law_that_misses_the_trained_sizes_names_no_size_and_no_score():
+    sizes = family(np.random.default_rng(0))
+    sizes[1] = replace(sizes[1], curve=Curve(STEPS, sizes[1].curve.score + 0.4))
+    result = across_sizes([*sizes, *untrained_sizes(sizes, [8e9])], "steps", None, None)
+    assert (result.best, result.sizes) == (None, []) and result.answer.startswith("No law across sizes fits")
+
+
+def test_a_trained_size_is_shown_at_the_score_that_it_had():
+    sizes = family(np.random.default_rng(0))
+    shown = across_sizes(sizes, "steps", None, None).sizes
+    assert [each.forecast.score for each in shown] == [each.curve.score[-1] for each in sizes]
+
+
 def test_logs_in_steps_and_in_flops_give_one_forecast(tmp_path, capsys):
     runs = family(np.random.default_rng(1))
     steps = [write_curve(tmp_path / f"s{n}.csv", run.curve) for n, run in enumerate(runs)]

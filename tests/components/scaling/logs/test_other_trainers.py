@@ -274,7 +274,7 @@ def test_a_folder_of_results_has_a_point_for_each_checkpoint(read, tmp_path):
 @pytest.mark.parametrize(
     ("column", "first", "last", "warning"),
     [
-        ("actor/entropy", 1, 0.001, "Entropy has collapsed"),
+        ("actor/entropy", 1, 0.001, "Entropy has fallen"),
         ("kl", 0.001, 50, "KL has risen"),
         ("completions/mean_length", 500, 5, "Answers have shrunk"),
         ("completions/clipped_ratio", 0.01, 0.9, "cut off"),
