@@ -1,36 +1,42 @@
-"""Registering the flows with a Prefect server."""
+"""Registering a flow with a Prefect server, and giving it a new study while all that was set in Prefect stays."""
 
+import json
 from contextlib import suppress
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from textwrap import indent
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from prefect import get_client
-from prefect.client.schemas.actions import DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate, WorkPoolCreate
+from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.schedules import Cron, Interval, Schedule
 from prefect.workers.process import ProcessWorker
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.runtime.services import POOL
+from rlscale.components.storage.migration import is_unnamed_schedule_of_ours, upgrade_deployment
 from rlscale.components.study.preparing.origins import StudyFile, is_another_study, name_is_taken
 from rlscale.components.system.home import QUIET_ENVIRONMENT
-from rlscale.flows.redeployment import STUDY_PARAMETERS, in_words, renew_copies, set_schedule
 from rlscale.flows.study import evaluate_checkpoints, evaluate_study, prepare_data, report_study, run_study
-from rlscale.flows.study_flow import MOST_PARAMETER_BYTES, SUSPENDED_EVENT, StudyOrText, parameter_bytes
+from rlscale.flows.study_flow import MOST_PARAMETER_BYTES, SUSPENDED_EVENT
 
 FLOWS: dict[str, Any] = {"study": run_study, "data": prepare_data, "evaluate": evaluate_study, "report": report_study}
 _HEARTBEAT_SECONDS = 30
 _MISSED_HEARTBEATS = 10
 _STATES_WITHOUT_HEARTBEATS = ("Completed", "Failed", "Cancelled", "Crashed", "Suspended", "AwaitingRetry")
 _LIMITS = ("max_tiers", "max_device_hours")
+_STUDY_PARAMETERS = ("study", "origin")
+_SLUG = "rlscale"
+_PAGE = 200
 
 
 class Deployment(BaseModel):
@@ -83,24 +89,23 @@ def register(
     given = _parameters(flow, study, written, origin, options)
     with get_client(sync_client=True) as client:
         old = _find_or_create(client, flow, name, pool or POOL)
-        _require_same_study(old, study, origin)
-        kept = {key: value for key, value in old.parameters.items() if key not in STUDY_PARAMETERS}
+        _require_same_study(flow, old, study, origin)
+        kept = _without_study(old.parameters)
         parameters = _usual_parameters(flow, kept | given, schedule) | kept | given
         changes: dict[str, Any] = {
             "parameters": parameters,
             "description": _description(flow, written),
-            "parameter_openapi_schema": _form(flow, study, given),
-            # The form leaves parameters out, and the flow checks them all.
-            "enforce_parameter_schema": False,
+            "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+            "enforce_parameter_schema": True,
             "job_variables": _job_variables(old),
         }
         if not old.work_pool_name or pool not in (None, old.work_pool_name):
             _require_pool(client, pool or POOL)
             changes |= {"work_pool_name": pool or POOL, "work_queue_name": None}
         client.update_deployment(old.id, DeploymentUpdate.model_validate(changes))
-        renew_copies(client, old, given)
+        _renew_copies(client, old, given)
         if schedule:
-            set_schedule(client, old, schedule)
+            _set_schedule(client, old, schedule)
         _mark_silent_runs_crashed(client, str(old.id))
         deployed = client.read_deployment(old.id)
     return Deployment(
@@ -109,7 +114,7 @@ def register(
         url=f"{ui}/deployments/deployment/{deployed.id}",
         pool=str(deployed.work_pool_name),
         schedule=" and ".join(_describe(each, parameters) for each in deployed.schedules) or None,
-        each_run=_run_options(parameters),
+        each_run={name: parameters[name] for name in (*_LIMITS, "overrides") if parameters.get(name)},
         paused=deployed.paused,
     )
 
@@ -117,14 +122,11 @@ def register(
 def _parameters(
     flow: Any, study: Study, written: str | None, origin: StudyFile | None, options: dict[str, Any]
 ) -> dict[str, Any]:
-    parameters = {"study": study.model_dump(mode="json"), **options}
-    if written and flow is run_study:
-        parameters["study_file"] = written
+    parameters = {"study": written or study.model_dump(mode="json"), **options}
     if origin and flow is not report_study:
         parameters["origin"] = origin.model_dump()
-    if written and parameter_bytes(parameters) > MOST_PARAMETER_BYTES:
-        parameters["study"] = written
-    if (size := parameter_bytes(parameters)) > MOST_PARAMETER_BYTES:
+    size = len(json.dumps(parameters, separators=(",", ":")))
+    if size > MOST_PARAMETER_BYTES:
         raise UserError(
             f"The study takes {size:,} bytes to write out, and a deployment holds {MOST_PARAMETER_BYTES:,}. "
             "Deploy a study file that makes its recipes with `grid`, or use `rlscale run`."
@@ -161,17 +163,62 @@ def _find_or_create(client: Any, flow: Any, name: str, pool: str) -> DeploymentR
     return found
 
 
-def _require_same_study(old: DeploymentResponse, study: Study, origin: StudyFile | None) -> None:
+def _require_same_study(flow: Any, old: DeploymentResponse, study: Study, origin: StudyFile | None) -> None:
     """Keep a file that has only its file's name from taking another study's deployment."""
     if not origin or origin.is_named or not old.parameters.get("origin"):
         return
     file, other = Path(origin.path), Path(old.parameters["origin"]["path"])
-    if is_another_study(other, TypeAdapter(StudyOrText).validate_python(old.parameters["study"]), study, file):
+    if is_another_study(other, flow.validate_parameters(old.parameters)["study"], study, file):
         raise name_is_taken(study, file, other, "a deployment")
 
 
-def _run_options(parameters: dict[str, Any]) -> dict[str, Any]:
-    return {name: parameters[name] for name in (*_LIMITS, "overrides") if parameters.get(name)}
+def _without_study(parameters: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in upgrade_deployment(parameters).items() if name not in _STUDY_PARAMETERS}
+
+
+def _renew_copies(client: Any, old: DeploymentResponse, given: dict[str, Any]) -> None:
+    """Pass new parameters on to the schedules and the waiting runs, which hold their own copies of the old ones."""
+    for schedule in old.schedules:
+        if (renewed := _renewed(schedule.parameters, old.parameters, given)) != schedule.parameters:
+            client.update_deployment_schedule(old.id, schedule.id, parameters=renewed)
+    for run in _waiting_runs(client, old):
+        # A program may have started a run with a study of its own.
+        if run.parameters.get("study") == old.parameters.get("study"):
+            client.update_flow_run(run.id, parameters=_renewed(run.parameters, old.parameters, given))
+
+
+def _renewed(copy: dict[str, Any], old: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Replace the study, and any value that is only the deployment's old one. A limit of the copy's own stays."""
+    own = _without_study(copy)
+    copied = {name: value for name, value in given.items() if name in own and own[name] == old.get(name)}
+    study = {name: given[name] for name in _STUDY_PARAMETERS if name in given and "study" in copy}
+    return own | copied | study
+
+
+def _waiting_runs(client: Any, deployment: DeploymentResponse) -> list[Any]:
+    of_deployment = DeploymentFilter.model_validate({"id": {"any_": [deployment.id]}})
+    waiting = FlowRunFilter.model_validate({"state": {"type": {"any_": ["SCHEDULED"]}}})
+    runs: list[Any] = []
+    for offset in count(0, _PAGE):
+        runs += client.read_flow_runs(
+            deployment_filter=of_deployment, flow_run_filter=waiting, limit=_PAGE, offset=offset
+        )
+        if len(runs) < offset + _PAGE:
+            break
+    return runs
+
+
+def _set_schedule(client: Any, deployment: DeploymentResponse, schedule: Schedule) -> None:
+    """Add a schedule, or change the times of the one that `deploy` gave before. One that is switched off stays off."""
+    wanted = DeploymentScheduleCreate.from_schedule(schedule).model_copy(update={"slug": _SLUG})
+    if any(_in_words(each.schedule) == _in_words(wanted.schedule) for each in deployment.schedules):
+        return
+    ours = [each for each in deployment.schedules if each.slug == _SLUG]
+    ours += [each for each in deployment.schedules if is_unnamed_schedule_of_ours(each.slug, each.parameters)]
+    if ours:
+        client.update_deployment_schedule(deployment.id, ours[0].id, schedule=wanted.schedule, slug=_SLUG)
+    else:
+        client.create_deployment_schedules(deployment.id, [wanted])
 
 
 def _describe(schedule: DeploymentSchedule, parameters: dict[str, Any]) -> str:
@@ -184,34 +231,16 @@ def _describe(schedule: DeploymentSchedule, parameters: dict[str, Any]) -> str:
     ]
     if not schedule.active:
         remarks.append("switched off")
-    return f"{in_words(schedule.schedule)} ({', '.join(remarks)})" if remarks else in_words(schedule.schedule)
+    times = _in_words(schedule.schedule)
+    return f"{times} ({', '.join(remarks)})" if remarks else times
 
 
-def _form(flow: Any, study: Study, options: dict[str, Any]) -> dict[str, Any]:
-    """Describe the inputs of the form that starts a run.
-
-    Prefect's form has room for three inputs on one screen, if their titles say all that there is to say.
-    """
-    inputs = {}
-    if "study_file" in options:
-        inputs["overrides"] = (
-            "string",
-            f"changes to the study {study.name} for this run, one a line, as in recipes.lr=1e-5",
-        )
-    if flow is run_study:
-        inputs["max_tiers"] = "integer", "stop after this many more tiers"
-        inputs["max_device_hours"] = "number", "pause after about this much device time"
-    elif flow is prepare_data:
-        inputs["stop_if_changed"] = "boolean", f"fail if a setting or the data of {study.name} has changed"
-    elif flow is evaluate_checkpoints:
-        inputs["folder"] = "string", "the trainer's output folder, or an s3:// prefix"
-        inputs["name"] = "string", f"the run's name in the study {study.name}"
-        inputs["seed"] = "integer", "runs with one name and different seeds are repeats"
-    properties = {
-        name: {"type": kind, "title": f"{name}: {purpose}", "position": position}
-        for position, (name, (kind, purpose)) in enumerate(inputs.items())
-    }
-    return {"title": "Parameters", "type": "object", "properties": properties}
+def _in_words(times: Any) -> str:
+    """Describe a cron, interval or recurrence schedule."""
+    if interval := getattr(times, "interval", None):
+        return f"every {interval}"
+    rule = getattr(times, "cron", None) or " ".join(times.rrule.split())
+    return rule if times.timezone in (None, "UTC") else f"{rule} in {times.timezone}"
 
 
 def _description(flow: Any, written: str | None) -> str:

@@ -1,18 +1,20 @@
 """What the flows that take a study share: a study of any size as a parameter, and a word when they are suspended."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ParamSpec, TypeVar
 
 from prefect import Flow
+from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.exceptions import Pause
 from prefect.runtime import flow_run
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, WithJsonSchema
 
+from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import parse_yaml
+from rlscale.components.core.settings.study_file import read_study
+from rlscale.components.storage.migration import upgrade_deployment
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,26 +24,45 @@ MOST_PARAMETER_BYTES = 500_000
 SUSPENDED_EVENT = "rlscale.flow-run.suspended"
 
 StudyOrText = Annotated[
-    Study, BeforeValidator(lambda given: parse_yaml(given, "study") if isinstance(given, str) else given)
+    Study,
+    BeforeValidator(lambda given: read_study(given) if isinstance(given, str) else given),
+    # Prefect's form would otherwise have an input for every setting. The flow checks them all.
+    WithJsonSchema({"anyOf": [{"type": "string", "title": "YAML"}, {"type": "object", "title": "JSON"}]}),
 ]
 """A study, or the text of its file, in which a grid of thousands of recipes takes a few lines."""
 
 
-def parameter_bytes(parameters: dict[str, Any]) -> int:
-    return len(json.dumps(parameters, separators=(",", ":")))
-
-
 class _StudyFlow(Flow[P, R]):
+    def validate_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        return super().validate_parameters(upgrade_deployment(parameters))
+
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """Say what Prefect is to show of a call. The function gets the study itself, however large it is."""
         study = parameters.get("study")
         if isinstance(study, Study) and len(study.model_dump_json()) > MOST_PARAMETER_BYTES:
-            parameters = parameters | {"study": f"{study.name}, which is too large to show"}
+            parameters = parameters | {"study": {"name": study.name, "settings": "too large to show"}}
         return super().serialize_parameters(parameters)
 
 
 def study_flow(name: str, run_name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
     return lambda function: _StudyFlow(_telling_of_suspension()(function), name=name, flow_run_name=run_name)
+
+
+def overridden_study(overrides: Sequence[str]) -> Study:
+    """Apply overrides to the text that the running flow was given as its study.
+
+    In a loaded study the grid and each algorithm's parts are spelt out already, so an override of `algorithm` would
+    change nothing but the name.
+    """
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    written = context.flow_run.parameters["study"]
+    if not isinstance(written, str):
+        raise UserError(
+            "Overrides change the text of a study file, and this run's study is not given as text. "
+            "Deploy the file with `rlscale deploy`, or change the parameter `study` itself."
+        )
+    return read_study(written, overrides)
 
 
 @contextmanager

@@ -12,7 +12,6 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.episode import FinishReason
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.hardware import Hardware
-from rlscale.components.system.child import LOOPBACK
 from rlscale.components.system.devices import visible_gpus
 
 # vLLM refuses a higher temperature, and puts another in place of a lower one.
@@ -105,12 +104,6 @@ def require_vllm_settings(arm: Arm, hardware: Hardware) -> None:
                 f"The temperature of {owner} is {temperature:g}, but vLLM samples only from {_COLDEST:g} to "
                 f"{_HOTTEST:g}, or greedily in a suite with 0. Change it, or set hardware.sampler to builtin."
             )
-    if hardware.vllm.host != LOOPBACK and not hardware.vllm.urls:
-        raise UserError(
-            f"hardware.vllm.host is {hardware.vllm.host}, but anyone who reaches a vLLM server can replace its "
-            "weights, so those that rlscale starts listen only on a private socket. Remove host, or run your own "
-            "servers and set urls."
-        )
 
 
 def vllm_python(hardware: Hardware) -> str:

@@ -22,7 +22,9 @@ RUNTIME_BYTES = 1e9
 # The rest is left for the estimate's error, and for the gaps between an allocator's blocks.
 _USABLE_SHARE = 0.85
 _SHARED_VLLM = 0.3
-_GPU_MICRO_BATCHES, _SMALL_MICRO_BATCHES = (16384, 8192, 4096, 2048), (1024, 512)
+_GPU_MICRO_BATCHES = [16384, 8192, 4096, 2048]
+_CPU_MICRO_BATCHES = [2048]
+_SMALL_MICRO_BATCHES = [1024, 512]
 
 
 @dataclass(frozen=True)
@@ -136,12 +138,12 @@ def host_bytes(arm: Arm, hardware: Hardware) -> float:
 
 def choose_passes(arm: Arm, hardware: Hardware, device: Device) -> Passes:
     """Pick the fastest settings that are expected to fit, of those that the study leaves open."""
-    sizes: tuple[int, ...] = (hardware.micro_batch_tokens,)
-    small: tuple[int, ...] = ()
-    if "micro_batch_tokens" in hardware.automatic:
-        sizes, small = _GPU_MICRO_BATCHES if device.is_gpu else sizes, _SMALL_MICRO_BATCHES
-    is_open = "activation_checkpointing" in hardware.automatic
-    recomputes = (False, True) if is_open else (hardware.activation_checkpointing,)
+    if hardware.micro_batch_tokens is None:
+        sizes = _GPU_MICRO_BATCHES if device.is_gpu else _CPU_MICRO_BATCHES
+        small = _SMALL_MICRO_BATCHES
+    else:
+        sizes, small = [hardware.micro_batch_tokens], []
+    recomputes = [False, True] if hardware.activation_checkpointing is None else [hardware.activation_checkpointing]
     choices = [Passes(size, recompute) for recompute in recomputes for size in sizes]
     choices += [Passes(size, recomputes[-1]) for size in small]
 

@@ -1,12 +1,11 @@
 """Where the work runs, and how it is cut to fit. None of it is part of an arm's identity."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rlscale.components.core.settings.fields import Count, OneOrMore, Positive, Settings, Whole, optional
+from rlscale.components.core.settings.fields import Count, OneOrMore, Positive, Settings, Whole
 
-Choosable = Literal["micro_batch_tokens", "activation_checkpointing"]
 # An attention mask grows with the square of a pack's tokens, so it serves only small packs.
 MOST_MASKED_TOKENS, LONGEST_MASKED = 2048, 128
 # Without one, attention sees a shared token once for each sequence. This bounds that, in multiples of a micro-batch.
@@ -38,9 +37,6 @@ class Vllm(Settings):
     memory_share: Annotated[Positive, Field(lt=1)] | None = None
     """A server takes this share of its GPU. By default that is 0.85 of a GPU of its own. On a rank's device it is what
     the trainer leaves if the server sleeps, and otherwise 0.3."""
-    host: str = "127.0.0.1"
-    """Leave this out. The servers listen on a [private socket](hardware.md#who-can-reach-a-run), and another address is
-    refused."""
     weights_folder: str | None = None
     """With `urls`, weights are written to this folder, which those servers must see too. By default it is a temporary
     one."""
@@ -49,9 +45,9 @@ class Vllm(Settings):
     tolerance: Positive | None = None
     """The run stops if the sampler's log-probabilities differ from the trainer's by more than this on average. By
     default it is 0.001, or 0.1 in bfloat16."""
-    transfer: Literal["auto", "disk"] = optional("auto")
+    transfer: Literal["auto", "disk"] = "auto"
     """With `disk`, new weights always reach the servers through files."""
-    sleep: bool = optional(True)
+    sleep: bool = True
     """If this is true, a server on a rank's device frees its memory during updates, unless the recipe has
     `staleness`."""
 
@@ -90,31 +86,18 @@ class Hardware(Settings):
     """`auto` is `vllm` if that is installed beside a GPU or is set up under `vllm`, and otherwise `builtin`."""
     vllm: Vllm = Vllm()
     """This sets up vLLM."""
-    micro_batch_tokens: Count = 2048
+    micro_batch_tokens: Count | None = None
     """One forward and backward pass takes this many tokens. If it is left out, it is [chosen to
     fit](hardware.md#memory)."""
     sampling_batch: Count = 128
     """The built-in sampler generates this many samples together."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | None = None
     """This saves memory by computing each layer again in the backward pass. If it is left out, it is chosen to fit."""
     device_memory_gb: Positive | None = None
     """`plan` assumes this much memory on each device, for a run that is to go elsewhere. Add `device: gpu` if that has
     GPUs."""
-    automatic: list[Choosable] = optional([])
-    """A study that is written out lists here the settings that are to be chosen to fit. You need not write it
-    yourself."""
-    grace_seconds: Positive = optional(600.0)
+    grace_seconds: Positive = 600.0
     """When it is told to stop, a run may take this long to [store its last step](operating.md#preemption)."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _note_what_is_left_out(cls, given: Any) -> Any:
-        # Noted in a field, since a study is written out with all its defaults on its way to a worker.
-        if not isinstance(given, dict) or not isinstance(noted := given.get("automatic", []), list):
-            return given
-        usual = {name: cls.model_fields[name].default for name in get_args(Choosable)}
-        chosen = [name for name in usual if name not in given or (name in noted and given[name] == usual[name])]
-        return given | {"automatic": chosen + [name for name in noted if name not in get_args(Choosable)]}
 
     def for_tier(self, tier: int) -> "Hardware":
         """Return the settings for one tier, counted from 1."""

@@ -164,20 +164,13 @@ def as_written(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     return _overridden(raw, overrides)
 
 
-def with_overrides(study: Study, written: str | None, overrides: Sequence[str]) -> Study:
-    """Change a deployed study as `--set` would change its file.
-
-    That takes the text that it was read from. In a loaded study the grid and each algorithm's parts are spelt out
-    already, so an override of `algorithm` would change nothing but the name.
-    """
-    if (
-        not written
-        or _validated(raw := parse_yaml(written, "study_file"), "study_file").model_dump() != study.model_dump()
-    ):
-        raise UserError(
-            "Overrides change a study's file, and this run's study is not the one in its study_file. "
-            "Deploy the file with `rlscale deploy`, or change the parameter `study` itself."
-        )
+def read_study(written: str, overrides: Sequence[str] = ()) -> Study:
+    """Read the text that a deployment holds of a study file, and change it as `--set` would change the file."""
+    raw = parse_yaml(written, "The parameter study")
+    if not isinstance(raw, dict):
+        raise UserError("The parameter study holds no keys. Give it the text of a study file.")
+    if not overrides:
+        return _validated(raw, "The parameter study")
     return _validated(_overridden(raw, overrides), "The overrides")
 
 

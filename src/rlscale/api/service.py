@@ -11,7 +11,7 @@ from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import as_written, as_yaml, sets_name
 from rlscale.components.results.tracking.connection import without_credentials
-from rlscale.components.runtime.services import POOL, require_prefect
+from rlscale.components.runtime.services import require_prefect
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.retention import Collected, collect_garbage
 from rlscale.components.study.preparing.origins import StudyFile
@@ -22,13 +22,6 @@ if TYPE_CHECKING:
     from rlscale.flows.deployment import Deployment
 
 
-class _UnnamedPool(str):
-    """Tells the default apart from `--pool rlscale`, which moves a deployment back to that pool."""
-
-
-_UNNAMED_POOL = _UnnamedPool(POOL)
-
-
 def deploy(
     study: StudyLike,
     overrides: Sequence[str] = (),
@@ -37,7 +30,7 @@ def deploy(
     cron: str | None = None,
     every_seconds: float | None = None,
     timezone: str = "UTC",
-    pool: str = _UNNAMED_POOL,
+    pool: str | None = None,
     max_tiers: int | None = None,
     max_device_hours: float | None = None,
     folder: str | Path | None = None,
@@ -55,7 +48,7 @@ def deploy(
         cron: A schedule, as in '0 2 * * *'. Unless it is given limits, each run then advances one tier.
         every_seconds: A fixed interval in seconds, in place of a cron schedule.
         timezone: The time zone of the cron schedule.
-        pool: The work pool.
+        pool: The work pool. By default a deployment stays in its own, and a new one goes to `rlscale`.
         folder: Score another trainer's checkpoints in this folder or S3 prefix, as `evaluate` does.
         name: With a folder, the run's name in the study.
         model: With a folder, the model that the run started from.
@@ -88,9 +81,8 @@ def deploy(
         file = find_study_file(study)
         written = as_yaml(as_written(file, overrides))
         origin = StudyFile(path=str(file.resolve()), is_named=sets_name(file, overrides))
-    named_pool = None if isinstance(pool, _UnnamedPool) else pool
     with connected(address):
-        return register(loaded, written, origin, flow, options, schedule, named_pool, ui)
+        return register(loaded, written, origin, flow, options, schedule, pool, ui)
 
 
 def sync(study: StudyLike, overrides: Sequence[str] = ()) -> str:

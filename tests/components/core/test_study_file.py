@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import rlscale
 from rlscale import UserError
-from rlscale.components.core.settings.study_file import as_written, as_yaml, parse_yaml, with_overrides
+from rlscale.components.core.settings.study_file import as_written, as_yaml, parse_yaml, read_study
 from rlscale.presets import find_study_file, preset_names
 
 MINIMAL = "models: scratch\nenvironments: generator:arithmetic\ntiers: {unit: steps, budgets: [1, 2]}\n"
@@ -127,15 +127,12 @@ def test_paths_follow_the_file_and_overrides_follow_the_working_folder(tmp_path,
 
 @pytest.mark.parametrize("override", ["recipes.algorithm=dapo", "recipes.lr=0.5", "grid.recipes.lr=[0.1, 0.2, 0.3]"])
 def test_a_deployed_study_takes_an_override_as_its_file_would(override):
-    file, loaded = find_study_file("sweep"), rlscale.load_study("sweep")
-    on_a_worker = type(loaded).model_validate(loaded.model_dump(mode="json"))
-    changed = with_overrides(on_a_worker, as_yaml(as_written(file)), [override])
-    assert changed == rlscale.load_study("sweep", [override]) != loaded
+    written = as_yaml(as_written(find_study_file("sweep")))
+    assert read_study(written) == rlscale.load_study("sweep")
+    assert read_study(written, [override]) == rlscale.load_study("sweep", [override]) != read_study(written)
 
 
-@pytest.mark.parametrize("written", [None, "smoke"])
-def test_overrides_are_refused_without_the_text_of_that_very_study(written):
-    with pytest.raises(UserError, match="not the one in its study_file"):
-        with_overrides(
-            rlscale.load_study("sweep"), written and as_yaml(as_written(find_study_file(written))), ["seeds=1"]
-        )
+@pytest.mark.parametrize(("written", "message"), [("smoke", "holds no keys"), ("name: a\nsedes: 1", "'seeds'")])
+def test_a_deployed_text_that_is_no_study_is_refused(written, message):
+    with pytest.raises(UserError, match=message):
+        read_study(written)

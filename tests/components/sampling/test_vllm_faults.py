@@ -133,7 +133,6 @@ def test_a_server_that_unpickles_listens_only_in_a_private_folder(store, started
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("hardware.vllm.host=0.0.0.0", "private socket. Remove host"),
         ("recipes.temperature=2.5", "recipe 'grpo' is 2.5, but vLLM samples only from 0.01 to 2"),
         ("recipes.temperature=0.005", "recipe 'grpo' is 0.005"),
         ("suites.temperature=3", "suite 'held-out' is 3"),

@@ -12,7 +12,6 @@ from pretend_gpu import GPU, PretendGpu
 from rlscale import UserError
 from rlscale.components.core.episode import Episode
 from rlscale.components.core.errors import OutOfMemory
-from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.models.describe import describe
 from rlscale.components.models.network import Network
@@ -154,9 +153,10 @@ def test_out_of_memory_halves_the_micro_batch_and_gives_the_same_gradient():
 def test_ranks_that_run_out_of_memory_are_started_again_with_less(store):
     class Cramped(Rank):
         def call(self, command, on_progress):
-            if isinstance(command, Train) and command.hardware.micro_batch_tokens > 512:
+            tokens = command.hardware.micro_batch_tokens or 2048
+            if isinstance(command, Train) and tokens > 512:
                 self.close()
-                raise OutOfMemory(command.hardware.micro_batch_tokens // 2)
+                raise OutOfMemory(tokens // 2)
             super().call(command, on_progress)
 
     run = run_of(store, small_study("tiers.budgets=[1]"), worker=Cramped())
@@ -202,4 +202,3 @@ def test_plan_chooses_only_what_the_study_leaves_out(store):
     assert [chosen(memory) for memory in (80, 2.2, 1.35)] == [(16384, False), (4096, False), (4096, True)]
     assert chosen(80, "micro_batch_tokens: 2048") == (2048, False)
     assert chosen(1.35, "activation_checkpointing: false") == (1024, False)
-    assert Hardware(**Hardware().model_dump() | {"micro_batch_tokens": 64}).automatic == ["activation_checkpointing"]
