@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
-from itertools import product
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +14,6 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.core.plugins import is_plugin
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import Dropped, ProblemSet, Reading, Record
-from rlscale.components.core.settings.fields import optional
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Environment, Source, Study, Suite
 from rlscale.components.core.settings.template import placeholders
@@ -27,6 +25,7 @@ from rlscale.components.data.sources import check_problem_count, describe_data_s
 from rlscale.components.environments.generators import DEFAULT_DRAWS, GENERATOR_PREFIX, draw_puzzles, find_generator
 from rlscale.components.environments.held_out import keep_apart
 from rlscale.components.environments.tools.host import describe_tools
+from rlscale.components.storage.migration import former_split_keys
 from rlscale.components.storage.store import Store
 from rlscale.components.verifiers.pool import limits_of
 from rlscale.components.verifiers.puzzles import PUZZLE_PREFIX
@@ -158,8 +157,8 @@ class Split(Record):
     rows_read: int
     rest: ProblemSet
     held_out: ProblemSet
-    reading: Reading | None = optional(None)
-    solutions: dict[str, list[str]] = optional({})
+    reading: Reading | None = None
+    solutions: dict[str, list[str]] = {}
     """The rows' own solutions, by problem id, for the problems on which the verifier is checked."""
 
 
@@ -213,13 +212,10 @@ def _earlier_split(
     """Return the split that an earlier release locked for a generator or a function."""
     if not (is_generated(source) or is_plugin(source.source)):
         return None
-    described, shown = describe_source(store, source), placeholders(prompt)
-    versions = [[verifier_identity(name), *former_identities(name)] for name in verifiers]
-    keys: list[list[Any]] = [[2, described, list(each), shown, held_out, *needs] for each in product(*versions)]
-    # Version 1 had one verifier, and put no columns in a prompt.
-    if len(verifiers) == 1 and not needs and (is_generated(source) or set(shown) <= {"question"}):
-        keys += [[1, described, identity, held_out] for identity in versions[0]]
-    return next(filter(None, (store.find(f"data/split-{content_id(key)}.json", Split) for key in keys)), None)
+    identities = [[verifier_identity(name), *former_identities(name)] for name in verifiers]
+    described = describe_source(store, source)
+    keys = former_split_keys(described, identities, placeholders(prompt), held_out, needs, is_generated(source))
+    return next(filter(None, (store.find(key, Split) for key in keys)), None)
 
 
 def _is_unrepeatable(store: Store, source: Source, reader: RowReader) -> bool:

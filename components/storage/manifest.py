@@ -8,10 +8,10 @@ from typing import Any
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.records import Dropped, Reading, Record
-from rlscale.components.core.settings.fields import optional
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.migration import FIXES, StoredArms
 from rlscale.components.storage.store import Store
 
 MANIFEST_KEY = "study.json"
@@ -21,10 +21,7 @@ _CAUSES = {
     "tools": "a tool's file was edited, or its server has another version",
     "verifier": "the verifier was edited or mended, and its rewards cannot be shown to be the same",
     "data": "the source has changed, or this version reads its rows or writes its prompts differently",
-    "passed_over": "its reset draws held-out problems too, which training passes over unless train_on_held_out is set",
-    "text_unions": "a tool's argument that may be text is read as another of its types where it is one",
-    "turn_end": "samples now stop where the chat template ends a turn, and used to run on",
-    "thinking_tags": "this model's thinking is no longer graded as its answer",
+    **FIXES,
 }
 
 
@@ -41,7 +38,7 @@ class DataNote(Record):
     dropped: list[Dropped]
     flagged: list[Dropped]
     fingerprint: str
-    reading: Reading | None = optional(None)
+    reading: Reading | None = None
 
     def sentence(self) -> str:
         parts = [f"{self.rows_read:,} read"]
@@ -94,6 +91,16 @@ def stored_arms(store: Store, but: Container[str] = ()) -> dict[str, ArmEntry]:
     entries = {arm_id: store.find(arm_entry_key(arm_id), ArmEntry) for arm_id in wanted}
     present = [(arm_id, entry) for arm_id, entry in entries.items() if entry]
     return dict(sorted(present, key=lambda pair: pair[1].time))
+
+
+def arms_to_go_on(store: Store) -> StoredArms:
+    """Return the stored arms, to ask them what they began with."""
+
+    def as_first_run() -> list[tuple[Study, Arm]]:
+        return [(entry.manifest.study, entry.manifest.arms[0]) for entry in stored_arms(store).values()]
+
+    last_run = store.find(MANIFEST_KEY, Manifest)
+    return StoredArms(store, as_first_run, [(last_run.study, arm) for arm in last_run.arms] if last_run else [])
 
 
 def load_manifest(store: Store) -> Manifest:
@@ -197,7 +204,8 @@ def _moved(before: dict[str, Any], after: dict[str, Any]) -> str:
     old, new = flatten(before), flatten(after)
     parts = dict.fromkeys(key.rpartition(".")[2] for key in old | new if old.get(key) != new.get(key))
     causes = "; ".join(_CAUSES[part] for part in parts if part in _CAUSES)
-    return _differences(before, after) + f" ({causes})" * bool(causes)
+    differences = _differences(before, after)
+    return f"{differences} ({causes})" if causes else differences
 
 
 def _differences(before: dict[str, Any], after: dict[str, Any]) -> str:

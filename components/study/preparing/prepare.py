@@ -4,7 +4,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +25,9 @@ from rlscale.components.core.hashing import content_id, file_digest
 from rlscale.components.core.plugins import is_plugin, load_plugin
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import ProblemSet, Record
+from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.recipe import PARTS, Recipe
-from rlscale.components.core.settings.schema import Model, Probes, Study
+from rlscale.components.core.settings.schema import Grading, Model, Probes, Study
 from rlscale.components.core.text_files import read_text
 from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
 from rlscale.components.environments.calls import Call
@@ -34,18 +35,22 @@ from rlscale.components.environments.conversation import Conversation, choose_ca
 from rlscale.components.environments.pools import Pool, prepare_pools
 from rlscale.components.environments.prompts import Prompting, prompts_for
 from rlscale.components.evaluation.measurements import as_strict
+from rlscale.components.evaluation.regrade import count_changed_rewards
 from rlscale.components.models.chat_template import ChatSettings, TemplateFacts, chat_settings, template_facts
 from rlscale.components.models.locking import load_tokenizer, lock_model
 from rlscale.components.sampling.sampler import require_vllm_settings, uses_vllm, vllm_python
 from rlscale.components.storage.damage import DamagedStore
-from rlscale.components.storage.manifest import DataNote, Manifest
+from rlscale.components.storage.manifest import DataNote, Manifest, arms_to_go_on
+from rlscale.components.storage.migration import StoredArms
 from rlscale.components.storage.store import Store, store_at
-from rlscale.components.study.preparing.defaults import Defaults
-from rlscale.components.study.preparing.upgrades import current_identity, identity_in
 from rlscale.components.system.scratch import scratch_folder
+from rlscale.components.verifiers.judging.verdicts import judge_identity
 from rlscale.components.verifiers.markup import COMMON_THINKING_TAGS, THINKING_TAGS
-from rlscale.components.verifiers.registry import find_verifier
+from rlscale.components.verifiers.pool import limits_of
+from rlscale.components.verifiers.registry import find_verifier, former_identities, verifier_identity
 
+# verl's cap for truncated importance sampling.
+_IMPORTANCE_CAP = 2.0
 _ROOM_FOR_A_TAG = 11
 _MOST_TEXT_BYTES = 20_000_000
 _PASSAGE_CHARACTERS = 2000
@@ -58,8 +63,8 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
         vllm_python(study.hardware)
     arms: list[Arm] = []
     notes: list[DataNote] = []
-    identify = cache(lambda verifier: identity_in(store, verifier, study.grading))
-    defaults = Defaults(store)
+    stored = arms_to_go_on(store)
+    identify = cache(partial(_identity_in_store, store, stored, study.grading))
     for model in study.models:
         locked = lock_model(store, model)
         if model.warm_start and not any(
@@ -83,8 +88,8 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
             notes.append(DataNote(**vars(pool) | outcome, model=model.name, fingerprint=problems.fingerprint))
         graded = [(pool, _graded(store, study, pool, problems, agent, identify)) for pool, problems, agent in prompted]
         for recipe in map(model.own_version_of, study.recipes):
-            template = defaults.with_importance_cap(_arm_without_seed(study, model, locked, recipe, graded))
-            template = _with_suites(store, study, template, graded, defaults)
+            template = _with_importance_cap(_arm_without_seed(study, model, locked, recipe, graded), stored)
+            template = _with_suites(store, study, template, graded, stored)
             if uses_vllm(study.hardware):
                 require_vllm_settings(template, study.hardware)
             identity = template.identity()
@@ -148,6 +153,18 @@ def _agent(store: Store, pool: Pool, model: LockedModel, chat: ChatSettings | No
     return agent
 
 
+def _current_identity(store: Store, grading: Grading, verifier: str) -> str:
+    if is_judge(verifier):
+        return judge_identity(store, grading.judge(verifier))
+    return verifier_identity(verifier, limits_of(grading))
+
+
+def _identity_in_store(store: Store, stored: StoredArms, grading: Grading, verifier: str) -> str:
+    identities = [_current_identity(store, grading, verifier), *former_identities(verifier, limits_of(grading))]
+    limits = grading if find_verifier(verifier).runs_programs else None
+    return stored.verifier_identity(identities, limits, partial(count_changed_rewards, store, grading, verifier))
+
+
 class RunLength(Record):
     steps: int
 
@@ -205,16 +222,29 @@ def _arm_without_seed(
     )
 
 
+def _with_importance_cap(arm: Arm, stored: StoredArms) -> Arm:
+    """Give a cap to a new arm whose sampler differs from its trainer, unless its recipe corrects for that."""
+    # The sampler is no part of an arm's identity, so bfloat16 counts whichever it is.
+    sampler_differs = arm.recipe.staleness > 0 or arm.precision == "bfloat16"
+    lacks_correction = sampler_differs and arm.recipe.importance_cap is None and not arm.recipe.corrects_for_sampler
+    if not lacks_correction or stored.has_no_importance_cap(arm):
+        return arm
+    return arm.model_copy(update={"recipe": arm.recipe.model_copy(update={"importance_cap": _IMPORTANCE_CAP})})
+
+
 def _with_suites(
-    store: Store, study: Study, arm: Arm, sources: list[tuple[Pool, GradedProblems]], defaults: Defaults
+    store: Store, study: Study, arm: Arm, sources: list[tuple[Pool, GradedProblems]], stored: StoredArms
 ) -> Arm:
     suites: list[SuiteProblems] = []
     for pool, source in (each for each in sources if each[0].role != "training"):
         suite = study.suites[len(suites)]
-        new_tokens = defaults.answer_limit(arm, suite)
+        new_tokens = suite.max_new_tokens or arm.recipe.longest_answer
+        # Another limit would put the stored scores and forecasts out of sight, and some cannot be made again.
+        if not suite.max_new_tokens and stored.has_first_stages_limit(arm, suite.name):
+            new_tokens = arm.recipe.max_new_tokens
         sampling = {"samples": suite.samples, "temperature": suite.temperature, "max_new_tokens": new_tokens}
         strict = pool.environment.strict_verifier if study.grades_as_in_training(suite) else None
-        identified = strict and (strict, current_identity(store, strict, study.grading))
+        identified = strict and (strict, _current_identity(store, study.grading, strict))
         extras = {
             "chance": suite.chance or pool.chance,
             "strict": identified,
