@@ -1,6 +1,7 @@
 """Grading stored samples again, with no model: by a stricter verifier, a mended one, or a judge that left gaps."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ import pyarrow.parquet
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Ledger
+from rlscale.components.core.plugins import is_plugin
 from rlscale.components.core.problem import Grade, Progress, Response
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.tools import OWN_REWARD
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.evaluation.measurements import (
     SAMPLES_FILE,
@@ -27,11 +30,13 @@ from rlscale.components.evaluation.measurements import (
 )
 from rlscale.components.models.locking import load_tokenizer
 from rlscale.components.storage.history import ArmHistory
+from rlscale.components.storage.migration import Regraded
 from rlscale.components.storage.store import Store
-from rlscale.components.verifiers.pool import FailureWatch, GradingPool
+from rlscale.components.verifiers.pool import FailureWatch, GradingPool, limits_of
 from rlscale.components.verifiers.weighted import combine
 
 _OFFENDERS = 10
+_MOST_SAMPLES_COMPARED = 4096
 _LONGEST_SHOWN = 2000
 
 
@@ -100,6 +105,35 @@ def regrade(
         errors=verdicts.count("error"),
     )
     store.create(regrade_key(arm, suite, evaluation.weights_id), record)
+
+
+def count_changed_rewards(
+    store: Store, grading: Grading, name: str, suites: list[tuple[Arm, SuiteProblems]]
+) -> Regraded:
+    """Grade again, with a mended verifier, an even share of each suite's first and latest evaluation."""
+    evaluations = []
+    for arm, suite in suites:
+        # The other parts of such a reward cannot be worked out from a stored sample alone.
+        if any(is_plugin(term.name) or is_judge(term.name) or term.name == OWN_REWARD for term in suite.terms):
+            continue
+        line = [each for each in ArmHistory(store, arm.id).checkpoints() if each.evaluated]
+        stored = list(filter(None, (find_evaluation(store, arm, suite, each) for each in line)))
+        evaluations += [(arm, suite, evaluation) for evaluation in stored[:1] + stored[1:][-1:]]
+    samples = changed = 0
+    with GradingPool(limits_of(grading), grading.workers) as pool:
+        for arm, suite, evaluation in evaluations:
+            most = math.ceil(_MOST_SAMPLES_COMPARED / len(evaluations))
+            grades = {}
+            for verifier in suite.verifiers if suite.terms else [name]:
+                rows, grades[verifier] = grade_again(store, arm, suite, evaluation, verifier, pool, most)
+            for index, row in enumerate(rows):
+                grade = combine(suite.terms, {verifier: given[index] for verifier, given in grades.items()})
+                # A timeout is the machine's luck, and an agent's error may be its environment's.
+                is_luck = "timeout" in (row["verdict"], grade.failure) or (suite.agent and row["verdict"] == "error")
+                if not is_luck and row["reward"] is not None:
+                    samples += 1
+                    changed += row["reward"] != grade.reward
+    return Regraded(samples=samples, changed=changed)
 
 
 def mend_evaluations(store: Store, arm: Arm, grading: Grading) -> None:

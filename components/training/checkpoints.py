@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial, reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from safetensors.torch import save_file
 
 from rlscale.components.core.arm import Arm
@@ -23,11 +23,11 @@ from rlscale.components.core.settings.schema import Checkpoints
 from rlscale.components.models.network import Network
 from rlscale.components.models.weights import ADAPTER_FILE, State, save_model, whole_state
 from rlscale.components.storage.history import ArmHistory, Checkpoint, StepRecord, checkpoint_id
-from rlscale.components.storage.migration import upgrade
+from rlscale.components.storage.migration import STORE_FORMAT, upgrade_position
 from rlscale.components.storage.retention import prune
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.system.ranks import Ranks
-from rlscale.components.training.batches import Batch, OutOfProblems, Position
+from rlscale.components.training.batches import OutOfProblems, Position
 from rlscale.components.training.loop import Trainer
 from rlscale.components.training.schedule import next_grid_step
 
@@ -35,9 +35,7 @@ _SECONDS_BETWEEN_NOTES = 1.0
 # One thread changes the head, so that a note of unsaved work cannot overtake the commit that outdates it.
 _HEAD = ThreadPoolExecutor(1)
 _POSITION_FILE = "position.json"
-_STAGED = ("stages_entered", "drawn_before_mixture")
-_SAMPLE_FIELDS = ("logprobs", "finish_reason", "weights_version")
-_AGENT_FIELDS = ("prompt", "mask", "environment_tokens")
+_POSITION = TypeAdapter(Position)
 
 
 def train_until(
@@ -199,14 +197,8 @@ def joined(share: Files, ranks: Ranks) -> Files:
 def save_state(state: State, position: Position, folder: Path, ranks: Ranks) -> None:
     """Write the optimizer's state and the place in the data. Its shards load on any number of ranks."""
     if ranks.is_leader:
-        ahead = [
-            {"rollouts": list(map(_stored_group, batch.groups)), "sampled": batch.sampled, "metrics": batch.metrics}
-            | ({"usage": batch.usage.model_dump()} if batch.usage != Ledger() else {})
-            for batch in position.ahead
-        ]
-        # Format 1 has no keys for stages, so an arm without any leaves them out.
-        kept = {name: each for name, each in vars(position).items() if position.stages_entered or name not in _STAGED}
-        (folder / _POSITION_FILE).write_text(json.dumps(kept | {"ahead": ahead}))
+        stored = {"format": STORE_FORMAT, **_POSITION.dump_python(position)}
+        (folder / _POSITION_FILE).write_text(json.dumps(stored))
     if ranks.size == 1:
         # torch.distributed.checkpoint would first copy the whole file into memory.
         save_file(state, folder / "state.safetensors")
@@ -224,33 +216,4 @@ def load_state(state: State, folder: Path, ranks: Ranks) -> Position:
         reader = HuggingFaceStorageReader(str(folder))
         load(state, storage_reader=reader, process_group=ranks.values, no_dist=ranks.size == 1)
     stored = json.loads((folder / _POSITION_FILE).read_text())
-    ahead = []
-    for batch in stored["ahead"]:
-        usage = Ledger(**upgrade(batch.get("usage", {}), Ledger, written_in=2))
-        ahead.append(Batch(list(map(_group, batch["rollouts"])), batch["sampled"], batch["metrics"], usage))
-    return Position(**stored | {"ahead": ahead})
-
-
-def _stored_group(group: list[Episode]) -> dict[str, Any]:
-    """Write a group as format 1 keeps it, with the one span of forced tokens in place of a mask.
-
-    An agent's episode, which only a record of format 2 can name, also has what that cannot hold.
-    """
-    samples = []
-    for episode in group:
-        forced = [position for position, chosen in enumerate(episode.mask) if not chosen]
-        span = (forced[0], forced[0] + len(forced)) if forced else (0, 0)
-        is_plain = not episode.environment_tokens and episode.prompt == group[0].prompt
-        kept = {name: getattr(episode, name) for name in _SAMPLE_FIELDS + (() if is_plain else _AGENT_FIELDS)}
-        samples.append({"tokens": episode.completion, "forced": span, **kept})
-    return {"prompt": group[0].prompt, "samples": samples, "rewards": [episode.reward for episode in group]}
-
-
-def _group(stored: dict[str, Any]) -> list[Episode]:
-    episodes = []
-    for sample, reward in zip(stored["samples"], stored["rewards"], strict=True):
-        mask = [position not in range(*sample["forced"]) for position in range(len(sample["tokens"]))]
-        kept = {name: sample[name] for name in _SAMPLE_FIELDS + _AGENT_FIELDS if name in sample}
-        fields = {"prompt": stored["prompt"], "mask": mask} | kept
-        episodes.append(Episode(completion=sample["tokens"], reward=reward, **fields))
-    return episodes
+    return _POSITION.validate_python(upgrade_position(stored))

@@ -174,6 +174,10 @@ def read_study(written: str, overrides: Sequence[str] = ()) -> Study:
     return _validated(_overridden(raw, overrides), "The overrides")
 
 
+def with_overrides(study: Study, written: str | None, overrides: Sequence[str]) -> Study:
+    return read_study(written or "", overrides)
+
+
 def _overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         apply_override(raw, override)

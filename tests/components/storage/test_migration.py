@@ -5,9 +5,10 @@ import pytest
 from rlscale.components.core.hashing import digest
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
+from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.storage import migration
 from rlscale.components.storage.history import Head
-from rlscale.components.storage.migration import STORE_FORMAT
+from rlscale.components.storage.migration import STORE_FORMAT, upgrade_deployment
 
 
 def write_old(store, key, record, written_in=2):
@@ -58,3 +59,22 @@ def test_an_old_ledgers_lines_for_tools_and_judges_become_its_resources(store):
     assert (head.lost, head.unsaved) == (Ledger(steps=2, environment_tokens=7, resources=used), Ledger(steps=1))
     # An optimizer's state has no format, so its ledgers are upgraded whenever they were written.
     assert Ledger(**migration.upgrade(head.lost.model_dump(), Ledger, written_in=2)) == head.lost
+
+
+@pytest.mark.parametrize(
+    ("tokens", "automatic", "expected"),
+    [
+        (2048, {}, (2048, False)),
+        (2048, {"automatic": ["micro_batch_tokens", "activation_checkpointing"]}, (None, None)),
+        (2048, {"automatic": ["activation_checkpointing"]}, (2048, None)),
+        (64, {"automatic": ["micro_batch_tokens"]}, (64, False)),
+    ],
+)
+def test_what_was_to_be_chosen_to_fit_still_is_in_a_store_and_in_a_deployment(store, tokens, automatic, expected):
+    old = {"micro_batch_tokens": tokens, "activation_checkpointing": False, "vllm": {"host": "127.0.0.1"}} | automatic
+    write_old(store, "hardware", old)
+    stored = store.get("hardware", Hardware)
+    assert (stored.micro_batch_tokens, stored.activation_checkpointing) == expected
+    deployed = upgrade_deployment({"study": {"hardware": old}, "study_file": "name: a", "max_tiers": 1})
+    assert Hardware(**deployed["study"]["hardware"]) == stored and list(deployed) == ["study", "max_tiers"]
+    assert upgrade_deployment(deployed) == deployed

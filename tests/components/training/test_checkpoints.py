@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -5,6 +6,7 @@ import torch
 
 import rlscale
 from rlscale.components.core.episode import Episode
+from rlscale.components.core.ledger import Ledger
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
@@ -76,3 +78,20 @@ def test_a_waiting_batch_comes_back_with_its_forced_tokens(tmp_path):
     assert load_state({"x": torch.zeros(1)}, tmp_path, ONE_RANK) == Position(
         [7], 2, [Batch([group], [], {"reward": 0.5})]
     )
+
+
+def test_a_waiting_batch_that_an_earlier_release_saved_comes_back_whole(tmp_path):
+    sampled = {"logprobs": [-0.1, -0.2], "finish_reason": "stop", "weights_version": 3}
+    plain = {"tokens": [2, 3, 4, 0], "forced": [1, 3], **sampled}
+    of_agent = {"prompt": [1, 9], "mask": [True, False, True, False], "environment_tokens": 2}
+    group = {"prompt": [1], "samples": [plain, plain | of_agent], "rewards": [0.5, 1.0]}
+    batch = {"rollouts": [group], "sampled": [[1, [4, 4]]], "metrics": {}, "usage": {"judge_calls": 2}}
+    save_state({"x": torch.ones(1)}, Position([0]), tmp_path, ONE_RANK)
+    stored = {"drawn": [7], "batches_made": 2, "ahead": [batch], "tallies": {"a": [1, 2]}, "dead_end": None}
+    (tmp_path / "position.json").write_text(json.dumps(stored))
+    episodes = [
+        Episode([1], [2, 3, 4, 0], [True, False, False, True], reward=0.5, **sampled),
+        Episode(completion=[2, 3, 4, 0], reward=1.0, **sampled, **of_agent),
+    ]
+    ahead = [Batch([episodes], [(1, [4, 4])], {}, Ledger(resources={"judge_calls": 2}))]
+    assert load_state({"x": torch.zeros(1)}, tmp_path, ONE_RANK) == Position([7], 2, ahead, {"a": (1, 2)})
