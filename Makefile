@@ -5,33 +5,24 @@ BIN := $(VENV)/bin
 VLLM_VENV ?= .venv-vllm
 OPENENV_VENV ?= .venv-openenv
 
-.PHONY: run test test-flows test-released test-service test-long test-faults test-vllm test-gpu bench docs lint install
+.PHONY: run test test-system test-vllm test-gpu bench docs lint install
 
-# Nothing was compiled at the install, so Python must be free to keep what it compiles now.
+# Nothing is compiled at the install, so Python must be free to keep what it compiles later.
+export PYTHONDONTWRITEBYTECODE :=
+
 run: $(VENV)/.quickstart
-	PYTHONDONTWRITEBYTECODE= $(BIN)/rlscale run quickstart
+	$(BIN)/rlscale run quickstart
 
-# Each of these starts Prefect or torchrun, whose imports take longer than the test.
-FLOW_TESTS := tests/flows tests/components/runtime tests/test_packaging.py
+# Each of these starts Prefect, torchrun, a server or an installer.
+SYSTEM_TESTS := tests/service tests/flows tests/test_packaging.py tests/components/runtime tests/released
 
 test: install
-	$(BIN)/pytest -n 2 -m 'not long' $(addprefix --ignore=,$(FLOW_TESTS))
+	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=,$(SYSTEM_TESTS))
 
-test-flows: install
-	$(BIN)/pytest -n 2 --dist loadgroup -m 'not long' $(FLOW_TESTS)
-
-test-released: install
-	$(BIN)/pytest -n 2 tests/released
-
-# These four need SeaweedFS or MinIO on PATH. test-service needs docker-compose too, and test-faults that and PostgreSQL.
-test-service: install
-	$(BIN)/pytest tests/service -m 'not long and not by_hand'
-
-test-long: install $(OPENENV_VENV)/.installed
-	RLSCALE_TEST_OPENENV=$(abspath $(OPENENV_VENV))/bin/python $(BIN)/pytest -n 2 -m long --no-fold-skipped -o 'norecursedirs=.* gpu released'
-
-test-faults: install
-	$(BIN)/pytest tests/service -k 'test_faults or by_hand'
+# It needs SeaweedFS or MinIO, docker-compose, PostgreSQL and Chromium on PATH.
+# These tests often wait, so it takes three workers to fill two cores.
+test-system: install $(OPENENV_VENV)/.installed
+	RLSCALE_TEST_OPENENV=$(abspath $(OPENENV_VENV))/bin/python $(BIN)/pytest -n 3 --dist loadgroup $(SYSTEM_TESTS)
 
 test-vllm: install $(VLLM_VENV)/.installed
 	RLSCALE_TEST_VLLM=$(abspath $(VLLM_VENV))/bin/python VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_OMP_THREADS_BIND=nobind \
@@ -51,9 +42,9 @@ $(VLLM_VENV)/.installed:
 	touch $@
 
 # Only a server needs this package, which brings Gradio with it.
-$(OPENENV_VENV)/.installed:
-	$(PYTHON) -m venv $(OPENENV_VENV)
-	$(OPENENV_VENV)/bin/pip install --quiet openenv==0.10.0
+$(OPENENV_VENV)/.installed: | $(BIN)/uv
+	$(BIN)/python -m venv --without-pip $(OPENENV_VENV)
+	@$(call install_into,$(OPENENV_VENV),openenv==0.10.0)
 	touch $@
 
 bench: install
@@ -70,23 +61,27 @@ lint: install
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@ $(VENV)/.quickstart
-
 pip_setting = "$$($(BIN)/pip config list | sed -n "s/^[^=]*\.$(1)='\(.*\)'/\1/p" | head -1)"
-QUICKSTART := --constraint constraints.txt --requirement requirements-quickstart.txt
 
 # uv downloads and unpacks side by side. It does not read pip's settings, so it is told where pip would look.
-$(VENV)/.quickstart: pyproject.toml constraints.txt requirements-quickstart.txt | $(BIN)/pip
+install_into = index=$(call pip_setting,index-url); links=$(call pip_setting,find-links); \
+  uv="env $${index:+UV_DEFAULT_INDEX=$$index} $(BIN)/uv pip install --no-python-downloads --python $(1)/bin/python"; \
+  for each in $$links; do uv="$$uv --find-links $$each"; done; \
+  $$uv $(2) || $(BIN)/pip --python $(1)/bin/python install --no-compile $(2)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing rlscale and its development tools into $(VENV)."
+	@$(call install_into,$(VENV),--constraint constraints.txt --editable '.[dev]')
+	@touch $@ $(VENV)/.quickstart
+
+$(VENV)/.quickstart: pyproject.toml constraints.txt requirements-quickstart.txt | $(BIN)/uv
 	@echo "Installing what the quickstart needs into $(VENV)."
-	@$(BIN)/pip install --quiet --constraint constraints.txt uv
-	@index=$(call pip_setting,index-url); links=$(call pip_setting,find-links); \
-	  uv="env $${index:+UV_DEFAULT_INDEX=$$index} $(BIN)/uv pip install --no-python-downloads --python $(BIN)/python"; \
-	  for each in $$links; do uv="$$uv --find-links $$each"; done; \
-	  { $$uv $(QUICKSTART) && $$uv --no-deps --editable .; } \
-	  || { $(BIN)/pip install --no-compile $(QUICKSTART) && $(BIN)/pip install --no-deps --editable .; }
+	@$(call install_into,$(VENV),--constraint constraints.txt --requirement requirements-quickstart.txt)
+	@$(call install_into,$(VENV),--no-deps --editable .)
 	@touch $@
+
+$(BIN)/uv: | $(BIN)/pip
+	@$(BIN)/pip install --quiet --constraint constraints.txt uv
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlscale needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

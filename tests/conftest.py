@@ -3,21 +3,28 @@ import os
 import platform
 import shutil
 import signal
-import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from rlscale.components.runtime.services import prefect_api
 from rlscale.components.storage.store import store_at
 from rlscale.components.system import preemption
-from rlscale.components.system.home import quiet_libraries
+from rlscale.components.system.home import prefect_password, quiet_libraries
+
+MAY_BE_ABSENT = ("RLSCALE_TEST_DATA", "make test-vllm")
+"""In CI a test may skip only for a reason that names one of these: the public data sets, or the real vLLM."""
 
 for name in ("PREFECT_API_URL", "PREFECT_HOME", "MLFLOW_TRACKING_URI"):
     os.environ.pop(name, None)
 # Or each of the many child processes would compile the source again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# One thread each: the tests run in two processes, on models too small to gain from more.
+search_path = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search_path))
+gc.set_threshold(100_000)
+# One thread each: the tests run side by side, on models too small to gain from more.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", AWS_EC2_METADATA_DISABLED="true")
 # Wider vector instructions round differently, which sends a seeded run down another path.
 if platform.machine() == "x86_64":
@@ -35,9 +42,22 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get("RLSCALE_TEST_DEADLINE", "inf")):
-        pytest.skip("there is no time left before RLSCALE_TEST_DEADLINE")
+def failing_a_skip_in_ci(report):
+    if os.environ.get("CI") and report.skipped:
+        reason = str(report.longrepr)
+        if not any(name in reason for name in MAY_BE_ABSENT):
+            report.outcome, report.longrepr = "failed", f"CI must run this test, but it skipped: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return failing_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return failing_a_skip_in_ci((yield))
 
 
 @pytest.fixture(scope="session")
@@ -52,6 +72,25 @@ def home(tmp_path, monkeypatch, prefect_folder):
     (folder / "prefect").symlink_to(prefect_folder)
     monkeypatch.setenv("RLSCALE_HOME", str(folder))
     return folder
+
+
+@pytest.fixture(scope="session")
+def running_prefect(prefect_folder, tmp_path_factory):
+    """Start the temporary server of a run, keep it for the session, and give the variables that reach it."""
+    (folder := tmp_path_factory.mktemp("shared")).joinpath("prefect").symlink_to(prefect_folder)
+    with ExitStack() as running:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RLSCALE_HOME", str(folder))
+            wait_for_address = running.enter_context(prefect_api())
+            variables = {"PREFECT_API_URL": wait_for_address(), "PREFECT_API_AUTH_STRING": prefect_password()}
+        yield variables
+
+
+@pytest.fixture
+def shared_prefect(running_prefect, monkeypatch):
+    """Spare each run in a test the start of a Prefect server of its own."""
+    for name, value in running_prefect.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(autouse=True)

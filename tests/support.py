@@ -1,13 +1,15 @@
 """Real parts, made small."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 import time
-from contextlib import closing
+from contextlib import closing, redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import psutil
@@ -15,6 +17,7 @@ import torch
 import transformers
 
 import rlscale
+from rlscale.cli.main import main
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.models.policy import Policy
 from rlscale.components.models.scratch_model import character_tokenizer
@@ -151,13 +154,30 @@ def as_flags(overrides):
 
 
 def run_cli(*words, home=None, command=RLSCALE, cwd=None, **environment):
+    """Run a command as a process. Its imports take seconds, so this is for what `call_cli` cannot show."""
     environment = os.environ | environment | ({"RLSCALE_HOME": str(home)} if home else {})
     words = [*command, *map(str, words)]
     return subprocess.run(words, capture_output=True, text=True, env=environment, cwd=cwd, timeout=900)
 
 
+def call_cli(*words, home=None, **environment):
+    """Run a command in this process, and return what `run_cli` would."""
+    environment |= {"RLSCALE_HOME": str(home)} if home else {}
+    words = [str(word) for word in words]
+    with (
+        patch.dict(os.environ, environment),
+        patch.object(sys, "excepthook"),
+        redirect_stdout(io.StringIO()) as output,
+        redirect_stderr(io.StringIO()) as errors,
+    ):
+        code = main(words)
+    return subprocess.CompletedProcess(words, code, output.getvalue(), errors.getvalue())
+
+
 def cli_json(*words, **options):
-    done = run_cli(*words, "--json", **options)
+    """Return a command's JSON. It runs in this process, unless `command` names a program."""
+    run = run_cli if "command" in options else call_cli
+    done = run(*words, "--json", **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 

@@ -12,8 +12,6 @@ from packaging.requirements import Requirement
 
 from support import SMALL, as_flags, cli_json, run_cli
 
-pytestmark = pytest.mark.xdist_group("faults")
-
 ROOT = Path(__file__).parents[1]
 SKIPPED = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 FOLDERS = {"src/rlscale": "rlscale", **{name: f"rlscale/{name}" for name in ("flows", "tasks", "components")}}
@@ -65,7 +63,6 @@ def test_the_vllm_extra_ends_at_the_last_release_that_was_read():
     assert "0.32.0" in versions and "0.37.0" not in versions
 
 
-@pytest.mark.long
 def test_the_light_install_fits_and_watches_and_names_what_it_lacks(tmp_path):
     whole, light = (tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"] for name in (".", "light"))
     assert set(light["dependencies"]) < set(whole["dependencies"])
@@ -82,7 +79,6 @@ def test_the_light_install_fits_and_watches_and_names_what_it_lacks(tmp_path):
     assert refused.returncode == 2 and "`pip install .`" in refused.stderr and "Traceback" not in refused.stderr
 
 
-@pytest.mark.long
 def test_what_make_run_installs_needs_no_compiler_and_is_enough_for_a_run(tmp_path):
     listed = [line for line in (ROOT / "requirements-quickstart.txt").read_text().splitlines() if line[0] != "#"]
     whole = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]

@@ -1,13 +1,9 @@
 """Another trainer's folder, through the command line as a user would."""
 
-import pytest
-
 from other_trainers import base_model, save_like_trl, trained
 from rlscale.components.results.tracking.connection import tracking_uri
 from servers import mlflow_runs
 from support import SMALL, as_flags, cli_json, run_cli
-
-pytestmark = pytest.mark.xdist_group("study")
 
 
 def test_two_trainers_runs_get_curves_a_comparison_a_report_and_mlflow_runs(tmp_path, page):

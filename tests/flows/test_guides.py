@@ -2,11 +2,7 @@
 
 import re
 
-import pytest
-
 from guides import follow, lines_not_printed
-
-pytestmark = pytest.mark.xdist_group("faults")
 
 
 def test_the_guide_to_an_existing_run_prints_what_it_shows(tmp_path):

@@ -1,4 +1,4 @@
-"""Real servers, started by the code of `rlscale up`. `make test-service` runs these."""
+"""Real servers, started by the code of `rlscale up`. `make test-system` runs these."""
 
 import os
 import shutil
@@ -7,6 +7,14 @@ import pytest
 
 from rlscale.components.runtime.stack import local_stack
 from rlscale.components.system.child import free_port
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that use the servers on two workers, since each worker starts its own."""
+    for item in items:
+        if "stack" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("faults" if "trial" in item.fixturenames else "stack"))
 
 
 @pytest.fixture(scope="session")

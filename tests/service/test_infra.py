@@ -13,7 +13,6 @@ from pathlib import Path
 
 import httpx
 import jsonschema
-import pytest
 from prefect.client.schemas.actions import WorkPoolCreate
 
 from rlscale.components.core.settings.hardware import Hardware
@@ -79,7 +78,6 @@ def start_postgres(running, port, setup):
     subprocess.run(["psql", address, "-c", "CREATE DATABASE prefect", "-c", setup], **options)
 
 
-@pytest.mark.by_hand
 def test_the_compose_commands_run_a_study_natively_on_postgresql(tmp_path, home, monkeypatch):
     # MLflow keeps its users in the working folder.
     monkeypatch.chdir(tmp_path)

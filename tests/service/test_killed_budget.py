@@ -3,8 +3,6 @@ import signal
 import subprocess
 import sys
 
-import pytest
-
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
 from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms
@@ -27,7 +25,6 @@ main(sys.argv[1:])
 """
 
 
-@pytest.mark.by_hand
 def test_killed_three_times_a_study_with_a_budget_ends_as_an_undisturbed_one(tmp_path):
     words, store = ["run", "smoke", *as_flags(STUDY)], open_store(None, "smoke")
 

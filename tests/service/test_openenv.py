@@ -33,7 +33,6 @@ def serving(kind, port=None, goal=50):
             server.stop()
 
 
-@pytest.mark.long
 def test_a_model_learns_in_a_server_with_fewer_sessions_than_episodes(store, tmp_path):
     model = calling_model(tmp_path / "model", [f"step({n})" for n in range(-10, 30)])
     with serving("tally") as (server, environment):
@@ -54,7 +53,6 @@ def test_a_model_learns_in_a_server_with_fewer_sessions_than_episodes(store, tmp
         prepare(store, study)
 
 
-@pytest.mark.long
 def test_the_tools_of_an_mcp_environment_are_offered_by_name(store, tmp_path):
     with serving("echo") as (_, environment):
         study = agent_study(calling_model(tmp_path / "model"), environment, "recipes.max_new_tokens=400")
@@ -63,7 +61,6 @@ def test_the_tools_of_an_mcp_environment_are_offered_by_name(store, tmp_path):
     assert "shout(words: string): Says it louder." in heard and "<result>HI</result>" in heard and "'error'" in refused
 
 
-@pytest.mark.long
 def test_a_server_trains_on_no_held_out_problem_and_cannot_change_unseen(store, tmp_path):
     def start(study):
         return build_arms.fn(store, Display(), study, split_problems.fn(store, Display(), study), False)

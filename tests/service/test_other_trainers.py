@@ -2,14 +2,12 @@
 
 import boto3
 import numpy as np
-import pytest
 
 from other_trainers import base_model, save_like_trl
 from servers import Prefect, mlflow_runs
 from support import SMALL, as_flags, cli_json, simulated_curve, wait_for, write_curve
 
 
-@pytest.mark.long
 def test_a_deployment_scores_what_is_new_under_an_s3_prefix(stack, tmp_path):
     base, s3 = base_model(tmp_path / "base"), boto3.client("s3")
     flags = as_flags([*SMALL, f"models={base}", "suites.unseen=true", "name=following", "store=s3://rlscale/studies"])

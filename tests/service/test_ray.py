@@ -47,7 +47,6 @@ def test_ranks_on_two_machines_meet_whatever_their_names_resolve_to(tmp_path):
     assert done.stdout == "near far\n", done.stderr
 
 
-@pytest.mark.long
 def test_arms_finish_on_two_nodes_with_a_server_beside_each_rank_or_on_a_node_of_its_own(tmp_path, home):
     vllm = f"python: {vllm_python(tmp_path)}, arguments: [--enforce-eager]"
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")

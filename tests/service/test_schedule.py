@@ -35,7 +35,6 @@ def up(tmp_path, monkeypatch):
     wait_for(lambda: all_gone(everything), 60)
 
 
-@pytest.mark.long
 def test_a_schedule_climbs_a_tier_a_run_and_it_all_shows(up, home):
     prefect = Prefect(f"{up['prefect_url']}/api")
     cli_json("init", "study.yaml", "--preset", "smoke")

@@ -51,7 +51,6 @@ def test_a_ladder_over_one_two_and_one_ranks_is_the_ladder_on_one(store, tmp_pat
         torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-3)
 
 
-@pytest.mark.long
 def test_an_agent_on_two_ranks_plays_and_learns_as_on_one(store, tmp_path):
     model, other = calling_model(tmp_path / "model"), store_at(str(tmp_path / "other"))
     settings = ["recipes.adam_epsilon=1e-3", "recipes.staleness=1", "tiers.budgets=[3]"]
@@ -80,7 +79,6 @@ def test_two_torchrun_nodes_finish_a_tier_with_lora_in_bfloat16(store):
     assert last.step == 3 and last.steps[-1].metrics["grad_norm"] > 0 and last.steps[-1].metrics["sampler_gap"] < 0.05
 
 
-@pytest.mark.long
 def test_doctor_tries_an_update():
     checks = {check["name"]: check["passed"] for check in cli_json("doctor")["checks"]}
     assert checks == {"devices": True, "collectives": None, "vLLM sync": None, "one update": True, "code sandbox": True}

@@ -27,8 +27,6 @@ from rlscale.components.storage.store import store_at
 from rlscale.components.system.ranks import ONE_RANK
 from support import climb, naive_logprobs, prepare, run_of, small_study, tiny_policy
 
-pytestmark = pytest.mark.xdist_group("vllm")
-
 # Longer than a cache block, so that a stale prefix cache would be used.
 LONG_PROMPT = [5 + n % 40 for n in range(200)]
 SETTINGS = ["recipes.temperature=0.7", "recipes.lr=3e-3", "environments.options={digits: 100}"]

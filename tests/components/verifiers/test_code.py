@@ -154,7 +154,6 @@ def test_without_bubblewrap_it_refuses_with_the_install_command(tmp_path, monkey
 
 
 @pytest.mark.parametrize(("name", "solution"), [("humaneval", "canonical_solution"), ("mbpp_sanitized", "code")])
-@pytest.mark.long
 def test_public_reference_solutions_pass_and_empty_bodies_fail(public_data, tmp_path, name, solution):
     rows = [json.loads(line) for line in (public_data / "problems" / f"{name}.jsonl").read_text().splitlines()]
     cases = [{**row, "response": row[solution], "correct": True} for row in rows]
