@@ -1,7 +1,11 @@
 """What a schedule relies on: budgets, and arms side by side."""
 
+import pytest
+
 from rlscale.components.storage.store import open_store
 from support import SMALL, as_flags, cli_json, climb, last_checkpoint, small_study
+
+pytestmark = pytest.mark.usefixtures("shared_prefect")
 
 
 def test_budgets_advance_parallel_arms_to_the_weights_of_one_run(store):
