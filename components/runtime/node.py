@@ -1,18 +1,23 @@
-"""One machine's share of an arm's ranks: a torchrun process, and the socket to each rank."""
+"""One machine's share of an arm's ranks, and the launcher that starts all such nodes on this machine."""
 
 import math
-import selectors
+import os
 import shutil
 import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from multiprocessing.connection import wait
 from typing import Protocol
 
-from rlscale.components.core.errors import RlscaleError
-from rlscale.components.system.child import Child
+from rlscale.components.core.errors import RlscaleError, UserError
+from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.system.child import LOOPBACK, Channel, Child
+from rlscale.components.system.devices import claim_gpus, usable_cores, visible_gpus
 from rlscale.components.system.scratch import new_socket_folder, scratch_folder
+
+_RANK_MODULE = "rlscale.components.runtime.rank"
 
 
 class WorkerDied(RlscaleError):
@@ -21,19 +26,19 @@ class WorkerDied(RlscaleError):
 
 @dataclass(frozen=True)
 class NodeSpec:
-    ranks: int
+    hardware: Hardware
     torchrun_arguments: list[str]
+    """These say how the nodes find each other."""
     rendezvous: str
-    grace_seconds: float
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str]
 
 
 class Node(Protocol):
-    def send(self, line: str) -> None:
-        """Send a line to every rank, including those that connect later."""
+    def send(self, message: str) -> None:
+        """Send a message to every rank, including those that connect later."""
 
     def receive(self, seconds: float) -> list[str]:
-        """Return any lines that the ranks write within that time."""
+        """Return any messages that the ranks send within that time."""
 
     def log(self) -> str: ...
 
@@ -52,40 +57,43 @@ class LocalNode:
         self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(str(path))
         self._listener.listen()
-        self._selector = self._resources.enter_context(selectors.DefaultSelector())
-        self._selector.register(self._listener, selectors.EVENT_READ)
-        self._unread: dict[socket.socket, bytes] = {}
-        self._command = b""
-        scratch = self._resources.enter_context(scratch_folder())
-        arguments = [f"--nproc-per-node={spec.ranks}", f"--log-dir={scratch}", *spec.torchrun_arguments]
+        self._channels: list[Channel] = []
+        self._last_sent: str | None = None
+        hardware, scratch = spec.hardware, self._resources.enter_context(scratch_folder())
         environment = {
             **spec.environment,
             # How long torchrun waits for its ranks after SIGTERM.
-            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(spec.grace_seconds)),
+            "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(math.ceil(hardware.grace_seconds)),
             "RLSCALE_WORKER_SOCKET": str(path),
             "RLSCALE_WORKER_RENDEZVOUS": spec.rendezvous,
             "RLSCALE_WORKER_SCRATCH": str(scratch),
         }
-        self._child = Child(
-            "trainer", "torch.distributed.run", [*arguments, "--module", "rlscale.components.runtime.rank"], environment
-        )
+        if hardware.ranks[0] == 1:
+            # A lone rank has nobody to meet, and torchrun would take seconds to import torch a second time.
+            alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "PYTHONUNBUFFERED": "1"}
+            self._child = Child("trainer", _RANK_MODULE, [], environment | alone)
+        else:
+            arguments = [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.ranks[0] // hardware.nodes}"]
+            arguments += [f"--log-dir={scratch}", *spec.torchrun_arguments, "--module", _RANK_MODULE]
+            self._child = Child("trainer", "torch.distributed.run", arguments, environment)
         self._resources.callback(self._child.stop)
 
-    def send(self, line: str) -> None:
-        self._command = f"{line}\n".encode()
-        for connection in self._unread:
+    def send(self, message: str) -> None:
+        self._last_sent = message
+        for channel in self._channels:
             with suppress(ConnectionError):
-                connection.sendall(self._command)
+                channel.send(message)
 
     def receive(self, seconds: float) -> list[str]:
-        lines: list[str] = []
-        deadline = time.monotonic() + seconds
-        while not lines and (left := deadline - time.monotonic()) > 0:
-            for key, _ in self._selector.select(left):
-                lines += self._read(key.data) if key.data else self._accept()
-        if not lines and not self._child.alive:
+        ready = wait([self._listener, *self._channels], seconds)
+        if not ready and not self._child.alive:
             raise self._death()
-        return lines
+        try:
+            if self._listener in ready:
+                self._accept()
+            return [channel.recv() for channel in self._channels if channel in ready]
+        except (EOFError, OSError):
+            raise self._death() from None
 
     def log(self) -> str:
         return str(self._child.log)
@@ -94,27 +102,43 @@ class LocalNode:
         with suppress(OSError):
             self._resources.close()
 
-    def _accept(self) -> list[str]:
-        connection = self._resources.enter_context(self._listener.accept()[0])
-        with suppress(ConnectionError):
-            connection.sendall(self._command)
-        self._unread[connection] = b""
-        self._selector.register(connection, selectors.EVENT_READ, connection)
-        return []
-
-    def _read(self, connection: socket.socket) -> list[str]:
-        data = b""
-        with suppress(ConnectionError):
-            data = connection.recv(65536)
-        if not data:
-            raise self._death()
-        *lines, self._unread[connection] = (self._unread[connection] + data).split(b"\n")
-        return [line.decode() for line in lines]
+    def _accept(self) -> None:
+        channel = self._resources.enter_context(Channel(self._listener.accept()[0]))
+        self._channels.append(channel)
+        if self._last_sent:
+            channel.send(self._last_sent)
 
     def _death(self) -> WorkerDied:
-        if not self._unread:
+        if not self._channels:
             return WorkerDied(f"The trainer did not start. Its log is {self.log()}.")
         return WorkerDied(
             "The trainer was killed, most often for lack of memory. Lower hardware.micro_batch_tokens or "
             f"hardware.sampling_batch and run again. Its log is {self.log()}."
         )
+
+
+def launch_here(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+    """Start all of an arm's nodes on this machine, and leave their clean-up in `resources`."""
+    ranks = hardware.ranks[0]
+    if hardware.device == "gpu" and not visible_gpus():
+        raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")
+    gpus = [] if hardware.device == "cpu" else claim_gpus(ranks + hardware.vllm.gpus, resources)
+    while gpus is None:
+        waiting("Waiting for GPUs that another arm holds.")
+        time.sleep(1)
+        gpus = claim_gpus(ranks + hardware.vllm.gpus, resources)
+    scratch = resources.enter_context(scratch_folder())
+    # torchrun's usual TCP rendezvous listens on every interface; one through a file listens on none.
+    arguments = [f"--local-addr={LOOPBACK}", "--rdzv-id=rlscale", "--rdzv-backend=c10d"]
+    arguments += [f"--rdzv-endpoint={scratch}/agents", "--rdzv-conf=store_type=file"]
+    shared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    sharers = hardware.parallel_arms * ranks
+    if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        shared["OMP_NUM_THREADS"] = str(max(1, usable_cores() // sharers))
+    nodes: list[Node] = []
+    ranks_each = ranks // hardware.nodes
+    for first in range(0, ranks, ranks_each):
+        environment = shared | {"CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + ranks_each] + gpus[ranks:])}
+        nodes.append(LocalNode(NodeSpec(hardware, arguments, f"file://{scratch}/ranks", environment)))
+        resources.callback(nodes[-1].stop)
+    return nodes

@@ -1,4 +1,4 @@
-"""Placing an arm's nodes on a Ray cluster. Ray starts torchrun and any servers, and relays the ranks' lines."""
+"""Placing an arm's nodes on a Ray cluster. Ray starts the ranks and any servers, and relays the ranks' messages."""
 
 import json
 import logging
@@ -78,8 +78,8 @@ class _RayNode:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
 
-    def send(self, line: str) -> None:
-        self._call("send", line)
+    def send(self, message: str) -> None:
+        self._call("send", message)
 
     def receive(self, seconds: float) -> list[str]:
         return list(self._call("receive", seconds))
@@ -121,8 +121,10 @@ def launch_on_ray(hardware: Hardware, resources: ExitStack, waiting: Waiting) ->
     resources.callback(remove_placement_group, group)
     while not group.wait(5):
         largest = max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"])
-        advice = f" Its largest node has {largest:g} GPUs: raise hardware.nodes." * (on_gpus and largest < ranks)
-        waiting(f"Waiting for Ray to find room for {bundles}.{advice}")
+        reason = f"Waiting for Ray to find room for {bundles}."
+        if on_gpus and largest < ranks:
+            reason += f" Its largest node has {largest:g} GPUs: raise hardware.nodes."
+        waiting(reason)
 
     def actor_in(index: int, kind: type) -> Any:
         needs = {"num_cpus": bundles[index]["CPU"], "num_gpus": bundles[index].get("GPU", 0)}
@@ -141,7 +143,6 @@ def launch_on_ray(hardware: Hardware, resources: ExitStack, waiting: Waiting) ->
         environment[RELAYS_VARIABLE] = json.dumps(relays)
     host, port = _get(actors[0].place.remote())
     for index, actor in enumerate(actors):
-        arguments = [f"--nnodes={hardware.nodes}", f"--node-rank={index}"]
-        arguments += [f"--master-addr={host}", f"--master-port={port}"]
-        _get(actor.start.remote(NodeSpec(ranks, arguments, "env://", hardware.grace_seconds, environment)))
+        arguments = [f"--node-rank={index}", f"--master-addr={host}", f"--master-port={port}"]
+        _get(actor.start.remote(NodeSpec(hardware, arguments, "env://", environment)))
     return nodes

@@ -1,4 +1,4 @@
-"""The process that torchrun starts. It serves commands until its connection closes."""
+"""One rank of an arm, as a process that a node starts. It serves commands until its connection closes."""
 
 import gc
 import os
@@ -12,7 +12,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TextIO
+
+if __name__ == "__main__":
+    # The collector would spend a quarter of the start on walking the libraries' objects. `main` turns it on again.
+    gc.disable()
 
 import torch
 
@@ -50,6 +53,7 @@ from rlscale.components.sampling.vllm.launch import VllmServers, choose_setup
 from rlscale.components.storage.history import ArmHistory, Checkpoint, StepRecord
 from rlscale.components.storage.store import Store, store_at
 from rlscale.components.system import preemption
+from rlscale.components.system.child import Channel
 from rlscale.components.system.devices import usable_cores
 from rlscale.components.system.ranks import ONE_RANK, Ranks
 from rlscale.components.training.batches import ProblemStream, position_after, reference_checkpoint
@@ -332,14 +336,17 @@ def resume_trainer(command: Command, store: Store, loaded: Loaded, checkpoint: C
 
 def main() -> None:
     """Serve commands from the launcher's socket until it closes."""
+    gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGTERM, lambda *_: preemption.give_notice())
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(os.environ.pop("RLSCALE_WORKER_SOCKET"))
+    channel = Channel(connection)
     commands: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read_commands, args=(connection.makefile(encoding="utf-8"), commands), daemon=True).start()
+    threading.Thread(target=_read_commands, args=(channel, commands), daemon=True).start()
 
     def send(reply: Reply) -> None:
-        connection.sendall(f"{reply.model_dump_json()}\n".encode())
+        channel.send(reply.model_dump_json())
 
     rank = Rank(Ranks.join(os.environ["RLSCALE_WORKER_RENDEZVOUS"]))
     while True:
@@ -351,13 +358,13 @@ def main() -> None:
             send(Reply.of_error(error))
 
 
-def _read_commands(connection: TextIO, commands: queue.SimpleQueue[str]) -> None:
+def _read_commands(channel: Channel, commands: queue.SimpleQueue[str]) -> None:
     try:
-        for line in connection:
-            if line.strip() == GIVE_WAY:
+        for message in channel:
+            if message == GIVE_WAY:
                 preemption.give_notice()
             else:
-                commands.put(line)
+                commands.put(message)
     finally:
         # The parent is gone. The store is safe at any instant, so there is nothing to finish.
         os._exit(0)

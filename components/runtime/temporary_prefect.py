@@ -1,10 +1,12 @@
 """Serves Prefect's ephemeral application on the port that is given, until SIGINT."""
 
+import gc
 import signal
 import sys
 from types import FrameType
 
 import uvicorn
+from uvicorn.importer import import_from_string
 
 from rlscale.components.system.child import LOOPBACK
 
@@ -17,5 +19,9 @@ class _Server(uvicorn.Server):
 
 
 if __name__ == "__main__":
-    application = "prefect.server.api.server:create_app"
+    # The collector would only slow the import down.
+    gc.disable()
+    application = import_from_string("prefect.server.api.server:create_app")
+    gc.freeze()
+    gc.enable()
     _Server(uvicorn.Config(application, LOOPBACK, int(sys.argv[1]), factory=True, log_level="error")).run()

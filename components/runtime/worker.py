@@ -8,8 +8,7 @@ from pydantic import ValidationError
 
 from rlscale.components.core.errors import RlscaleError, is_out_of_memory
 from rlscale.components.core.settings.hardware import Hardware
-from rlscale.components.runtime.launcher import launch
-from rlscale.components.runtime.node import Node
+from rlscale.components.runtime.node import Node, Waiting, launch_here
 from rlscale.components.runtime.protocol import (
     GIVE_WAY,
     KNOWN_ERRORS,
@@ -23,6 +22,15 @@ from rlscale.components.runtime.protocol import (
 from rlscale.components.system.preemption import Preempted
 
 _POLL_SECONDS = 0.2
+
+
+def launch(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+    """Start an arm's nodes with its launcher, and leave their clean-up in `resources`."""
+    if hardware.launcher == "ray":
+        from rlscale.components.runtime.on_ray import launch_on_ray
+
+        return launch_on_ray(hardware, resources, waiting)
+    return launch_here(hardware, resources, waiting)
 
 
 class Worker:
@@ -67,9 +75,9 @@ class Worker:
             self.close()
         if known is Preempted:
             raise Preempted(f"{reply.error[0]} Its last whole step is stored. Run again to go on.")
-        raise (
-            known(*reply.error) if known else RlscaleError(f"The trainer failed: {_diagnose(reply)} Its log is {log}.")
-        )
+        if known:
+            raise known(*reply.error)
+        raise RlscaleError(f"The trainer failed: {_diagnose(reply)} Its log is {log}.")
 
     def wind_down(self) -> None:
         """Give the ranks their grace time to store their last whole step, and then end them."""
@@ -79,10 +87,11 @@ class Worker:
             deadline = time.monotonic() + last.hardware.grace_seconds
             finish = FinishStoring(store=last.store, arm=last.arm, hardware=last.hardware)
             for node in self._nodes:
-                node.send(f"{GIVE_WAY}\n{finish.model_dump_json()}")
+                node.send(GIVE_WAY)
+                node.send(finish.model_dump_json())
             while time.monotonic() < deadline:
-                for line in (line for node in self._nodes for line in node.receive(_POLL_SECONDS)):
-                    if (progress := Reply.model_validate_json(line).progress) and progress.is_stored:
+                for message in (each for node in self._nodes for each in node.receive(_POLL_SECONDS)):
+                    if (progress := Reply.model_validate_json(message).progress) and progress.is_stored:
                         return
 
     def close(self) -> None:

@@ -1,15 +1,9 @@
 """Grading in processes that can be killed, and stopping a run whose verifier keeps failing."""
 
-import json
-import os
-import select
-import subprocess
-import sys
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import asdict, astuple, replace
 from functools import partial
 from typing import Any, Self
@@ -19,8 +13,8 @@ from rlscale.components.core.problem import Answered, Grade, Problem, Progress, 
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Grading
 from rlscale.components.storage.store import Store
+from rlscale.components.system.child import ServingChild
 from rlscale.components.system.devices import usable_cores
-from rlscale.components.system.tether import kill_descendants
 from rlscale.components.verifiers.judging.verdicts import StudyJudge
 from rlscale.components.verifiers.registry import find_verifier
 from rlscale.components.verifiers.verifier import Limits, Verifier
@@ -33,27 +27,10 @@ _WINDOW = 256
 _FEWEST_TO_JUDGE = 32
 
 
-class GradingProcess:
+class GradingProcess(ServingChild):
     def __init__(self) -> None:
-        (their_requests, requests), (replies, their_replies) = os.pipe(), os.pipe()
-        modules = ["rlscale.components.system.tether", "rlscale.components.verifiers.pool_worker"]
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", *modules, str(their_requests), str(their_replies)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=(their_requests, their_replies),
-            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
-            start_new_session=True,
-        )
-        os.close(their_requests)
-        os.close(their_replies)
-        self._requests, self._replies = os.fdopen(requests, "w"), os.fdopen(replies)
+        super().__init__("rlscale.components.verifiers.pool_worker")
         self._loaded: set[str] = set()
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
 
     def grade(
         self, name: str, verifier: Verifier, batch: Sequence[Answered], progress: Progress, limits: Limits
@@ -71,33 +48,19 @@ class GradingProcess:
             "batch": [[places[problem], asdict(response)] for problem, response in batch],
             "progress": asdict(progress),
         }
-        grades = self._ask(request | work, len(batch) * limits.seconds + _GRACE_SECONDS * verifier.runs_programs)
+        seconds = len(batch) * limits.seconds + (_GRACE_SECONDS if verifier.runs_programs else 0)
+        grades = self._ask(request | work, seconds)
         return grades if len(grades) == len(batch) else grades * len(batch)
 
-    def kill(self) -> None:
-        if self.alive:
-            kill_descendants(self._process.pid)
-            self._process.kill()
-        self._process.wait()
-
-    def close(self) -> None:
-        self.kill()
-        for stream in (self._requests, self._replies, self._process.stdin):
-            with suppress(OSError):
-                assert stream
-                stream.close()
-
     def _ask(self, request: dict[str, Any], seconds: float) -> list[Grade]:
-        poll = select.poll()
-        poll.register(self._replies, select.POLLIN)
-        with suppress(OSError, ValueError):
-            print(json.dumps(request), file=self._requests, flush=True)
-            if not poll.poll(min(1000 * seconds, 2**31 - 1)):
-                self.kill()
-                return [Grade(0.0, failure="timeout")]
-            return [Grade(**each) for each in json.loads(self._replies.readline())]
-        self.kill()
-        return [Grade(0.0, failure="error", cause="the verifier's process died")]
+        try:
+            return [Grade(**each) for each in self.channel.ask(request, seconds)]
+        except TimeoutError:
+            failed = Grade(0.0, failure="timeout")
+        except EOFError:
+            failed = Grade(0.0, failure="error", cause="the verifier's process died")
+        self.stop()
+        return [failed]
 
 
 def limits_of(grading: Grading) -> Limits:
@@ -134,9 +97,8 @@ class GradingPool:
     def verifier(self, name: str) -> Verifier:
         with self._lock:
             if name not in self._verifiers:
-                self._verifiers[name] = (self._open_judge if self._open_judge and is_judge(name) else find_verifier)(
-                    name
-                )
+                find = self._open_judge if self._open_judge and is_judge(name) else find_verifier
+                self._verifiers[name] = find(name)
             return self._verifiers[name]
 
     def submit(self, name: str, *, problem: Problem, response: Response) -> Future[Grade]:
@@ -180,7 +142,7 @@ class GradingPool:
         with self._lock:
             self._closed = True
             for process in self._processes.values():
-                process.kill()
+                process.stop()
             for verifier in self._verifiers.values():
                 if isinstance(verifier, StudyJudge):
                     verifier.close()
@@ -251,5 +213,6 @@ class FailureWatch:
 def _verifier_fix(verifier: str, error: str | None) -> str:
     if error:
         return f"The last error: {error}. Correct the {'judge' if is_judge(verifier) else 'verifier'}"
-    starts_again = find_verifier(verifier).runs_programs
-    return "Raise grading.seconds" + ", which changes rewards and so starts a new arm" * starts_again
+    if find_verifier(verifier).runs_programs:
+        return "Raise grading.seconds, which changes rewards and so starts a new arm"
+    return "Raise grading.seconds"

@@ -1,13 +1,11 @@
-"""A grading process: one JSON request a line in, one reply a line out."""
+"""A grading process, which answers each request with a list of grades."""
 
-import json
-import os
 import resource
-import sys
 from dataclasses import asdict
 from typing import Any
 
 from rlscale.components.core.problem import Grade, Problem, Progress, Response
+from rlscale.components.system.child import channel_to_parent
 from rlscale.components.verifiers.registry import find_verifier
 from rlscale.components.verifiers.verifier import Limits, Verifier
 
@@ -38,15 +36,13 @@ def _answer(request: dict[str, Any], verifiers: dict[str, Verifier]) -> list[Gra
 
 def main() -> None:
     verifiers: dict[str, Verifier] = {}
-    requests, replies = (os.fdopen(int(number), mode) for number, mode in zip(sys.argv[1:], "rw", strict=True))
-    for stream in (requests, replies):
-        os.set_inheritable(stream.fileno(), False)
-    for line in requests:
+    channel = channel_to_parent()
+    for request in channel:
         try:
-            grades = _answer(json.loads(line), verifiers)
+            grades = _answer(request, verifiers)
         except Exception as error:
             grades = [Grade.of_error(error)]
-        print(json.dumps(list(map(asdict, grades))), file=replies, flush=True)
+        channel.send([asdict(grade) for grade in grades])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@ import signal
 import subprocess
 
 import psutil
-import pytest
 
 from agents import agent_study, calling_model
 from rlscale.components.results.reading import analyse_study
@@ -12,13 +11,10 @@ from rlscale.components.storage.store import open_store
 from rlscale.components.system.child import free_port
 from support import RLSCALE, SMALL, all_gone, as_flags, cli_json, climb, last_checkpoint, run_cli, small_study, wait_for
 
-pytestmark = pytest.mark.xdist_group("faults")
-
 # Long and finely checkpointed, so that even a fast machine is interrupted four times before the end.
 LONG = ["tiers.budgets=[700]", "checkpoints={first_step: 20, per_doubling: 4}"]
 
 
-@pytest.mark.long
 def test_a_run_survives_ctrl_c_a_shutdown_kill_9_and_a_killed_trainer(store):
     stored = open_store(None, "smoke")
     undisturbed = climb(store, small_study(*LONG)).arms[0]
@@ -38,13 +34,13 @@ def test_a_run_survives_ctrl_c_a_shutdown_kill_9_and_a_killed_trainer(store):
         for process in [run, *children * (stop == signal.SIGTERM)]:
             process.send_signal(stop)
         assert "Traceback" not in run.communicate()[1] and run.returncode == code
-        assert len(children) == 5 and set(listening) == {"127.0.0.1"}
+        assert len(children) == 4 and set(listening) == {"127.0.0.1"}
         wait_for(lambda children=children: all_gone(children), 60)
         assert stop == signal.SIGKILL or history.head().lost.steps + history.head().unsaved.steps == 0
 
     resumed_from = history.ledger().steps
     run, children = start_and_train_past(resumed_from)
-    next(child for child in children if "torch.distributed.run" in child.cmdline()).children()[0].children()[0].kill()
+    next(child for child in children if "rlscale.components.runtime.rank" in child.cmdline()).children()[0].kill()
     output, errors = run.communicate()
     assert run.returncode == 0, errors
     assert json.loads(output)["steps_trained"] == 700 - resumed_from
@@ -53,7 +49,6 @@ def test_a_run_survives_ctrl_c_a_shutdown_kill_9_and_a_killed_trainer(store):
     assert (ours.weights_id, ours.ledger.flops) == (theirs.weights_id, theirs.ledger.flops)
 
 
-@pytest.mark.long
 def test_a_study_of_many_turns_that_is_killed_ends_bit_for_bit_as_an_undisturbed_one(store, tmp_path):
     # ScaleRL's loss has the sampler's log-probabilities in it, so their last bits count.
     recipe = "recipes={algorithm: scalerl, staleness: 1, lr: 1e-3, max_new_tokens: 120, prompts_per_step: 4}"

@@ -89,14 +89,18 @@ def trial(stack, undisturbed, request):
     assert (parent.info.status, child.info.status, sorted(steps)) == ("FINISHED", "FINISHED", sorted(kept))
 
 
+def rank_among(processes):
+    """The first with the rank's command line is its tether."""
+    return next(each for each in processes if "rlscale.components.runtime.rank" in each.cmdline()).children()[0]
+
+
 def test_the_trainer_is_killed(trial):
     run = trial.trigger()
-    next(each for each in trial.in_mid_training() if each.cmdline()[1:2] == ["-u"]).kill()
+    rank_among(trial.in_mid_training()).kill()
     assert trial.prefect.outcome(run)["type"] == "COMPLETED"
     assert trial.history.head().lost.steps > 0
 
 
-@pytest.mark.by_hand
 def test_the_worker_and_the_flow_are_killed(trial):
     trial.trigger()
     flow = trial.in_mid_training()[0]
@@ -107,19 +111,17 @@ def test_the_worker_and_the_flow_are_killed(trial):
     assert trial.prefect.outcome(trial.trigger())["type"] == "COMPLETED"
 
 
-@pytest.mark.long
 def test_the_run_is_cancelled(trial):
     run = trial.trigger()
     processes = trial.in_mid_training()
     # Held still, so that it cannot finish before the worker acts.
-    next(each for each in processes if each.cmdline()[1:2] == ["-u"]).suspend()
+    rank_among(processes).suspend()
     trial.prefect("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING", "name": "Cancelling"}})
     assert trial.prefect.outcome(run)["type"] == "CANCELLED"
     wait_for(lambda: all_gone(processes), 90)
     assert 0 < trial.finish()["steps_trained"] < 300
 
 
-@pytest.mark.by_hand
 def test_the_prefect_server_restarts(trial):
     run = trial.trigger()
     trial.in_mid_training()
@@ -127,7 +129,6 @@ def test_the_prefect_server_restarts(trial):
     assert trial.prefect.outcome(run)["type"] == "COMPLETED"
 
 
-@pytest.mark.by_hand
 def test_mlflow_is_down(trial):
     run = trial.start()
     trial.in_mid_training()
@@ -139,7 +140,6 @@ def test_mlflow_is_down(trial):
     cli_json("sync", "smoke", *trial.flags)
 
 
-@pytest.mark.by_hand
 def test_s3_is_down_for_30_seconds(trial):
     run = trial.start()
     trial.in_mid_training()
@@ -147,20 +147,19 @@ def test_s3_is_down_for_30_seconds(trial):
     assert trial.finish(run)["arms"][0]["ledger"]["flops_lost"] == 0
 
 
-@pytest.mark.by_hand
 def test_a_kill_in_the_middle_of_an_upload(trial, tmp_path, monkeypatch):
     # The trainer kills itself and its flow after the first file of a checkpoint, with a multipart upload begun.
     (tmp_path / "sitecustomize.py").write_text(
         """
 import os, sys
-if "rlscale.components.runtime.rank" in sys.orig_argv and "-u" in sys.orig_argv:
+if "rlscale.components.runtime.rank" in sys.orig_argv:
     import psutil
     from rlscale.components.storage import s3
     whole = s3.S3Backend.move_in
     def torn(self, key, file):
         if "step0000050" in key and key.endswith("model.safetensors"):
             s3._client(quick=False).create_multipart_upload(**self._at(key))
-            psutil.Process().parents()[2].kill()
+            psutil.Process().parents()[1].kill()
             os.kill(os.getpid(), 9)
         whole(self, key, file)
     s3.S3Backend.move_in = torn
@@ -174,7 +173,6 @@ if "rlscale.components.runtime.rank" in sys.orig_argv and "-u" in sys.orig_argv:
     assert not boto3.client("s3").list_multipart_uploads(Bucket="rlscale", Prefix="faults/").get("Uploads")
 
 
-@pytest.mark.long
 def test_the_newest_checkpoint_is_corrupt(trial):
     assert trial.finish(trial.start("--max-tiers=1"))["steps_trained"] == 100
     prefix = trial.history.checkpoints()[-1].weights.prefix
@@ -193,7 +191,6 @@ def test_two_runs_start_at_once(trial):
     assert trial.history.head().lost.steps == 0
 
 
-@pytest.mark.by_hand
 def test_the_disk_is_full(undisturbed, tmp_path):
     disk, run = tmp_path / "disk", shlex.join([*RLSCALE, "run", "smoke", *as_flags(SETTINGS)])
     disk.mkdir()

@@ -1,11 +1,6 @@
 """Running each episode's tools in a process of its own, which can be killed when a tool hangs."""
 
-import json
-import os
 import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -22,6 +17,7 @@ from rlscale.components.core.settings.schema import Environment, Grading
 from rlscale.components.core.settings.tools import ToolUse
 from rlscale.components.environments.calls import Call, has_text_unions
 from rlscale.components.environments.tools.worker import code_identities
+from rlscale.components.system.child import Channel, ServingChild
 from rlscale.components.system.devices import raise_open_file_limit
 from rlscale.components.system.tether import kill_descendants
 from rlscale.components.verifiers.code.sandbox import require_sandbox
@@ -51,9 +47,8 @@ class ToolResult:
 class Session:
     """A worker process, as the episode that has it sees it."""
 
-    def __init__(self, connection: socket.socket, settings: ToolUse, grading_seconds: float) -> None:
-        self._connection, self._replies = connection, connection.makefile(encoding="utf-8")
-        self._settings, self._grading_seconds = settings, grading_seconds
+    def __init__(self, channel: Channel, settings: ToolUse, grading_seconds: float) -> None:
+        self._channel, self._settings, self._grading_seconds = channel, settings, grading_seconds
         self._process: psutil.Process | None = None
         self.is_sound = True
         self.seconds = 0.0
@@ -78,7 +73,7 @@ class Session:
         if call.fault:
             return ToolResult(str({"error": call.fault}), failed=True)
         request = {"do": "call", "name": call.name, "arguments": call.arguments}
-        reply = self._ask(request, self._settings.tool_seconds + _GRACE_SECONDS)
+        reply = self._ask_timed(request, self._settings.tool_seconds + _GRACE_SECONDS)
         if reply.pop("is_late"):
             raise TooSlow
         return ToolResult(**reply)
@@ -87,9 +82,7 @@ class Session:
         """Grade with a verifier that reads the environment."""
         sample = {"problem": astuple(problem), "response": asdict(response), "progress": asdict(progress)}
         try:
-            return Grade(
-                **self._ask({"do": "grade", "name": verifier, **sample}, self._grading_seconds, is_timed=False)
-            )
+            return Grade(**self._ask({"do": "grade", "name": verifier, **sample}, self._grading_seconds))
         except Crashed as crash:
             return Grade(0.0, failure="error", cause=str(crash))
         except TooSlow:
@@ -98,7 +91,7 @@ class Session:
     def finish(self) -> None:
         if self._settings.openenv and self.is_sound:
             with suppress(Crashed, TooSlow):
-                self._ask({"do": "finish"}, _SECONDS_TO_START, is_timed=False)
+                self._ask({"do": "finish"}, _SECONDS_TO_START)
 
     def kill(self) -> None:
         """End the process. Any thread may call this, and a request that waits for it then fails."""
@@ -108,36 +101,36 @@ class Session:
             with suppress(psutil.NoSuchProcess):
                 self._process.kill()
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     def close(self) -> None:
         self.kill()
-        self._replies.close()
-        self._connection.close()
+        self._channel.close()
 
     def _start(self, request: dict[str, Any]) -> dict[str, Any]:
         try:
             if self._process is None:
-                self._process = psutil.Process(self._ask(None, _SECONDS_TO_START, is_timed=False)["pid"])
-            return self._ask(request, _SECONDS_TO_START)
+                self._process = psutil.Process(self._ask({"do": "identify"}, _SECONDS_TO_START)["pid"])
+            return self._ask_timed(request, _SECONDS_TO_START)
         except TooSlow:
             raise Crashed(f"it did not start in {_SECONDS_TO_START:.0f} seconds") from None
 
-    def _ask(self, request: dict[str, Any] | None, seconds: float, *, is_timed: bool = True) -> dict[str, Any]:
+    def _ask_timed(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         started = time.perf_counter()
         try:
-            self._connection.settimeout(seconds)
-            if request:
-                self._connection.sendall(f"{json.dumps(request)}\n".encode())
-            reply: dict[str, Any] = json.loads(self._replies.readline())
+            return self._ask(request, seconds)
+        finally:
+            self.seconds += time.perf_counter() - started
+
+    def _ask(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        try:
+            reply: dict[str, Any] = self._channel.ask(request, seconds)
         except TimeoutError:
             self.kill()
             raise TooSlow from None
-        except (OSError, ValueError):
+        except EOFError:
             self.kill()
             raise Crashed("the environment's process died") from None
-        finally:
-            self.seconds += (time.perf_counter() - started) * is_timed
         if "crash" in reply:
             # Its state is not known, so the next episode gets a new one.
             self.is_sound = False
@@ -145,7 +138,7 @@ class Session:
         return reply
 
 
-class ToolHost:
+class ToolHost(ServingChild):
     """Lends out the workers of one toolbox, and starts more as they are needed."""
 
     def __init__(self, toolbox: Toolbox, grading: Grading) -> None:
@@ -153,26 +146,12 @@ class ToolHost:
         self._lock = threading.Lock()
         self._idle: list[Session] = []
         self._lent: set[Session] = set()
-        self._control, theirs = socket.socketpair()
-        limits = replace(limits_of(grading), seconds=self._settings.tool_seconds)
         raise_open_file_limit()
-        with theirs, tempfile.TemporaryFile("w+") as given:
-            json.dump({"toolbox": toolbox.model_dump(), "limits": asdict(limits)}, given)
-            given.seek(0)
-            modules = ["rlscale.components.system.tether", "rlscale.components.environments.tools.worker"]
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *modules, str(theirs.fileno()), str(given.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=(theirs.fileno(), given.fileno()),
-                env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
-                start_new_session=True,
-            )
-
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
+        super().__init__("rlscale.components.environments.tools.worker")
+        limits = replace(limits_of(grading), seconds=self._settings.tool_seconds)
+        # If the host is dead, a session's first request says so.
+        with suppress(OSError):
+            self.channel.send({"toolbox": toolbox.model_dump(), "limits": asdict(limits)})
 
     @contextmanager
     def session(self) -> Iterator[Session]:
@@ -200,20 +179,15 @@ class ToolHost:
     def close(self) -> None:
         self.interrupt()
         with self._lock:
-            if self.is_alive:
-                kill_descendants(self._process.pid)
-                self._process.kill()
-            self._process.communicate()
-            self._control.close()
+            super().close()
             while self._idle:
                 self._idle.pop().close()
 
     def _fork(self) -> Session:
         ours, theirs = socket.socketpair()
-        # If the host is dead, the session's first request says so.
         with theirs, suppress(OSError):
-            socket.send_fds(self._control, [b"+"], [theirs.fileno()])
-        return Session(ours, self._settings, self._grading.seconds)
+            socket.send_fds(self.channel.socket, [b"+"], [theirs.fileno()])
+        return Session(Channel(ours), self._settings, self._grading.seconds)
 
 
 class ToolHosts:
@@ -225,7 +199,7 @@ class ToolHosts:
 
     def of(self, toolbox: Toolbox) -> ToolHost:
         key = toolbox.model_dump_json(exclude={"held_out"})
-        if (host := self._hosts.get(key)) and not host.is_alive:
+        if (host := self._hosts.get(key)) and not host.alive:
             self._hosts.pop(key).close()
         if key not in self._hosts:
             self._hosts[key] = ToolHost(toolbox, self._grading)

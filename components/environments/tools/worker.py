@@ -1,10 +1,9 @@
 """The processes that run tools. One imports the user's files, and forks a worker for each episode under way.
 
-A worker keeps its environment from one episode to the next, as TRL does. It takes one JSON request a line.
+A worker keeps its environment from one episode to the next, as TRL does.
 """
 
 import inspect
-import json
 import os
 import random
 import signal
@@ -25,6 +24,7 @@ from rlscale.components.environments.tools.openenv import EnvironmentLost, OpenE
 from rlscale.components.environments.tools.python import OutOfTime, python_tool
 from rlscale.components.environments.tools.state import state_of
 from rlscale.components.environments.tools.treasure_hunt import TreasureHunt
+from rlscale.components.system.child import Channel, channel_to_parent
 from rlscale.components.verifiers.code.sandbox import require_sandbox
 from rlscale.components.verifiers.registry import find_verifier
 from rlscale.components.verifiers.verifier import Limits, Verifier
@@ -92,6 +92,9 @@ class Worker:
         self._made: dict[str, tuple[Any, list[Callable[..., Any]]]] = {}
         self._environment: Any = None
         self._own_tools: list[Callable[..., Any]] = []
+
+    def identify(self) -> dict[str, Any]:
+        return {"pid": os.getpid()}
 
     def describe(self) -> dict[str, Any]:
         routes, unrewarded = {}, []
@@ -198,43 +201,37 @@ class Worker:
 
 
 def _cause(error: BaseException) -> str:
-    is_ours = isinstance(error, RlscaleError | EnvironmentLost)
-    return (f"{type(error).__name__}: " * (not is_ours) + first_line(error))[:500]
+    if isinstance(error, RlscaleError | EnvironmentLost):
+        return first_line(error)[:500]
+    return f"{type(error).__name__}: {first_line(error)}"[:500]
 
 
-def _serve(connection: socket.socket, worker: Worker | str) -> None:
-    """Answer requests until the socket closes. In place of a worker there may be the reason why there is none."""
-    with connection.makefile("rw", encoding="utf-8") as stream:
-        print(json.dumps({"pid": os.getpid()}), file=stream, flush=True)
-        for line in stream:
-            request = json.loads(line)
-            try:
-                reply = {"crash": worker} if isinstance(worker, str) else getattr(worker, request.pop("do"))(**request)
-                answer = json.dumps(reply)
-            except BaseException as error:
-                answer = json.dumps({"crash": _cause(error)})
-            print(answer, file=stream, flush=True)
+def _serve(channel: Channel, worker: Worker | str) -> None:
+    """Answer requests until the channel closes. In place of a worker there may be the reason why there is none."""
+    for request in channel:
+        try:
+            reply = {"crash": worker} if isinstance(worker, str) else getattr(worker, request.pop("do"))(**request)
+            channel.send(reply)
+        except BaseException as error:
+            channel.send({"crash": _cause(error)})
 
 
 def main() -> None:
-    control = socket.socket(fileno=int(sys.argv[1]))
-    control.set_inheritable(False)
-    with os.fdopen(int(sys.argv[2])) as file:
-        given = json.load(file)
+    control = channel_to_parent()
+    given = control.recv()
     worker: Worker | str
     try:
         worker = Worker(Toolbox.model_validate(given["toolbox"]), Limits(**given["limits"]))
     except Exception as error:
         worker = _cause(error)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    while descriptors := socket.recv_fds(control.socket, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 try:
                     control.close()
-                    connection.set_inheritable(False)
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    _serve(connection, worker)
+                    _serve(Channel(connection), worker)
                 finally:
                     os._exit(0)
     # The owner is gone. Without waiting for the user's threads, so that the tether ends the workers.
