@@ -13,7 +13,7 @@ from chronos import BaseChronosPipeline
 
 from rlscale.components.scaling.backtest import (
     ALL_SHARES,
-    Case,
+    ForecastCase,
     cases_of,
     family_weights,
     grade_forecasts,
@@ -28,7 +28,7 @@ from rlscale.components.scaling.trend import Trend
 MOST_POINTS = 64
 
 
-def chronos(pipeline: BaseChronosPipeline, case: Case, in_logs: bool) -> Floats:
+def chronos(pipeline: BaseChronosPipeline, case: ForecastCase, in_logs: bool) -> Floats:
     """Forecast from the curve averaged on an even grid, since the model takes no compute values."""
     curve, scale = case.shown, np.log if in_logs else np.asarray
     usable = curve.compute > 0 if in_logs else curve.compute >= 0

@@ -21,7 +21,7 @@ from rlscale.components.scaling.backtest import (
 )
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.future import (
-    Settings,
+    ForecastSettings,
     collapse_risk,
 )
 from rlscale.components.scaling.logs.runs import read_runs
@@ -29,7 +29,7 @@ from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.scaling.sweeps import sweeps_of
 
 
-def left_out(stack: Stack, settings: dict[str, Settings]) -> Floats:
+def left_out(stack: Stack, settings: dict[str, ForecastSettings]) -> Floats:
     """Return [case, (score, low, high, collapse risk)], each from the settings chosen without its family."""
     families, found = np.array([case.run.family for case in stack.cases]), np.zeros((len(stack.cases), 4))
     for family in np.unique(families):
@@ -75,7 +75,7 @@ def simple_methods(stack: Stack) -> dict[str, Floats]:
     return {name: np.array([each[name] for each in found]) for name in found[0]}
 
 
-def tune_without_each_family(alone: Stack, related: Stack, unrelated: Stack) -> dict[str, Settings]:
+def tune_without_each_family(alone: Stack, related: Stack, unrelated: Stack) -> dict[str, ForecastSettings]:
     return {family: tune(alone, related, unrelated, family) for family in {case.run.family for case in alone.cases}}
 
 

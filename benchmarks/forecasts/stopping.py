@@ -6,7 +6,7 @@ import numpy as np
 
 from rlscale.components.scaling.backtest import last_tenth
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.future import Settings, forecast_mixture
+from rlscale.components.scaling.future import ForecastSettings, forecast_mixture
 from rlscale.components.scaling.ranking import (
     RankingSettings,
     chance_of_highest,
@@ -32,7 +32,7 @@ class Replay:
             for run, forecaster in forecasts_at(sweep, list(range(len(sweep.curves))), share).items()
         }
 
-    def forecast_with(self, settings: Settings) -> None:
+    def forecast_with(self, settings: ForecastSettings) -> None:
         self.tables = {key: levels_by_luck(forecast_mixture(*each, settings)) for key, each in self._evidence.items()}
 
     def levels(self, going: Sequence[int], share: float, settings: RankingSettings) -> tuple[list[int], Floats]:
@@ -74,11 +74,11 @@ def choose(replays: Sequence[Replay]) -> RankingSettings:
     return min((RankingSettings(correlation, worth) for worth in LEAST_WORTHS), key=cost)
 
 
-def show_sweeps(sweeps: Sequence[Sweep], left_out: dict[str, Settings]) -> None:
+def show_sweeps(sweeps: Sequence[Sweep], left_out: dict[str, ForecastSettings]) -> None:
     replays, outcomes, chances = list(map(Replay, sweeps)), [], []
     for family in [*sorted({sweep.family for sweep in sweeps}), None]:
         for each in replays:
-            each.forecast_with(left_out.get(family or "", Settings()))
+            each.forecast_with(left_out.get(family or "", ForecastSettings()))
         chosen = choose([each for each in replays if each.sweep.family != family])
         outcomes += [each.outcome(chosen) for each in replays if each.sweep.family == family]
         chances += [pair for each in replays if each.sweep.family == family for pair in each.chances(chosen)]

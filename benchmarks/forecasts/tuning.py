@@ -10,7 +10,7 @@ from scipy.optimize import approx_fprime, minimize
 from rlscale.components.scaling.backtest import (
     ALL_SHARES,
     NEARLY_AS_FAR,
-    Case,
+    ForecastCase,
     Run,
     cases_of,
     family_weights,
@@ -20,10 +20,10 @@ from rlscale.components.scaling.falls import has_collapsed
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.future import (
     CollapseSettings,
+    ForecastSettings,
     Mixture,
     OwnSettings,
     RelatedSettings,
-    Settings,
     collapse_risk,
     forecast_mixture,
 )
@@ -31,7 +31,7 @@ from rlscale.components.scaling.related import LOG_SPEEDS, Matches, RelatedRun
 from rlscale.components.scaling.trend import OwnSigns, Trend
 
 # Every search starts from these round guesses and is pulled gently towards them, never towards the shipped settings.
-GUESS = Settings(
+GUESS = ForecastSettings(
     CollapseSettings(odds=0.1, per_share_lost=5, runs_worth=5, usual_share=0.1),
     OwnSettings(0.1, 0.2, 1, 0.5, 1, 2, optimism=0.1, collapse_weight=0.7),
     RelatedSettings(
@@ -48,11 +48,11 @@ Arrays = TypeVar("Arrays", OwnSigns, Matches)
 class Stack:
     """Many cases as rows of the arrays that the model takes, so that trying a setting needs no new fit."""
 
-    cases: list[Case]
+    cases: list[ForecastCase]
     own: OwnSigns
     matches: Matches | None
 
-    def where(self, keep: Callable[[Case], object]) -> "Stack":
+    def where(self, keep: Callable[[ForecastCase], object]) -> "Stack":
         rows = [row for row, case in enumerate(self.cases) if keep(case)]
         own, matches = (
             each and type(each)(*(array[rows] for array in astuple(each))) for each in (self.own, self.matches)
@@ -75,7 +75,7 @@ class Stack:
             weights[shares == share] = family_weights([c.run.family for c in self.cases if c.share == share])
         return weights / weights.sum()
 
-    def mixture(self, settings: Settings) -> Mixture:
+    def mixture(self, settings: ForecastSettings) -> Mixture:
         return forecast_mixture(self.own, self.matches, settings)
 
 
@@ -88,7 +88,7 @@ def padded(matches: Matches | None, runs: int) -> Matches:
     return Matches(*np.pad(arrays, [(0, 0), (0, 0), (0, runs - arrays.shape[2]), (0, 0)]))
 
 
-def strangers(case: Case, runs: Sequence[Run], rng: np.random.Generator) -> list[RelatedRun]:
+def strangers(case: ForecastCase, runs: Sequence[Run], rng: np.random.Generator) -> list[RelatedRun]:
     """Pick as many runs of other families as the case has related runs."""
     far_enough = NEARLY_AS_FAR * case.run.curve.compute[-1]
     others = [run for run in runs if run.family != case.run.family and run.curve.compute[-1] >= far_enough]
@@ -114,21 +114,21 @@ def prepare(runs: Sequence[Run]) -> tuple[Stack, Stack, Stack, list[tuple[float,
     return alone, *with_others, ceilings
 
 
-Loss = Callable[[Settings], float]
+Loss = Callable[[ForecastSettings], float]
 
 
-def quantile_loss(stack: Stack) -> Callable[[Settings], Loss]:
+def quantile_loss(stack: Stack) -> Callable[[ForecastSettings], Loss]:
     """Return the pinball loss near some settings. Quantiles are found once there, then moved by the density."""
     truth, weights = stack.truth[:, None], stack.weights
 
-    def near(settings: Settings) -> Loss:
+    def near(settings: ForecastSettings) -> Loss:
         mixture = stack.mixture(settings)
         quantiles = mixture.quantiles(CHANCES)
         below = mixture.chance_below(quantiles)
         density = (mixture.chance_below(quantiles + 1e-4) - below) / 1e-4 + 1e-3
         inside = (quantiles > 0) & (quantiles < 1)
 
-        def loss(other: Settings) -> float:
+        def loss(other: ForecastSettings) -> float:
             miss = truth - quantiles + inside * (stack.mixture(other).chance_below(quantiles) - below) / density
             return float(weights @ (np.hypot(miss, 0.003) / 2 + (CHANCES - 0.5) * miss).sum(axis=1))
 
@@ -137,21 +137,23 @@ def quantile_loss(stack: Stack) -> Callable[[Settings], Loss]:
     return near
 
 
-def collapse_loss(stack: Stack) -> Callable[[Settings], Loss]:
+def collapse_loss(stack: Stack) -> Callable[[ForecastSettings], Loss]:
     collapsed, weights = stack.collapsed, stack.weights
 
-    def loss(settings: Settings) -> float:
+    def loss(settings: ForecastSettings) -> float:
         risk = collapse_risk(stack.own, stack.matches, settings).clip(1e-6, 1 - 1e-6)
         return float(-weights @ np.log(np.where(collapsed, risk, 1 - risk)))
 
     return lambda _: loss
 
 
-def search(settings: Settings, part: str, losses: Sequence[tuple[float, Callable[[Settings], Loss]]]) -> Settings:
+def search(
+    settings: ForecastSettings, part: str, losses: Sequence[tuple[float, Callable[[ForecastSettings], Loss]]]
+) -> ForecastSettings:
     """Minimise a weighted sum of losses over the logarithms of one part of the settings."""
     guess = getattr(GUESS, part)
 
-    def changed(logs: Floats) -> Settings:
+    def changed(logs: Floats) -> ForecastSettings:
         return replace(settings, **{part: type(guess)(*(np.exp(logs) * astuple(guess)).tolist())})
 
     def value_and_slope(logs: Floats) -> tuple[float, Any]:
@@ -167,7 +169,7 @@ def search(settings: Settings, part: str, losses: Sequence[tuple[float, Callable
     return changed(minimize(value_and_slope, start, jac=True, method="L-BFGS-B", bounds=bounds, options=limits).x)
 
 
-def tune(alone: Stack, related: Stack, unrelated: Stack, without: str | None = None) -> Settings:
+def tune(alone: Stack, related: Stack, unrelated: Stack, without: str | None = None) -> ForecastSettings:
     alone, related, unrelated = (s.where(lambda c: c.run.family != without) for s in (alone, related, unrelated))
     settings = search(GUESS, "collapse", [(1, collapse_loss(alone)), (1, collapse_loss(related))])
     settings = search(settings, "own", [(1, quantile_loss(alone))])

@@ -40,7 +40,9 @@ class Problem:
 
     @property
     def worked_solutions(self) -> list[str]:
-        return list(self.solutions) or [self.trace] * bool(self.trace)
+        if self.solutions:
+            return list(self.solutions)
+        return [self.trace] if self.trace else []
 
     @property
     def facts(self) -> dict[str, Any]:

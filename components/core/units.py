@@ -1,8 +1,16 @@
-"""Numbers as people read them."""
+"""Numbers and lists as people read them."""
+
+from collections.abc import Sequence
 
 
 def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def first_few(items: Sequence[str], most: int, between: str = ", ") -> str:
+    """Join the first items of a list, and count any others, as in "a, b and 3 more"."""
+    listed = between.join(items[:most])
+    return f"{listed}{between.removeprefix(',')}and {len(items) - most} more" if len(items) > most else listed
 
 
 def compact(value: float) -> str:

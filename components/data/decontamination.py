@@ -40,29 +40,25 @@ class Posed(NamedTuple):
 
 
 def _posed(table: ProblemTable) -> list[Posed]:
+    def plain(texts: list[str]) -> str:
+        return " ".join(words_of(" ".join(texts)))
+
     def pose(problem: Problem) -> Posed:
         if not (problem.history or problem.context):
             return Posed(problem.question)
         history = json.loads(problem.history or "[]")
-        system, turns = (
-            [m["content"] for m in history if (m["role"] == "system") is wanted] for wanted in (True, False)
-        )
+        system = [message["content"] for message in history if message["role"] == "system"]
+        turns = [message["content"] for message in history if message["role"] != "system"]
         columns = [text for text in problem.prompt_columns.values() if text not in problem.question]
         # One question may stand for many problems, which differ in the state that their environment starts from.
         columns += filter(None, [json.loads(problem.context or "{}").get("state")])
-        return Posed(
-            problem.question,
-            *(" ".join(words_of(" ".join(texts))) if texts else "" for texts in (system, turns + columns)),
-        )
+        return Posed(problem.question, plain(system), plain(turns + columns))
 
     posed = [pose(problem) for problem in table.problems()]
     # What a whole data set says before every question is an instruction, and makes no problem new.
     for part in ("system", "setting"):
-        if (
-            len(posed) >= _FEWEST_TO_SHOW_AN_INSTRUCTION
-            and len(seen := {getattr(p, part) for p in posed}) == 1
-            and any(seen)
-        ):
+        seen = {getattr(each, part) for each in posed}
+        if len(posed) >= _FEWEST_TO_SHOW_AN_INSTRUCTION and len(seen) == 1 and any(seen):
             posed = [each._replace(**{part: ""}) for each in posed]
     return posed
 

@@ -267,7 +267,7 @@ def describe_plain_tools(schemas: Sequence[ToolSchema]) -> str:
     for function in (each["function"] for each in schemas):
         properties = function["parameters"].get("properties", {})
         required = function["parameters"].get("required", [])
-        listed = (f"{name}{'?' * (name not in required)}: {_kind(each)}" for name, each in properties.items())
+        listed = (f"{name}{'' if name in required else '?'}: {_kind(each)}" for name, each in properties.items())
         notes = [f"{name}: {each['description']}" for name, each in properties.items() if each.get("description")]
         lines.append(" ".join([f"{function['name']}({', '.join(listed)}):", function.get("description", ""), *notes]))
     return "\n".join(lines)

@@ -146,7 +146,8 @@ class Conversation:
                 text, end, _ = self._around_the_end(turn, [""] * len(turn.calls))
                 if tags := open_thinking(self._opening if self._prompting.chat else ""):
                     # The prompt has begun a thought, which a finished turn may repeat or leave out.
-                    text = tags[1] * (tags[1] not in text) + re.sub(rf"\A\s*{re.escape(tags[0])}", "", text)
+                    ending = "" if tags[1] in text else tags[1]
+                    text = ending + re.sub(rf"\A\s*{re.escape(tags[0])}", "", text)
                 episode = episode.with_sampled([*self._encoder.encode(text), self._ends[end]], [], "stop")
                 results = takewhile(lambda each: each.get("role") == "tool", messages[index + 1 :])
                 if not (turn.calls and (texts := [str(each.get("content")) for each in results])):
@@ -167,7 +168,8 @@ class Conversation:
             shown = "\n".join(f"<result>{each.replace('</result>', '< /result>')}</result>" for each in results)
             if not self._prompting.chat:
                 return said, self._plain_end, f"\n{shown}\n"
-            turn, replies = Turn("", said or "."), [{"role": "user", "content": shown}] * bool(results)
+            turn = Turn("", said or ".")
+            replies = [{"role": "user", "content": shown}] if results else []
         try:
             rest = self._after_question([turn.message(), *replies])
         except UserError:

@@ -61,10 +61,8 @@ class Prompting:
         if self.system is not None:
             history = [{"role": "system", "content": self.system}, *(m for m in history if m["role"] != "system")]
         offer = f"{describe_plain_tools(self.tools)}\n\n" if self.tools and self.in_plain_text else ""
-        return [
-            *history,
-            {"role": "user", "content": offer + fill(self.prompt, problem.question, problem.prompt_columns)},
-        ]
+        question = fill(self.prompt, problem.question, problem.prompt_columns)
+        return [*history, {"role": "user", "content": offer + question}]
 
     def texts(self, tokenizer: Any, chats: list[list[dict[str, Any]]]) -> list[str]:
         if self.chat:

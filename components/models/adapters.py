@@ -28,11 +28,8 @@ def base_of(folder: Path, source: str) -> tuple[str, str | None]:
         raise UserError(f"The adapter {source} has an unreadable {CONFIG}. Save it again.") from error
     if config.get("num_virtual_tokens"):
         raise UserError(f"The adapter {source} is a learned prompt, which has no weights to merge. Use its base model.")
-    places = [
-        place / name
-        for place in (folder, folder.parent, Path.cwd())
-        if name and (place / name / "config.json").is_file()
-    ]
+    nearby = (place / name for place in (folder, folder.parent, Path.cwd()) if name)
+    places = [place for place in nearby if (place / "config.json").is_file()]
     if not places and name[:1] in ("", "/", "."):
         raise UserError(
             f"The base model of the adapter {source}, '{name}', is not here. "
@@ -57,7 +54,7 @@ def _merge(base: Path, adapter: Path, folder: Path) -> None:
     from safetensors import safe_open
     from transformers import AutoModelForImageTextToText
 
-    from rlscale.components.models.wrappers import in_wrapper, is_wrapped, read_config, save_whole, text_class
+    from rlscale.components.models.loading import SAFELY, in_wrapper, is_wrapped, read_config, save_whole, text_class
 
     config = read_config(base)
     # An adapter's names show whether it was trained on the whole model, or on its text part alone.
@@ -65,9 +62,7 @@ def _merge(base: Path, adapter: Path, folder: Path) -> None:
         is_of_whole = is_wrapped(config) and any(".language_model." in name for name in file.keys())  # noqa: SIM118
     kind = AutoModelForImageTextToText if is_of_whole else text_class(config)
     # In float32: rounding to bfloat16 would lose much of a small change.
-    model = kind.from_pretrained(
-        base, config=config, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-    )
+    model = kind.from_pretrained(base, config=config, dtype=torch.float32, **SAFELY)
     try:
         with torch.random.fork_rng(devices=[]):
             wrapped = PeftModel(model, PeftConfig.from_pretrained(str(adapter)))

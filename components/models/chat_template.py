@@ -30,9 +30,8 @@ class ChatSettings:
     """None if the template never asks for the date."""
 
     def identity(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in (("arguments", self.arguments), ("today", str(self.today or ""))) if value
-        }
+        parts = {"arguments": self.arguments, "today": str(self.today or "")}
+        return {name: value for name, value in parts.items() if value}
 
 
 class TemplateFacts(Record):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from rlscale.components.core.arm import LockedModel
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.ledger import Shape
-from rlscale.components.models.wrappers import is_for_text, read_config, text_class
+from rlscale.components.models.loading import is_for_text, read_config, text_class
 
 
 def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:

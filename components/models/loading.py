@@ -1,27 +1,41 @@
-"""Opening a model without reading its weights, so that a rank reads only those that it keeps."""
+"""Opening a model without reading its weights, and saving one whose text part comes wrapped with a vision tower."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from rlscale.components.core.errors import UserError, first_line
-from rlscale.components.models.wrappers import is_for_text, read_config, text_class
 
 Unread = dict[torch.nn.Parameter, torch.Tensor]
 """Maps each parameter that is only a placeholder to its values, which are still in their file."""
 _HALF_PRECISIONS = {"BF16": torch.bfloat16, "F16": torch.float16}
 
+_NOT_TEXT = ("vision", "visual", "audio", "multi_modal")
+SAFELY: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
+
 
 def open_model(folder: Path) -> tuple[Any, Unread]:
-    """Return a float32 model whose parameters take no memory yet, and their values."""
+    """Return a float32 model whose parameters take no memory yet, and their values, so a rank reads only its own."""
     try:
         # In the files' own type, transformers maps tensors instead of copying them.
         dtype, config = _stored_dtype(folder), read_config(folder)
-        model, loading = text_class(config).from_pretrained(
-            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+        kind = text_class(config)
+        model, loading = kind.from_pretrained(folder, config=config, dtype=dtype, output_loading_info=True, **SAFELY)
     except Exception as error:
         raise UserError(
             f"Cannot load the weights in {folder} ({first_line(error)}). Download or save them again."
@@ -78,3 +92,59 @@ def _restore_buffers(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "config"):
             module.config.dtype = torch.float32
+
+
+def read_config(folder: Path) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    # Ministral 3 is published in FP8, which a GPU would keep, and which cannot be trained.
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "fp8":
+        config.quantization_config["dequantize"] = True
+    return config
+
+
+def is_wrapped(config: Any) -> bool:
+    return type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def text_class(config: Any) -> Any:
+    """Return the class that runs a model on text. For some, such as Qwen3.5, it leaves the wrapper out."""
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    return AutoModelForImageTextToText if is_wrapped(config) and not is_causal else AutoModelForCausalLM
+
+
+def is_for_text(name: str) -> bool:
+    """Tell by its name whether a module or a parameter is used on text, which alone is trained and scored."""
+    return not any(word in name for word in _NOT_TEXT)
+
+
+def may_lack_wrapper(config: Any) -> bool:
+    """Say whether a config is of a text part that `text_class` loads out of its wrapper."""
+    causal, wrapped = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    parted = (CONFIG_MAPPING[kind] for kind in wrapped if causal.get(kind, wrapped[kind]) != wrapped[kind])
+    return any(each.sub_configs.get("text_config") is type(config) for each in parted)
+
+
+def in_wrapper(text: Any, base: Path) -> Any:
+    """Return the model in a folder, with other weights for its text part."""
+    whole = AutoModelForImageTextToText.from_pretrained(base, config=read_config(base), dtype="auto", **SAFELY)
+    inner = next(module for module in whole.modules() if type(module) is type(text.model))
+    inner.load_state_dict(text.model.state_dict(), assign=True)
+    head = text.get_output_embeddings().weight
+    is_tied = head is text.get_input_embeddings().weight
+    whole.get_output_embeddings().weight = whole.get_input_embeddings().weight if is_tied else head
+    whole.generation_config = text.generation_config
+    return whole.to(text.dtype)
+
+
+def save_whole(model: Any, folder: Path) -> None:
+    """Save a model with a config that says truly whether its head is tied."""
+    is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
+    model.save_pretrained(folder)
+
+
+def write_in_wrapper(text_folder: Path, base: Path, destination: Path) -> None:
+    """Write a text part's folder again with the rest of its base model."""
+    shutil.copytree(text_folder, destination, ignore=shutil.ignore_patterns("model*.safetensors*"))
+    text = AutoModelForCausalLM.from_pretrained(text_folder, dtype="auto", **SAFELY)
+    save_whole(in_wrapper(text, base), destination)

@@ -11,8 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rlscale.components.core.episode import Episode
 from rlscale.components.core.settings.hardware import LONGEST_MASKED, MOST_MASKED_TOKENS, MOST_UNFOLDED
-from rlscale.components.models.attention import Paths
-from rlscale.components.models.policy import Policy, shared_length
+from rlscale.components.models.policy import Paths, Policy, shared_length
 
 
 @dataclass

@@ -53,8 +53,9 @@ class Network:
         self.root = _Root(policy.model, _value_head(policy) if critic else None)
         names = policy.model._no_split_modules or ()
         layers = [module for module in policy.model.modules() if type(module).__name__ in names]
-        for layer in layers if recompute else ():
-            layer.forward = partial(_recomputed, layer.forward)
+        if recompute:
+            for layer in layers:
+                layer.forward = partial(_recomputed, layer.forward)
         if ranks.size > 1:
             _shard(self.root, layers, policy, ranks)
         else:
@@ -132,13 +133,10 @@ class Network:
         try:
             found = self.within_memory(episodes, run)
         finally:
-            self._reshard()
+            if self.ranks.size > 1:
+                self.root.reshard()  # type: ignore[operator]
         everything = {index: scores for share in self.ranks.gather(found) for index, scores in share.items()}
         return [torch.tensor(everything[index]) for index in range(len(episodes))]
-
-    def _reshard(self) -> None:
-        if self.ranks.size > 1:
-            self.root.reshard()  # type: ignore[operator]
 
 
 def _value_head(policy: Policy) -> torch.nn.Linear:

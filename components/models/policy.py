@@ -1,19 +1,24 @@
-"""A loaded model, with the precision it computes in."""
+"""A loaded model, with the precision that it computes in, and its attention over a tree of tokens."""
 
 import inspect
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from rlscale.components.core.settings.schema import Precision
-from rlscale.components.models import attention
 from rlscale.components.models.loading import Unread, open_model, read_into
 
 # Where tests show that attention depends only on the mask and the position ids that we pass.
 MASK_DRIVEN_MODELS = ("gemma", "gpt_neox", "llama", "mistral", "olmo2", "qwen2", "qwen3")
+
+_ATTENTION = "rlscale_sdpa"
 
 
 class Policy:
@@ -28,9 +33,9 @@ class Policy:
         self.cache_name = "cache" if "cache" in self._arguments else "past_key_values"
         config = model.config
         self.mask_driven = config.model_type in MASK_DRIVEN_MODELS and not getattr(config, "sliding_window", None)
-        self.takes_paths = self.mask_driven and config._attn_implementation in ("sdpa", attention.NAME)
+        self.takes_paths = self.mask_driven and config._attn_implementation in ("sdpa", _ATTENTION)
         if self.takes_paths:
-            config._attn_implementation = attention.NAME
+            config._attn_implementation = _ATTENTION
         self.head = model.get_output_embeddings()
         self._soft_cap = getattr(config.get_text_config(), "final_logit_softcapping", None)
         if fp32_head:
@@ -111,3 +116,47 @@ def shared_length(first: list[int], second: list[int]) -> int:
     """Count the tokens that two sequences have in common at their start."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+@dataclass(frozen=True)
+class Paths:
+    """The sequences that make up a tree of tokens."""
+
+    nodes: torch.Tensor
+    """[sequence, position]: the tree's token at each place. Padding comes last, where causal attention never looks."""
+    places: torch.Tensor
+    """[token]: one place in the flattened `nodes` that holds each of the tree's tokens."""
+
+
+def _attention(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    paths: Paths | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, None]:
+    """Attend along each path if there are any, and otherwise as transformers does.
+
+    Paths need no mask, so the fused kernels apply and memory grows only with length.
+    """
+    if paths:
+        query, key, value = (_along(paths, each.to(value.dtype)) for each in (query, key, value))
+        attention_mask = None
+    # CUDA's one fused kernel for float32 does not take grouped heads.
+    if attention_mask is None and value.is_cuda and value.dtype == torch.float32 and query.shape[2] == key.shape[2]:
+        key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+        module = None
+    output, _ = sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    return (output.flatten(0, 1).index_select(0, paths.places)[None] if paths else output), None
+
+
+def _along(paths: Paths, tree: torch.Tensor) -> torch.Tensor:
+    """Lay [1, head, token, size] out as [sequence, head, position, size]."""
+    by_token = tree[0].transpose(0, 1).index_select(0, paths.nodes.flatten())
+    return torch.unflatten(by_token, 0, paths.nodes.shape).transpose(1, 2)
+
+
+AttentionInterface.register(_ATTENTION, _attention)
+AttentionMaskInterface.register(_ATTENTION, sdpa_mask)

@@ -91,7 +91,9 @@ class AgentEpisode:
         self._messages.append(turn.message())
         if not turn.calls:
             self._answer = text
-            return "tokens" if is_cut_off else "answer" if turn.content else "empty"
+            if is_cut_off:
+                return "tokens"
+            return "answer" if turn.content else "empty"
         # The last turn's calls are run too, since one of them may hand in the answer.
         results, ending = self._run(turn.calls, session)
         if ending or self.course.turns >= self.agent.max_turns:
@@ -105,9 +107,9 @@ class AgentEpisode:
     def _sample_turn(self) -> str:
         start = len(self.episode.completion)
         opening = self.wording.opening(self.episode.prompt + self.episode.completion)
-        pause = (
-            self.interruption if self.interruption and start < self.interruption.after < self.max_new_tokens else None
-        )
+        pause = self.interruption
+        if pause and not start < pause.after < self.max_new_tokens:
+            pause = None
         self._sample_up_to(pause.after if pause else self.max_new_tokens)
         if pause and self.episode.finish_reason == "length":
             if tags := self.conversation.open_thought(opening + self.wording.decode(self.episode.completion[start:])):

@@ -11,8 +11,15 @@ from rlscale.components.core.episode import FinishReason
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
 from rlscale.components.models.weights import unsharded
-from rlscale.components.sampling.decoding import CachedDecoder, Decoder, PlainDecoder, SharedDecoder, is_faithful
-from rlscale.components.sampling.drawing import draw, truncated
+from rlscale.components.sampling.decoding import (
+    CachedDecoder,
+    Decoder,
+    PlainDecoder,
+    SharedDecoder,
+    draw,
+    is_faithful,
+    truncated,
+)
 from rlscale.components.sampling.sampler import OnSample, Request, Sample, Turns
 from rlscale.components.sampling.turns import EpisodeDecoder, LoneDecoder, RowDecoder, TorchTurns
 from rlscale.components.system.preemption import give_way

@@ -18,8 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from rlscale.components.core.episode import FinishReason
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.models.policy import Policy
-from rlscale.components.sampling.decoding import Decoder, PlainDecoder, attending_with
-from rlscale.components.sampling.drawing import draw, truncated
+from rlscale.components.sampling.decoding import Decoder, PlainDecoder, attending_with, draw, truncated
 from rlscale.components.sampling.sampler import Request, Sample
 
 _TOKENS_READ_AT_ONCE = 512

@@ -40,7 +40,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Case:
+class ForecastCase:
     run: Run
     share: float
     shown: Curve
@@ -87,7 +87,7 @@ def present_level(curve: Curve) -> float:
     return float(curve.score[curve.compute >= 0.8 * curve.compute[-1]].mean())
 
 
-def cases_of(runs: Sequence[Run], shares: Sequence[float]) -> Iterator[Case]:
+def cases_of(runs: Sequence[Run], shares: Sequence[float]) -> Iterator[ForecastCase]:
     for run in runs:
         end = run.curve.compute[-1]
         related = [
@@ -95,11 +95,11 @@ def cases_of(runs: Sequence[Run], shares: Sequence[float]) -> Iterator[Case]:
             for other in runs
             if other is not run and other.group == run.group and other.curve.compute[-1] >= NEARLY_AS_FAR * end
         ]
+        if len(related) < _FEWEST_RELATED:
+            related = []
         for share in shares:
             if len(shown := run.curve.up_to(share * end)) >= MIN_POINTS:
-                yield Case(
-                    run, share, shown, *last_tenth(run.curve), related if len(related) >= _FEWEST_RELATED else []
-                )
+                yield ForecastCase(run, share, shown, *last_tenth(run.curve), related)
 
 
 def family_weights(families: Sequence[str]) -> Floats:
@@ -109,7 +109,7 @@ def family_weights(families: Sequence[str]) -> Floats:
     return np.asarray(weights / weights.sum())
 
 
-def borrowed_gain(case: Case) -> float:
+def borrowed_gain(case: ForecastCase) -> float:
     """Add to the run's present level what its related runs went on to gain, the most alike counting most."""
     shown, gains, weights = case.shown, [], []
     for other in (run.curve for run in case.related):
@@ -120,7 +120,7 @@ def borrowed_gain(case: Case) -> float:
     return float(np.clip(present_level(shown) + np.average(gains, weights=weights), 0, 1))
 
 
-def baselines(case: Case) -> dict[str, Sequence[float]]:
+def baselines(case: ForecastCase) -> dict[str, Sequence[float]]:
     """Return the simpler methods' forecasts as (score, low, high)."""
     low, high = np.quantile(bootstrap_sigmoid(case.shown, case.compute), TAILS)
     return {
@@ -157,7 +157,7 @@ def backtest_runs(runs: Sequence[Run], with_related: bool) -> tuple[Section | No
     return _section(cases, alone, PROTOCOL_SHARES, False), [*filter(None, by_reach)], [*filter(None, related)]
 
 
-def _forecasts(case: Case, with_related: bool) -> dict[str, Sequence[float]]:
+def _forecasts(case: ForecastCase, with_related: bool) -> dict[str, Sequence[float]]:
     trend, compute = Trend(case.shown), np.array([case.compute])
     alone = Forecaster(trend).band(compute)[:, 0].tolist()
     ours = Forecaster(trend, case.related).band(compute)[:, 0].tolist() if with_related else alone
@@ -165,7 +165,7 @@ def _forecasts(case: Case, with_related: bool) -> dict[str, Sequence[float]]:
 
 
 def _section(
-    cases: Sequence[Case], grades: dict[str, Floats], shares: Sequence[float], only_related: bool
+    cases: Sequence[ForecastCase], grades: dict[str, Floats], shares: Sequence[float], only_related: bool
 ) -> Section | None:
     rows = [index for index, case in enumerate(cases) if case.share in shares and (case.related or not only_related)]
     if not rows:

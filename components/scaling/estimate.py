@@ -80,7 +80,9 @@ def first_crossing(grid: Floats, excess: Floats) -> Floats:
 
 def percent(chance: float) -> str:
     """Write a chance, without ever claiming certainty."""
-    return "under 1%" if chance < 0.01 else "over 99%" if chance > 0.99 else f"{chance:.0%}"
+    if chance < 0.01:
+        return "under 1%"
+    return "over 99%" if chance > 0.99 else f"{chance:.0%}"
 
 
 def interpolate(at: float, compute: Sequence[float], estimates: Sequence[Estimate]) -> Estimate | None:

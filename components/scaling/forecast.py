@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel
 
+from rlscale.components.core.units import first_few
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
-from rlscale.components.scaling.future import Mixture, Settings, collapse_risk, forecast_mixture
+from rlscale.components.scaling.future import ForecastSettings, Mixture, collapse_risk, forecast_mixture
 from rlscale.components.scaling.related import LOG_SPEEDS, Matches, RelatedRun, match_runs
 from rlscale.components.scaling.trend import Trend
 
@@ -34,7 +35,7 @@ class Forecaster:
         return match_runs(self.trend.smoothed, span, self.related, compute) if self.related else None
 
     def mixture(self, compute: Floats) -> Mixture:
-        return forecast_mixture(self.trend.signs(compute), self.matches(compute), Settings())
+        return forecast_mixture(self.trend.signs(compute), self.matches(compute), ForecastSettings())
 
     def band(self, compute: Floats) -> Floats:
         """Return the forecast as [(median, low, high), compute]."""
@@ -44,7 +45,7 @@ class Forecaster:
         return [Estimate(score=score, low=low, high=high) for score, low, high in self.band(compute).T]
 
     def collapse_risk(self, compute: Floats) -> Floats:
-        return collapse_risk(self.trend.signs(compute), self.matches(compute), Settings())
+        return collapse_risk(self.trend.signs(compute), self.matches(compute), ForecastSettings())
 
     def leaned_on(self, compute: float) -> list[LeanedOn]:
         """List the related runs that matter to the forecast at a compute, the weightiest first."""
@@ -67,6 +68,5 @@ class Forecaster:
 
 
 def describe_leaning(leaned_on: Sequence[LeanedOn]) -> str:
-    shares = [f"{each.name} ({each.weight:.0%})" for each in leaned_on[:_MOST_NAMED_IN_WORDS]]
-    more = f" and {len(leaned_on) - len(shares)} more" if len(leaned_on) > len(shares) else ""
-    return f"The forecast leans on these related runs, each with its weight: {', '.join(shares)}{more}."
+    shares = first_few([f"{each.name} ({each.weight:.0%})" for each in leaned_on], _MOST_NAMED_IN_WORDS)
+    return f"The forecast leans on these related runs, each with its weight: {shares}."

@@ -107,13 +107,13 @@ class RelatedSettings:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ForecastSettings:
     collapse: CollapseSettings = CollapseSettings()
     own: OwnSettings = OwnSettings()
     related: RelatedSettings = RelatedSettings()
 
 
-def collapse_risk(own: OwnSigns, matches: Matches | None, settings: Settings) -> Floats:
+def collapse_risk(own: OwnSigns, matches: Matches | None, settings: ForecastSettings) -> Floats:
     """Return the chance that the run is collapsed at each compute."""
     lost = np.maximum(own.lost, _DOUBTED_DROP_COUNTS * own.doubted_drop / (own.level + SMALL_SCORE))
     odds = settings.collapse.odds * np.exp(settings.collapse.per_share_lost * lost)
@@ -128,7 +128,7 @@ def collapse_risk(own: OwnSigns, matches: Matches | None, settings: Settings) ->
     return np.asarray(arrived * odds / (1 + odds) + (1 - arrived) * own.collapsed)
 
 
-def forecast_mixture(own: OwnSigns, matches: Matches | None, settings: Settings) -> Mixture:
+def forecast_mixture(own: OwnSigns, matches: Matches | None, settings: ForecastSettings) -> Mixture:
     """Combine the parts: first the run's own trend, then its collapse, then each related run at each speed."""
     parts = _own_parts(own, settings)
     if matches:
@@ -138,7 +138,7 @@ def forecast_mixture(own: OwnSigns, matches: Matches | None, settings: Settings)
     return Mixture(weight / weight.sum(axis=1, keepdims=True), centre, np.hypot(below, noise), np.hypot(above, noise))
 
 
-def _own_parts(own: OwnSigns, settings: Settings) -> Floats:
+def _own_parts(own: OwnSigns, settings: ForecastSettings) -> Floats:
     """Return [(weight, centre, below, above), row, part] for the trend and for a collapse."""
     s, root = settings.own, np.sqrt(own.reach)
     unrest = root * in_quadrature(s.per_drift * own.drift, s.per_fall * own.fall)
@@ -167,13 +167,13 @@ def _borrowed_parts(own: OwnSigns, matches: Matches, s: RelatedSettings) -> Floa
     gap = level - matches.level
     tolerance = in_quadrature(s.least_tolerance, doubt, s.tolerance_per_climb * climb)
     fit = (1 + (matches.mismatch**2 + gap**2 / 2) / tolerance**2) ** -s.sharpness
-    weight = _speed_prior(s) * matches.covered * fit * (reach > 0)
+    speed_prior = np.exp(-s.speed_precision * LOG_SPEEDS**2)
+    weight = speed_prior / speed_prior.sum() * matches.covered * fit * (reach > 0)
     total = weight.sum(axis=(1, 2), keepdims=True) + 1e-300
     # One run that matches a clear climb closely is no accident, however many others do not match.
     clear_climb = climb**2 / (climb**2 + _CLEAR_CLIMB**2 + (4 * doubt) ** 2)
-    kinship = 1 - (1 - _kinship(own, matches, s)) * (
-        1 - clear_climb * (matches.counts * fit).max(axis=(1, 2), keepdims=True)
-    )
+    best_fit = (matches.counts * fit).max(axis=(1, 2), keepdims=True)
+    kinship = 1 - (1 - _kinship(own, matches, s)) * (1 - clear_climb * best_fit)
     weight = weight / total * s.odds * total**s.match_power * kinship**s.kinship_power
     # Where a related run ended short of the compute, the run's own trend supplies the rest.
     closed = -np.expm1(-s.closing * kinship**2 * reach * matches.covered)
@@ -187,11 +187,6 @@ def _borrowed_parts(own: OwnSigns, matches: Matches, s: RelatedSettings) -> Floa
         uncovered,
     )
     return np.stack([weight, centre, width, width]).reshape(4, len(level), -1)
-
-
-def _speed_prior(s: RelatedSettings) -> Floats:
-    prior = np.exp(-s.speed_precision * LOG_SPEEDS**2)
-    return np.asarray(prior / prior.sum())
 
 
 def _kinship(own: OwnSigns, matches: Matches, s: RelatedSettings) -> Floats:

@@ -60,10 +60,8 @@ class Smoothed:
         """Draw the level as [draw, bin]."""
         rng = np.random.default_rng(0)
         walk = np.searchsorted(np.cumsum(self._weights), (np.arange(count) + 0.5) / count)
-        variance = (
-            np.full(count, self._known) if self._known else self._misfit[walk] / rng.chisquare(self._freedom, count)
-        )
-        shocks = np.sqrt(variance)[:, None] * rng.standard_normal((count, len(self.level)))
+        variance = self._known or self._misfit[walk] / rng.chisquare(self._freedom, count)
+        shocks = np.sqrt(variance).reshape(-1, 1) * rng.standard_normal((count, len(self.level)))
         for each in np.unique(walk):
             shocks[walk == each] @= np.linalg.cholesky(self._covariance[each]).T
         return np.asarray(self._means[walk] + shocks)

@@ -16,7 +16,7 @@ from rlscale.components.scaling.curve import Bins, Curve, bin_curve
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.noise import NoiseGrid, noise_grid, walk_time
 
-SIGMOID, POWER_LAW, LOG_LINEAR = range(3)
+# The families of shapes, in order: sigmoid, power law and log-linear.
 FAMILY_ODDS = np.array([1.0, 0.3, 0.1])
 
 # Log-normal priors, as (median, standard deviation of the logarithm).

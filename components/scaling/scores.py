@@ -103,9 +103,8 @@ def _pass_at(n: Floats, correct: Floats, k: int) -> Estimate:
         if enough.all():
             return measured
         total += enough.mean() * measured.score
-        margin = np.hypot(
-            margin, enough.mean() * np.array([measured.score - measured.low, measured.high - measured.score])
-        )
+        own_margin = np.array([measured.score - measured.low, measured.high - measured.score])
+        margin = np.hypot(margin, enough.mean() * own_margin)
     total = min(total, 1.0)
     return Estimate(score=total, low=max(total - margin[0], 0), high=min(total + margin[1], 1))
 

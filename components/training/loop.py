@@ -25,7 +25,6 @@ from rlscale.components.sampling.sampler import Engine
 from rlscale.components.storage.history import StepRecord
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.training.advantages import generalised_advantages
-from rlscale.components.training.batch_metrics import batch_metrics
 from rlscale.components.training.batches import (
     Batch,
     BatchQueue,
@@ -36,9 +35,9 @@ from rlscale.components.training.batches import (
 )
 from rlscale.components.training.experience import Experience, TokenLayout, value_loss
 from rlscale.components.training.learner import Learners, Loss
+from rlscale.components.training.metrics import Stopwatch, batch_metrics
 from rlscale.components.training.objectives import Tokens, k3
 from rlscale.components.training.schedule import learning_rate
-from rlscale.components.training.stopwatch import Stopwatch
 
 
 class Trainer:
@@ -112,17 +111,15 @@ class Trainer:
             for group in graded:
                 if recipe.reward == "random":
                     coin = random.Random(seed_for("reward", seed, number, len(groups)))
-                    group = replace(
-                        group, episodes=[replace(e, reward=float(coin.random() < 0.5)) for e in group.episodes]
-                    )
+                    tossed = [replace(episode, reward=float(coin.random() < 0.5)) for episode in group.episodes]
+                    group = replace(group, episodes=tossed)
                 has_signal = len({episode.reward for episode in group.counted}) > 1
                 has_baseline = len(group.counted) >= recipe.fewest_samples
                 if len(kept) < wanted and has_baseline and (has_signal or recipe.equal_groups == "keep"):
                     kept.append([with_overlong_penalty(episode, recipe) for episode in group.counted])
                 groups.append(group)
-        metrics = batch_metrics(groups, wanted, len(kept)) | {
-            f"seconds_{name}": spent for name, spent in seconds.items()
-        }
+        metrics = batch_metrics(groups, wanted, len(kept))
+        metrics |= {f"seconds_{name}": spent for name, spent in seconds.items()}
         usage = sum((group.usage for group in groups), Ledger())
         return Batch(kept, lengths_of(group.episodes for group in groups), metrics, usage)
 

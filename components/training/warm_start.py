@@ -87,7 +87,7 @@ def train_on_traces(
         if (rows := table.rows_with_traces())
     ]
     sizes, weights = [len(rows) for _, rows, _ in sources], [each.weight for *_, each in sources]
-    conversations = [each.agent and Conversation.of_agent(tokenizer, each.agent) for *_, each in sources]
+    conversations = [Conversation.of_agent(tokenizer, each.agent) if each.agent else None for *_, each in sources]
     end = [tokenizer.eos_token_id] if tokenizer.eos_token_id is not None else arm.model.end_tokens[:1]
     end = end if arm.model.turn_end is None else [arm.model.turn_end]
     position, ledger = states.resume(learner) or (Position([0] * len(sources)), Ledger())

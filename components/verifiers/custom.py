@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from statistics import fmean
 from typing import Any
@@ -93,9 +94,8 @@ class Custom(Verifier):
         return uncut_solution(problem) if "gold" in self._named else None
 
     def references(self, problem: Problem) -> list[str]:
-        answers = marked_answers(problem.solutions) or dict.fromkeys(
-            filter(None, [problem.answer, final_gold(problem.answer)])
-        )
+        golds = dict.fromkeys(filter(None, [problem.answer, final_gold(problem.answer)]))
+        answers = marked_answers(problem.solutions) or golds
         return [*(way.format(answer) for answer in answers for way in _WAYS_TO_ANSWER), *problem.worked_solutions]
 
     def grade(self, *, problem: Problem, response: Response, limits: Limits) -> Grade:
@@ -159,9 +159,8 @@ class TrlReward(Custom):
             # TRL turns None into NaN, and so takes both to mean that the function does not apply.
             applies = reward is not None and (isinstance(reward, str) or not math.isnan(reward))
             noted = {column: str(values[index]) for column, values in extra.items() if index < len(values)}
-            grades.append(
-                Grade(_graded(reward).reward if applies else 0.0, applies=applies, metrics=metrics, extra=noted)
-            )
+            grade = _graded(reward) if applies else Grade(0.0, applies=False)
+            grades.append(replace(grade, metrics=metrics, extra=noted))
         return grades
 
 

@@ -80,13 +80,8 @@ def _letter(response: Response, texts: list[str]) -> str | None:
     lines = [line for line in whole.replace("**", "").splitlines() if line.strip()] or [""]
     first = _chosen(lines[0], texts, rest=whole)
     follows_doubt = len(lines) > 1 and re.search(r"(?i)\b(?:not|wrong|incorrect|or|maybe|rule out)\W*$", lines[-2])
-    if (
-        first
-        or response.cut_off
-        or follows_doubt
-        or has_marked_answer(whole)
-        or not _LETTER.fullmatch(lines[-1].strip())
-    ):
+    ends_in_a_letter = _LETTER.fullmatch(lines[-1].strip()) and not response.cut_off
+    if first or follows_doubt or has_marked_answer(whole) or not ends_in_a_letter:
         return first
     return _chosen(lines[-1], texts, rest="\n".join(lines[-2:]) + " ")
 
@@ -105,10 +100,7 @@ def _chosen(statement: str, texts: list[str], rest: str = "") -> str | None:
         more, own = match[2] or "", texts[letters.index(letter)]
         is_reason = re.match(r"(?:because|since)\b", more) or (not own and not re.search(r"\b[A-Z]\b|\bnot\b", more))
         named = re.split(r",? (?:because|since)\b", _plain(more))[0]
-        if (
-            not more
-            or (own and own in (_plain(more).strip("()"), named.strip("()\"'")))
-            or (is_reason and match[1].isupper())
-        ):
+        repeats_its_text = own and own in (_plain(more).strip("()"), named.strip("()\"'"))
+        if not more or repeats_its_text or (is_reason and match[1].isupper()):
             return letter
     return letters[texts.index(_plain(statement))] if statement and texts.count(_plain(statement)) == 1 else None

@@ -53,12 +53,11 @@ class Puzzle(Verifier):
     def fault(self, problem: Problem) -> str | None:
         if "entry" not in problem.facts:
             return f"no puzzle to check against, which only a {PUZZLE_PREFIX} source gives"
-        return (
-            None if not problem.answer or _solves(problem, problem.answer) else "an answer that its own check refuses"
-        )
+        is_refused = problem.answer and not _solves(problem, problem.answer)
+        return "an answer that its own check refuses" if is_refused else None
 
     def references(self, problem: Problem) -> list[str]:
-        return [f"<answer>{problem.answer}</answer>"] * bool(problem.answer)
+        return [f"<answer>{problem.answer}</answer>"] if problem.answer else []
 
     def get_ready(self, limits: Limits) -> None:
         import reasoning_gym  # noqa: F401

@@ -63,7 +63,8 @@ class Verifier(ABC):
 
     def references(self, problem: Problem) -> list[str]:
         """Return responses made from the problem's own solution or gold, of which one should be correct."""
-        return marked_answers(problem.solutions) or [problem.answer] * bool(problem.answer)
+        gold = [problem.answer] if problem.answer else []
+        return marked_answers(problem.solutions) or gold
 
     def blank(self, problem: Problem) -> str:
         """Return a response that answers nothing."""

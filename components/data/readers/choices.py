@@ -8,7 +8,7 @@ from typing import Any
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import digest
 from rlscale.components.core.rows import structured, text_of
-from rlscale.components.data.readers.draft import Cells, Draft
+from rlscale.components.data.readers.columns import Cells, Draft
 from rlscale.components.verifiers.markup import final_gold
 from rlscale.components.verifiers.multiple_choice import LISTED
 
@@ -17,9 +17,8 @@ _DISTRACTOR = re.compile(r"(?:(?:incorrect|wrong)_answer|distractor)(?:s|_?\d+)"
 
 def mmlu(cells: Cells, draft: Draft) -> None:
     """Read choices from a list, a mapping, or columns named A, B and so on, as in MMLU, MMLU-Pro and ARC."""
-    listed = next(
-        (structured(cells.take(name)) for name in ("choices", "options") if structured(cells.peek(name))), None
-    )
+    names = [name for name in ("choices", "options") if structured(cells.peek(name))]
+    listed = structured(cells.take(*names))
     pairs: Iterable[tuple[Any, Any]]
     if isinstance(listed, dict):
         pairs = zip(listed["label"], listed["text"], strict=False) if "label" in listed else listed.items()

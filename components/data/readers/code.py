@@ -8,8 +8,8 @@ import zlib
 from typing import Any
 
 from rlscale.components.core.rows import structured, text_of
-from rlscale.components.data.readers.draft import Cells, Draft
-from rlscale.components.verifiers.code.task import UnusableTests
+from rlscale.components.data.readers.columns import Cells, Draft
+from rlscale.components.verifiers.code.python_tests import UnusableTests
 
 _MOST_UNPACKED_BYTES = 500_000_000
 _MOST_SOLUTIONS = 3
@@ -73,10 +73,9 @@ def apps(cells: Cells, draft: Draft) -> None:
     draft.visible_tests += _tests_in(cells.take("public_test_cases"), draft)
     draft.tests += _tests_in(_unpacked(cells.take("private_test_cases")), draft)
     # LeetCodeDataset repeats its `test` under this name, in a form that only people read.
-    for name in (
-        ("verification_info",) if cells.peek("test") and draft.entry_point else ("input_output", "verification_info")
-    ):
-        draft.tests += _tests_in(cells.take(name), draft)
+    if not (cells.peek("test") and draft.entry_point):
+        draft.tests += _tests_in(cells.take("input_output"), draft)
+    draft.tests += _tests_in(cells.take("verification_info"), draft)
     if all(isinstance(structured(cells.peek(f"{side}s") or cells.peek(side)), list) for side in ("input", "output")):
         draft.tests += _tests_in({side: cells.take(f"{side}s", side) for side in ("input", "output")}, draft)
     if isinstance(metadata := structured(cells.peek("metadata")), dict) and metadata.get("func_name"):

@@ -1,13 +1,14 @@
-"""Choosing the columns that hold a data set's questions, answers and solutions."""
+"""A row's cells, the columns of its question, answer and solution, and the draft that the readers fill from them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
 
-from rlscale.components.core.chats import messages_in
+from rlscale.components.core.chats import Message, messages_in
 from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.rows import Row, column_key
 from rlscale.components.core.settings.schema import Columns
-from rlscale.components.data.readers.draft import Cells
 
 QUESTIONS = (
     *("question", "problem", "prompt", "query", "text", "input", "messages", "conversations", "conversation"),
@@ -19,6 +20,67 @@ ANSWERS = (
     *("answerKey", "correct_answer", "expected_answer"),
 )
 _TRACES = ("trace", "solution")
+
+
+class Cells:
+    """Finds a row's cells whatever the case and spacing of their names, and notes which columns were used."""
+
+    def __init__(self, row: Row) -> None:
+        self.row = row
+        self.used: list[str] = []
+        self._names = _by_key(tuple(row))
+
+    def peek(self, name: str) -> Any:
+        """Return a cell, or None. A dot reaches into a mapping."""
+        if (own := name if name in self.row else self._names.get(column_key(name))) is not None:
+            return self.row[own]
+        if "." not in name:
+            return None
+        outer, _, inner = name.partition(".")
+        return Cells(cell).peek(inner) if isinstance(cell := self.peek(outer), dict) else None
+
+    def take(self, *names: str) -> Any:
+        """Return the first of these cells that is not empty, and count its column as used."""
+        for name in names:
+            if (cell := self.peek(name)) is not None and cell != "":
+                self.used.append(name if name in self.row else self._names.get(column_key(name), name))
+                return cell
+        return None
+
+    def column_keys(self) -> list[str]:
+        return list(self._names)
+
+
+@lru_cache(maxsize=256)
+def _by_key(names: tuple[str, ...]) -> dict[str, str]:
+    return {column_key(str(name)): name for name in names}
+
+
+@dataclass
+class Draft:
+    question: str = ""
+    history: list[Message] = field(default_factory=list)
+    gold: Any = None
+    """As the row has it."""
+    trace: str = ""
+    solutions: list[str] = field(default_factory=list)
+
+    labels: list[str] = field(default_factory=list)
+    choices: list[str] = field(default_factory=list)
+
+    visible_tests: list[Any] = field(default_factory=list)
+    tests: list[Any] = field(default_factory=list)
+    """Python sources, or cases with an input and an output."""
+    entry_point: str = ""
+    """What the tests' `check` is called with, or the function that cases are given to."""
+    starter: str = ""
+    """Code that shows the model what to define."""
+    stub: str = ""
+    prefix: str = ""
+    imports: list[str] = field(default_factory=list)
+    preparation: list[str] = field(default_factory=list)
+    reference: str = ""
+    """The program that a warm start learns."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +96,11 @@ class Layout:
 
 def names_a_problem(cells: list[str], columns: Columns, needs_answer: bool) -> bool:
     keys = {column_key(cell) for cell in cells}
-    return all(
-        keys & {column_key(name.split(".")[0]) for name in ([given] if given else usual)}
-        for given, usual in ((columns.question, QUESTIONS), (columns.answer, ANSWERS))[: 1 + needs_answer]
-    )
+
+    def has(given: str | None, usual: Sequence[str]) -> bool:
+        return any(column_key(name.split(".")[0]) in keys for name in ([given] if given else usual))
+
+    return has(columns.question, QUESTIONS) and (not needs_answer or has(columns.answer, ANSWERS))
 
 
 def column_names(row: Row, *, with_mappings: bool = False) -> Iterator[str]:
@@ -57,21 +120,20 @@ def choose_layout(
     question = _choose(columns.question, QUESTIONS, present, origin)
     answer = _choose(columns.answer, ANSWERS, golds, origin)
     has_reply = any(chat[-1]["role"] == "assistant" for row in rows if (chat := messages_in(Cells(row).peek(question))))
-    for role, is_missing in (
-        ("question", needs_question and not question),
-        ("answer", needs_answer and not (answer or has_reply)),
-    ):
-        if is_missing:
-            has_tests = role == "answer" and any("test" in name or "output" in name for name in present)
-            raise UserError(
-                f"{origin} has no {role} column with a usual name. "
-                f"Set columns.{role} to one of its columns: {', '.join(present[:30])}."
-                + " If its rows hold a program's tests, set verifier to code."
-                * has_tests
-            )
+    if needs_question and not question:
+        raise _no_column("question", present, origin)
+    if needs_answer and not (answer or has_reply):
+        raise _no_column("answer", present, origin)
     usual = _choose(None, ANSWERS[:5], present, origin)
     trace = _choose(columns.trace, _TRACES, present, origin)
     return Layout(question, answer, trace, passed_over="" if usual == answer else usual)
+
+
+def _no_column(role: str, present: list[str], origin: str) -> UserError:
+    fix = f"Set columns.{role} to one of its columns: {', '.join(present[:30])}."
+    if role == "answer" and any("test" in name or "output" in name for name in present):
+        fix += " If its rows hold a program's tests, set verifier to code."
+    return UserError(f"{origin} has no {role} column with a usual name. {fix}")
 
 
 def _choose(given: str | None, usual: Sequence[str], present: list[str], origin: str) -> str:

@@ -17,10 +17,17 @@ from rlscale.components.core.rows import Row, column_key, text_of
 from rlscale.components.core.settings.schema import Columns
 from rlscale.components.core.settings.template import placeholders
 from rlscale.components.data.readers import choices, code
-from rlscale.components.data.readers.columns import ANSWERS, QUESTIONS, Layout, choose_layout, column_names
-from rlscale.components.data.readers.draft import Cells, Draft
+from rlscale.components.data.readers.columns import (
+    ANSWERS,
+    QUESTIONS,
+    Cells,
+    Draft,
+    Layout,
+    choose_layout,
+    column_names,
+)
 from rlscale.components.data.readers.tasks import question_for, task_of
-from rlscale.components.verifiers.code.task import UnusableTests
+from rlscale.components.verifiers.code.python_tests import UnusableTests
 from rlscale.components.verifiers.markup import final_gold
 from rlscale.components.verifiers.verifier import Need, Verifier
 
@@ -76,14 +83,10 @@ class RowReader:
     def each_row(self, rows: Iterable[Row]) -> Iterator[Problem]:
         """Yield a problem for each of some rows that need not have the same columns, nor a question."""
 
-        def layout_of(row: Row) -> Layout:
-            cells = Cells(row)
-            found = (
-                next((n for n in names if cells.peek(n) is not None), "") for names in (QUESTIONS, ("gold", *ANSWERS))
-            )
-            return Layout(*found)
+        def first(row: Row, names: Sequence[str]) -> str:
+            return next((name for name in names if Cells(row).peek(name) is not None), "")
 
-        return self._problems((row, layout_of(row)) for row in rows)
+        return self._problems((row, Layout(first(row, QUESTIONS), first(row, ("gold", *ANSWERS)))) for row in rows)
 
     def generated(self, problems: Iterable[Problem]) -> Iterator[Problem]:
         """Give generated problems, which have no rows, what the verifiers need."""
@@ -94,14 +97,13 @@ class RowReader:
         """Say how the rows that have been read so far were understood."""
         used = {column_key(name.partition(".")[0]) for name in self._used}
         unused = [name for name in self._present if "." not in name and column_key(name) not in used]
+        like_tests = [name for name in unused if _TEST_LIKE.search(column_key(name))]
         return Reading(
             readers=list(self._readers),
             question=self._layout.question if self._layout.question in self._used else "",
             answer=self._layout.answer if self._layout.answer in self._used else "",
             used=list(self._used),
-            ignored_tests=[]
-            if "row" in self._needs
-            else [name for name in unused if _TEST_LIKE.search(column_key(name))],
+            ignored_tests=[] if "row" in self._needs else like_tests,
             in_prompt=list(self._shown),
             columns=self._present[:200],
         )
@@ -145,12 +147,14 @@ class RowReader:
             _read_chat(messages, cells, draft, has_gold=bool(layout.answer))
         if wants_gold:
             written, worked = text_of(draft.gold), text_of(cells.take(layout.trace))
-            draft.solutions += [worked] * bool(worked and layout.trace != layout.answer)
+            if worked and layout.trace != layout.answer:
+                draft.solutions.append(worked)
             if usual := text_of(cells.peek(layout.passed_over)):
                 draft.solutions.append(usual if final_gold(usual) != usual or " " in usual else f"\\boxed{{{usual}}}")
             worked = worked or draft.trace or written
             draft.trace = "" if worked == final_gold(written) and not self._columns.trace else worked
-        self._run(CHOICE_READERS * ("choices" in self._needs), cells, draft)
+        if "choices" in self._needs:
+            self._run(CHOICE_READERS, cells, draft)
         return draft
 
     def _run(self, readers: Sequence[Reader], cells: Cells, draft: Draft) -> None:
@@ -202,7 +206,8 @@ class RowReader:
         except (SyntaxError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return {"unusable": "no tests that can be run, since they are malformed"}
         code.solutions(cells, draft)
-        draft.question = draft.question and question_for(draft, task, is_chat=is_chat)
+        if draft.question:
+            draft.question = question_for(draft, task, is_chat=is_chat)
         draft.trace = f"```python\n{draft.reference.strip()}\n```" if draft.reference else ""
         return task.facts()
 
@@ -222,8 +227,10 @@ def _read_chat(messages: list[dict[str, str]], cells: Cells, draft: Draft, *, ha
     """Take the last user's message as the question. A reply after it is a solution, and stays out of the prompt."""
     if messages[-1]["role"] == "assistant":
         draft.trace = messages.pop()["content"]
-        draft.solutions += [draft.trace] * has_gold
-        draft.gold = draft.gold if has_gold else draft.trace
+        if has_gold:
+            draft.solutions.append(draft.trace)
+        else:
+            draft.gold = draft.trace
     if cells.peek("conversations") and messages and messages[0]["role"] != "system" and cells.peek("system"):
         messages.insert(0, {"role": "system", "content": text_of(cells.take("system"))})
     draft.question = messages[-1]["content"] if messages and messages[-1]["role"] == "user" else ""

@@ -6,10 +6,16 @@ import re
 import sys
 from typing import Any
 
-from rlscale.components.data.readers.draft import Draft
+from rlscale.components.data.readers.columns import Draft
 from rlscale.components.verifiers.code import python_tests
-from rlscale.components.verifiers.code.python_tests import GIVEN_NAMES, collected_tests, parse, reaches_a_check
-from rlscale.components.verifiers.code.task import Task, UnusableTests
+from rlscale.components.verifiers.code.python_tests import (
+    GIVEN_NAMES,
+    Task,
+    UnusableTests,
+    collected_tests,
+    parse,
+    reaches_a_check,
+)
 
 _JUDGES_MODULES = ("typing", "collections", "itertools", "functools", "heapq", "bisect", "math", "string", "builtins")
 # LeetCode and the graders of APPS and LiveCodeBench import these for a solution. `builtins` undoes math's `pow`.
@@ -27,9 +33,8 @@ def task_of(draft: Draft) -> Task:
     wanted = [test.get("output", test.get("stdout", test.get("expected_output"))) for test in tests]
     if draft.entry_point:
         calls = _calls(draft, given, wanted)
-        return Task(
-            calls, calls[:shown], prefix=draft.prefix or _USUAL_IMPORTS, function=draft.entry_point.rpartition(".")[2]
-        )
+        function = draft.entry_point.rpartition(".")[2]
+        return Task(calls, calls[:shown], prefix=draft.prefix or _USUAL_IMPORTS, function=function)
     if any("func" in str(test.get("testtype") or test.get("type")) for test in tests):
         raise UnusableTests("tests that call a function, and no name for it in fn_name or metadata.func_name")
     pairs = [[_stream(text), _stream(output)] for text, output in zip(given, wanted, strict=True)]
@@ -91,10 +96,7 @@ def _python_task(draft: Draft, tests: list[str]) -> Task:
     if is_checked_by_entry:
         tests = [ast.unparse(modules[0]), call := f"check({draft.entry_point})", *tests[1:]]
         modules.insert(1, parse(call))
-    statements = [
-        *(node for source in draft.preparation for node in parse(source).body),
-        *(n for m in modules for n in m.body),
-    ]
+    statements = [node for module in [*map(parse, draft.preparation), *modules] for node in module.body]
     before = [node for source in setup for statement in parse(source).body for node in ast.walk(statement)]
     nodes = [node for statement in statements for node in ast.walk(statement)]
     python_tests.require_usable(tests, statements, before + nodes)
@@ -137,10 +139,8 @@ def _first_test(module: ast.Module, source: str) -> str:
     """Leave a file of test functions with only its first."""
     if not (later := collected_tests(module.body)[1:]):
         return source
-    scopes: list[ast.Module | ast.ClassDef] = [
-        module,
-        *(node for node in module.body if isinstance(node, ast.ClassDef)),
-    ]
+    scopes: list[ast.Module | ast.ClassDef] = [module]
+    scopes += [node for node in module.body if isinstance(node, ast.ClassDef)]
     for scope in scopes:
         scope.body = [node for node in scope.body if node not in later] or [ast.Pass()]
     return ast.unparse(module)

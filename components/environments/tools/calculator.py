@@ -14,11 +14,10 @@ _CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
 def _power(base: Number, exponent: Number) -> Number:
-    if (
-        isinstance(base, Fraction)
-        and abs(float(exponent)) * math.log2(max(abs(base.numerator), base.denominator)) > _MOST_BITS
-    ):
-        raise ValueError("the result is too large")
+    if isinstance(base, Fraction):
+        bits = math.log2(max(abs(base.numerator), base.denominator))
+        if abs(float(exponent)) * bits > _MOST_BITS:
+            raise ValueError("the result is too large")
     is_exact = isinstance(base, Fraction) and isinstance(exponent, Fraction) and exponent.denominator == 1
     return base**exponent if is_exact else math.pow(base, exponent)
 
@@ -26,7 +25,8 @@ def _power(base: Number, exponent: Number) -> Number:
 def _of_integers(function: Callable[..., int], largest: float = math.inf) -> Callable[..., int]:
     def call(*numbers: Number) -> int:
         if any(each != int(each) or each > largest for each in numbers):
-            raise ValueError(f"{function.__name__} takes whole numbers" + f" up to {largest}" * (largest < math.inf))
+            limit = f" up to {largest}" if largest < math.inf else ""
+            raise ValueError(f"{function.__name__} takes whole numbers{limit}")
         return function(*map(int, numbers))
 
     return call

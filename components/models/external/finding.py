@@ -11,6 +11,7 @@ from typing import Any
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.step_names import is_of_run, plain_path, step_in_path
+from rlscale.components.core.units import first_few
 from rlscale.components.models import adapters
 from rlscale.components.models.external.conversions import RANKS_SLICE, how_to_convert, how_to_merge
 from rlscale.components.storage.trainer_folder import TrainerFolder, split_pattern
@@ -217,9 +218,7 @@ def _several_runs(folder: TrainerFolder, runs: set[str]) -> UserError:
         inner = split_pattern(f"/{run}")[0].removeprefix("/")
         is_alone = sum(other.startswith(f"{inner}/") for other in runs) == 1
         options.append(shlex.quote(f"{folder.address}/{inner if is_alone else run}"))
-    listed = "".join(f"\n  {option}" for option in options[:_MOST_RUNS_SHOWN])
-    if len(options) > _MOST_RUNS_SHOWN:
-        listed += f"\n  and {len(options) - _MOST_RUNS_SHOWN} more"
+    listed = "\n  " + first_few(options, _MOST_RUNS_SHOWN, "\n  ")
     if "*" in listed:
         listed += "\nEach * stands for a number. If these are all one run, put a * for every number that differs."
     return UserError(f"{folder.address} holds the checkpoints of several runs. Name the one to score:{listed}")

@@ -58,8 +58,9 @@ class VllmSampler:
             }
             for future in _as_completed({future: owners[index] for future, index in futures.items()}):
                 groups[index := futures[future]] = future.result()
-                for number, sample in enumerate(groups[index]) if on_sample else ():
-                    on_sample(index, number, sample)  # type: ignore[misc]
+                if on_sample:
+                    for number, sample in enumerate(groups[index]):
+                        on_sample(index, number, sample)
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
         return groups

@@ -126,7 +126,9 @@ class VllmServer:
         message = f"The vLLM server at {self.url} answered {route} with {reply.status_code}: {reply.content[:300]!r}."
         if reply.is_server_error:
             raise ServerDown(message)
-        raise RlscaleError(message + " Start it with VLLM_SERVER_DEV_MODE=1." * (reply.status_code == 404))
+        if reply.status_code == 404:
+            message += " Start it with VLLM_SERVER_DEV_MODE=1."
+        raise RlscaleError(message)
 
     def _path_of(self, folder: Path) -> str:
         return self.host.receive(folder) if self.host else str(folder)

@@ -50,7 +50,9 @@ class WeightTransfer:
 
     def send_by_disk(self, version: int, *, scale: float = 1.0) -> None:
         """Send a whole model, times `scale`. It includes any adapter, unless that travels apart."""
-        state = whole_state(self._model, keep=self._ranks.rank == self._writer, dtype=self._stored_dtype())
+        # Casting while gathering halves the host's memory, but an adapter must first be added in float32.
+        dtype = None if self._arm.recipe.lora else self._dtype
+        state = whole_state(self._model, keep=self._ranks.rank == self._writer, dtype=dtype)
 
         def write(folder: Path) -> None:
             shutil.copytree(self._vllm.tokenizer, folder)
@@ -83,10 +85,6 @@ class WeightTransfer:
         for failure in (each for each in results if isinstance(each, TransferFailed)):
             raise failure
         return [each for each in results if not isinstance(each, TransferFailed)]
-
-    def _stored_dtype(self) -> torch.dtype | None:
-        """Cast while gathering, which halves the host's memory, unless an adapter must first be added in float32."""
-        return None if self._arm.recipe.lora else self._dtype
 
     def _for_vllm(self, state: State, scale: float) -> State:
         """Cast the weights, and give a tied head its own copy: without one, vLLM silently keeps the old head."""

@@ -6,8 +6,7 @@ import numpy as np
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.logs.numbers import to_numbers
-from rlscale.components.scaling.logs.table import Table
+from rlscale.components.scaling.logs.table import Table, to_numbers
 
 
 def read_counts(table: Table) -> tuple[Floats, Floats]:
@@ -23,9 +22,8 @@ def read_counts(table: Table) -> tuple[Floats, Floats]:
     if not ids:
         raise UserError(f"{table.origin} has no problems. Give it one row for each.")
     n, correct = (to_numbers(table, name, whole=True) for name in names[1:])
-    valid = (
-        np.isfinite(n) & (n >= 1) & (correct >= 0) & (correct <= n) & (n == n.round()) & (correct == correct.round())
-    )
+    are_whole = np.isfinite(n) & (n == n.round()) & (correct == correct.round())
+    valid = are_whole & (n >= 1) & (correct >= 0) & (correct <= n)
     if not valid.all():
         bad = int(valid.argmin())
         raise UserError(

@@ -14,9 +14,8 @@ from rlscale.components.core.text_files import check_file, inner_suffix, read_te
 from rlscale.components.scaling.logs.console import read_by_pattern, read_console
 from rlscale.components.scaling.logs.json_logs import read_json, read_results, result_files, trainer_state_in
 from rlscale.components.scaling.logs.names import score_rank
-from rlscale.components.scaling.logs.numbers import is_numeric
 from rlscale.components.scaling.logs.spreadsheets import USE_A_PATTERN, no_table, read_delimited, read_workbook
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Column, NoValuesYet, Table, check_row_count
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Column, NoValuesYet, Table, check_row_count, is_numeric
 from rlscale.components.scaling.logs.tensorboard import event_files, read_events
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

@@ -11,8 +11,7 @@ from rlscale.components.core.rows import json_rows
 from rlscale.components.core.step_names import step_in_path
 from rlscale.components.core.text_files import read_text
 from rlscale.components.scaling.logs.names import compute_rank
-from rlscale.components.scaling.logs.numbers import looks_numeric
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table, table_of_records
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table, looks_numeric, table_of_records
 
 TRAINER_STATE = "trainer_state.json"
 _STATE_THAT_CHANGES = re.compile(r"epoch|global_step|total_flos|num_input_tokens_seen|(best|is)_.*")

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.rows import column_key
+from rlscale.components.core.units import first_few
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.logs.names import is_setting, score_rank, words_of
-from rlscale.components.scaling.logs.numbers import is_numeric
-from rlscale.components.scaling.logs.table import Rows, Table
+from rlscale.components.scaling.logs.table import Rows, Table, is_numeric
 
 _SERIES_NAME = re.compile(
     r"run|run_id|run_name|run_uuid|experiment|type|split|mode|phase|kind|model|arm|recipe|suite|dataset|sheet"
@@ -42,9 +42,7 @@ def label_text(label: object) -> str:
 
 
 def choose_one(options: Iterable[str], heading: str = "Choose one:") -> str:
-    listed = list(options)
-    more = [f"and {len(listed) - _MOST_LISTED} more"] if len(listed) > _MOST_LISTED else []
-    return "\n  ".join([heading, *listed[:_MOST_LISTED], *more])
+    return f"{heading}\n  " + first_few(list(options), _MOST_LISTED, "\n  ")
 
 
 def split_seeds(table: Table, rows: Rows) -> list[Rows]:
@@ -108,7 +106,8 @@ def _tells_series_apart(table: Table, name: str, rows: Rows, compute: Floats) ->
         return False
     if is_setting(name):
         return pairs - distinct >= distinct / 4 or (len(lasting) == len(steps) and _take_turns(column.cells, compute))
-    if _goes_with_the_seed(table, name, rows):
+    goes_with_the_seed = all(column.on(seed).is_constant for seed in split_seeds(table, rows))
+    if goes_with_the_seed:
         return False
     # A run has as many rows at one step as at the next, where the count of an outcome, such as "cut off", wavers.
     return pairs - distinct >= _FEWEST_STEPS_OF_A_SERIES and all((np.diff(counts) <= 0).all() for _, counts in steps)
@@ -119,10 +118,6 @@ def _take_turns(labels: NDArray[Any], compute: Floats) -> bool:
     in_order = labels[np.argsort(compute, kind="stable")]
     changes = int(np.sum(in_order[1:] != in_order[:-1]))
     return changes >= max(len(labels) / 3, 4 * len(np.unique(labels)))
-
-
-def _goes_with_the_seed(table: Table, name: str, rows: Rows) -> bool:
-    return all(table.columns[name].on(rows).on(seed).is_constant for seed in split_seeds(table, rows))
 
 
 def _keep_their_order(compute: Floats, score: Floats) -> bool:

@@ -17,7 +17,7 @@ from rlscale.components.scaling.logs.formats import is_one_log, read_log
 from rlscale.components.scaling.logs.labels import SeveralRuns, label_text
 from rlscale.components.scaling.logs.names import is_setting, metric_of, run_of, score_rank
 from rlscale.components.scaling.logs.series import Selection, Series, filtered, select_series
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Rows, Table
 from rlscale.components.scaling.related import RelatedRun
 
 _INDEX = "index.csv"
@@ -39,14 +39,10 @@ def read_series(source: str, selection: Selection, read_table: ReadTable = _read
     parts = [select_series(read_table(each, selection), selection) for each in logs_named(source)]
     require_same_axis(parts, source)
     _require_one_recipe(parts, source)
-    return _with_note_on_seeds(
-        replace(
-            parts[0],
-            seeds=[seed for part in parts for seed in part.seeds],
-            signals=[signals for part in parts for signals in part.signals],
-            notes=[note for part in parts for note in part.notes],
-        )
-    )
+    seeds = [seed for part in parts for seed in part.seeds]
+    signals = [signals for part in parts for signals in part.signals]
+    notes = [note for part in parts for note in part.notes]
+    return _with_note_on_seeds(replace(parts[0], seeds=seeds, signals=signals, notes=notes))
 
 
 def read_entries(sources: Sequence[str], selection: Selection, read_table: ReadTable) -> dict[str, Series]:
@@ -63,7 +59,7 @@ def read_entries(sources: Sequence[str], selection: Selection, read_table: ReadT
         with suppress(UserError):
             runs = {"": select_series(table, selection)} if len(sources) > 1 else {}
         for run, series in (runs or split_runs(table, selection, any_columns=len(sources) == 1)).items():
-            entries[run if len(sources) == 1 else f"{label}: {run}" if run else label] = _with_note_on_seeds(series)
+            entries[run if len(sources) == 1 else _name_in(label, run)] = _with_note_on_seeds(series)
     if len(entries) > MOST_RUNS:
         raise UserError(f"There are {len(entries):,} runs to compare, and the limit is {MOST_RUNS}. Name fewer.")
     require_same_axis(list(entries.values()), "these logs")
@@ -78,6 +74,7 @@ def read_related(
     if len(files) > MOST_RUNS:
         raise UserError(f"There are {len(files):,} related logs, and the limit is {MOST_RUNS}. Name the most alike.")
     short = [Path(file).name for file in files]
+    own_files = [Path(each).expanduser().resolve() for each in logs_named(source)] if source else []
     runs = []
     for label, file in zip(short if len(set(short)) == len(files) else files, files, strict=True):
         table, metric = read_table(file, selection), metric_of(own.y)
@@ -89,9 +86,9 @@ def read_related(
         )
         for run, series in split_runs(table, same).items():
             require_same_axis([own, series], f"the run and {file}")
-            if source and _same_file(file, source) and series.seeds[0].contains(own.seeds[0]):
+            if Path(file).expanduser().resolve() in own_files and series.seeds[0].contains(own.seeds[0]):
                 continue
-            name = run if run and len(files) == 1 else f"{label}: {run}" if run else label
+            name = run if run and len(files) == 1 else _name_in(label, run)
             if metric_of(series.y) != metric:
                 own.notes.append(f"The score of the related run {name} has another name, '{series.y}'.")
             runs.append(RelatedRun(name, mean_of_seeds(series.seeds)))
@@ -124,8 +121,8 @@ def _limits(column: str, condition: str) -> bool:
     return column_key(re.split("[!<>=]", condition)[0]) in (column_key(column), "line")
 
 
-def _same_file(file: str, source: str) -> bool:
-    return Path(file).expanduser().resolve() in [Path(each).expanduser().resolve() for each in logs_named(source)]
+def _name_in(file: str, run: str) -> str:
+    return f"{file}: {run}" if run else file
 
 
 def _with_note_on_seeds(series: Series) -> Series:
@@ -203,11 +200,8 @@ def split_runs(table: Table, selection: Selection, *, any_columns: bool = False)
         if len(values := [value for value, size in sizes.items() if size > 1]) > 1:
             if len(values) > MOST_RUNS:
                 raise UserError(f"{table.origin} names over {MOST_RUNS} runs in '{label}'. Keep fewer with --where.")
-            runs = {
-                "/".join(filter(None, [label_text(value), inner])): series
-                for value in values
-                for inner, series in split_runs(table.on(column.rows[column.cells == value]), selection).items()
-            }
+            parts = {label_text(value): column.rows[column.cells == value] for value in values}
+            runs = _runs_in_parts(table, selection, parts)
             if strays := len(sizes) - len(values):
                 note = f"{count_of(strays, 'row')} left out, whose '{label}' no other row has."
                 next(iter(runs.values())).notes.append(note)
@@ -215,7 +209,10 @@ def split_runs(table: Table, selection: Selection, *, any_columns: bool = False)
     try:
         return {"": select_series(table, selection)}
     except SeveralRuns as several:
-        parts = several.runs
+        return _runs_in_parts(table, selection, several.runs)
+
+
+def _runs_in_parts(table: Table, selection: Selection, parts: dict[str, Rows]) -> dict[str, Series]:
     return {
         "/".join(filter(None, [name, inner])): series
         for name, rows in parts.items()

@@ -17,6 +17,7 @@ from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import FRACTIONS, Floats, ScoreRange
 from rlscale.components.scaling.health import Signal
 from rlscale.components.scaling.logs.choosing import (
+    as_fractions,
     choose_compute,
     choose_score,
     is_clock,
@@ -26,10 +27,16 @@ from rlscale.components.scaling.logs.choosing import (
 from rlscale.components.scaling.logs.formats import HowToRead
 from rlscale.components.scaling.logs.labels import SeveralRuns, choose_one, require_one_series, split_seeds
 from rlscale.components.scaling.logs.names import is_loss
-from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers, without_closing_rows
-from rlscale.components.scaling.logs.reward_range import as_fractions
 from rlscale.components.scaling.logs.signals import read_signals, settings_of
-from rlscale.components.scaling.logs.table import Column, Rows, Table
+from rlscale.components.scaling.logs.table import (
+    Column,
+    Rows,
+    Table,
+    finite_pairs,
+    is_numeric,
+    to_numbers,
+    without_closing_rows,
+)
 from rlscale.components.scaling.logs.totals import LastRun, has_rows_in_a_row, last_run, summing_for
 
 _FILTER = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.DOTALL)
@@ -179,20 +186,17 @@ def _points(table: Table, x: str, y: str, notes: list[str]) -> tuple[Rows, Float
     rows = without_closing_rows(table, [x], rows, notes)
     if len(rows) == 0:
         raise UserError(f"No row of {table.origin} has both '{x}' and '{y}'. Choose others with --x and --y.")
-    both = replace(table, columns=table.columns | {name: table.columns[name].on(rows) for name in (x, y)})
-    compute, score = to_numbers(both, x), to_numbers(both, y)
-    usable = np.isfinite(compute) & np.isfinite(score)
-    if not usable.any():
+    usable, compute, score = finite_pairs(table, x, y, rows)
+    if len(usable) == 0:
         raise UserError(f"No row of {table.origin} has numbers in both '{x}' and '{y}'. Check --x and --y.")
-    if skipped := int(np.sum(~usable)):
+    if skipped := len(rows) - len(usable):
         notes.append(f"{count_of(skipped, 'row')} without a finite number in '{x}' or '{y}' left out.")
-    rows, compute, score = rows[usable], compute[usable], score[usable]
     if compute.min() < 0:
         raise UserError(
-            f"{table.where(rows[compute.argmin()])}: the compute '{x}' is negative. "
+            f"{table.where(usable[compute.argmin()])}: the compute '{x}' is negative. "
             f"Choose another with --x, or add --where {shlex.quote(f'{x}>=0')}."
         )
-    return rows, compute, score
+    return usable, compute, score
 
 
 def _settle_repeats(compute: Floats, score: Floats, notes: list[str]) -> Curve:

@@ -9,8 +9,7 @@ import numpy as np
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.health import Signal
 from rlscale.components.scaling.logs.names import metric_of, run_of, words_of
-from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers
-from rlscale.components.scaling.logs.table import Table
+from rlscale.components.scaling.logs.table import Table, finite_pairs, is_numeric
 from rlscale.components.scaling.logs.totals import grows_with_steps
 
 _ANSWER = "(completions?|response|generation|gen|seq|output)"
@@ -79,10 +78,9 @@ def column_against(table: Table, x: str, name: str) -> Signal | None:
     both = Table(table.origin, table.format, {each: table.columns[each].on(rows) for each in (x, name)})
     with suppress(UserError):
         if len(rows) and is_numeric(both.columns[name]):
-            compute, values = to_numbers(both, x)[::-1], to_numbers(both, name)[::-1]
-            finite = np.isfinite(compute) & np.isfinite(values)
-            distinct, latest = np.unique(compute[finite], return_index=True)
-            return Signal(name, distinct, values[finite][latest]) if len(distinct) else None
+            _, compute, values = finite_pairs(both, x, name, rows)
+            distinct, from_end = np.unique(compute[::-1], return_index=True)
+            return Signal(name, distinct, values[::-1][from_end]) if len(distinct) else None
     return None
 
 

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.rows import DelimitedText, NumberedRow
-from rlscale.components.scaling.logs.numbers import looks_numeric
 from rlscale.components.scaling.logs.table import (
     MAX_LOG_BYTES,
     MAX_LOG_ROWS,
     NoValuesYet,
     Table,
     check_row_count,
+    looks_numeric,
     table_of_cells,
     table_of_records,
 )

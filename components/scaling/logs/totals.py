@@ -15,8 +15,14 @@ from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.logs.choosing import likeliest_compute
 from rlscale.components.scaling.logs.labels import split_seeds
 from rlscale.components.scaling.logs.names import counts_steps, is_amount_of_a_step, metric_of, words_of
-from rlscale.components.scaling.logs.numbers import is_numeric, to_numbers, without_closing_rows
-from rlscale.components.scaling.logs.table import Column, Rows, Table
+from rlscale.components.scaling.logs.table import (
+    Column,
+    Rows,
+    Table,
+    finite_pairs,
+    is_numeric,
+    without_closing_rows,
+)
 
 _MOST_RESTARTS = 1000
 _SHARE_THAT_IS_THE_START = 0.05
@@ -203,10 +209,7 @@ def _values(table: Table, x: str, y: str, step: str) -> tuple[Rows, Floats, Floa
     rows = np.intersect1d(table.columns[x].rows, table.columns[step].rows, assume_unique=True)
     if not len(rows := without_closing_rows(table, (x, step), rows, [])):
         return rows, np.empty(0), np.empty(0)
-    both = replace(table, columns=table.columns | {name: table.columns[name].on(rows) for name in (x, step)})
-    steps, values = to_numbers(both, step), to_numbers(both, x)
-    usable = np.isfinite(steps) & np.isfinite(values)
-    rows, steps, values = rows[usable], steps[usable], values[usable]
+    rows, steps, values = finite_pairs(table, step, x, rows)
     falls, end = np.flatnonzero(np.diff(steps) < 0) + 1, len(rows)
     if y in table.columns and len(falls) <= len(rows) / 4:
         # Steps that go back after the last score are those of a run that has not been scored yet.

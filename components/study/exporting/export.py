@@ -92,7 +92,7 @@ def _with_vision_tower(store: Store, arm: Arm, trained: Path) -> Path:
     # Looked at first, so that exporting other models need not wait for torch.
     if "_text" not in json.loads((trained / "config.json").read_bytes()).get("model_type", ""):
         return trained
-    from rlscale.components.models.wrappers import is_wrapped, may_lack_wrapper, read_config, write_in_wrapper
+    from rlscale.components.models.loading import is_wrapped, may_lack_wrapper, read_config, write_in_wrapper
 
     if not may_lack_wrapper(read_config(trained)) or not is_wrapped(read_config(base := base_folder(store, arm.model))):
         return trained

@@ -1,4 +1,4 @@
-"""What tests written in Python ask for and check, found without running them."""
+"""A programming task, and what its tests in Python ask for and check, found without running them."""
 
 import ast
 import builtins
@@ -6,21 +6,49 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
-from rlscale.components.verifiers.code.interpreter import LIBRARIES
-from rlscale.components.verifiers.code.task import UnusableTests
-
+LIBRARIES = ("numpy", "sortedcontainers", "pytest")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 GIVEN_NAMES = frozenset({*vars(builtins), "__file__", "exit", "quit"})
 _IMPORTABLE = frozenset({*sys.stdlib_module_names, *LIBRARIES, "solution"})
 _CHECKING_CALL = re.compile(r"assert(?:[A-Z_]\w*)|raises|warns")
+_STARTS_A_RUNNER = re.compile(r"(?:(?:sys\.)?exit\()?(?:unittest|pytest)\.main\(")
 # The program runs in a process of its own, which these do not reach.
 _SAME_PROCESS = re.compile(
     r"\b(?:patch(?:\.\w+)?\(|(?:monkeypatch|capsys|capfd|caplog|mocker)\."
     r"|redirect_std(?:out|err)\()|sys\.std(?:in|out) *="
 )
+
+
+class UnusableTests(Exception):
+    """A row's tests cannot grade a program. The message follows the words "the row has"."""
+
+
+@dataclass(frozen=True)
+class Task:
+    tests: list[Any]
+    """Python sources, or [input, output] pairs: a script's text, or a function's arguments and result as JSON."""
+    visible: list[Any]
+    names: list[str] = field(default_factory=list)
+    """What the candidate must define. Empty for a script."""
+    setup: list[str] = field(default_factory=list)
+    stub: str = ""
+    """The start of the program, which the response may continue."""
+    prefix: str = ""
+    """Imports and classes that the program may take for granted."""
+    function: str = ""
+    """The function, or the method of Solution, that the pairs are given to."""
+
+    def facts(self) -> dict[str, Any]:
+        # Empty optional parts are left out, so that adding one changes no stored problem.
+        return {name: value for name, value in vars(self).items() if value or name not in ("prefix", "function")}
+
+    @classmethod
+    def of(cls, facts: dict[str, Any]) -> Self:
+        return cls(**{each.name: facts[each.name] for each in fields(cls) if each.name in facts})
 
 
 def parse(source: str) -> ast.Module:
@@ -64,9 +92,8 @@ def require_usable(sources: Sequence[str], statements: list[ast.stmt], nodes: Se
                 raise UnusableTests(f"tests that import {missing[0].partition('.')[0]}, which the sandbox lacks")
     if any(_SAME_PROCESS.search(source) for source in sources):
         raise UnusableTests("tests that patch the program or capture its output, which the sandbox keeps from them")
-    if not reaches_a_check(
-        [*statements, *(line for test in collected_tests(statements) for line in test.body)], statements
-    ):
+    in_tests = [line for test in collected_tests(statements) for line in test.body]
+    if not reaches_a_check([*statements, *in_tests], statements):
         raise UnusableTests("tests that check nothing")
 
 
@@ -107,7 +134,8 @@ def is_check(node: ast.AST) -> bool:
         calls = [node.value] if isinstance(node, ast.Expr) else [item.context_expr for item in node.items]
         return any(_CHECKING_CALL.fullmatch(_called(call)) for call in calls)
     if isinstance(node, ast.Try):
-        return any(map(_fails, [*node.body * (not _swallows_failures(node)), *node.orelse, *_handling(node)]))
+        body = [] if _swallows_failures(node) else node.body
+        return any(map(_fails, [*body, *node.orelse, *_handling(node)]))
     return isinstance(node, ast.If) and not _is_main_guard(node) and any(map(_fails, node.body + node.orelse))
 
 
@@ -148,13 +176,11 @@ class _CountChecks(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.expr):
             return node
-        if isinstance(node, ast.Expr) and re.match(
-            r"(?:(?:sys\.)?exit\()?(?:unittest|pytest)\.main\(", ast.unparse(node)
-        ):
+        if isinstance(node, ast.Expr) and _STARTS_A_RUNNER.match(ast.unparse(node)):
             return ast.Pass()
-        announcement = [ast.Expr(ast.Call(ast.Name("__checked__"), [], []))] * is_check(node)
-        node = self.generic_visit(node)
-        return [*announcement, node] if announcement else node
+        if is_check(node):
+            return [ast.Expr(ast.Call(ast.Name("__checked__"), [], [])), self.generic_visit(node)]
+        return self.generic_visit(node)
 
 
 @lru_cache(maxsize=32)

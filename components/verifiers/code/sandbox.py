@@ -1,24 +1,28 @@
-"""Running a program, or the judge, under bubblewrap."""
+"""Running a program, or the judge, under bubblewrap, with a Python and the libraries that it may import."""
 
 import json
 import math
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
 from rlscale.components.core.errors import RlscaleError, UserError
-from rlscale.components.verifiers.code import channel, interpreter, judge, start
-from rlscale.components.verifiers.code.python_tests import for_the_judge
+from rlscale.components.core.hashing import content_id
+from rlscale.components.verifiers.code import channel, judge, start
+from rlscale.components.verifiers.code.python_tests import LIBRARIES, for_the_judge
 from rlscale.components.verifiers.verifier import Limits
 
 MOST_OUTPUT_BYTES = 16_000_000
@@ -30,6 +34,9 @@ _WITHOUT = (
     "To run model-written code with your own rights instead, set grading.sandbox to false "
     "(for `rlscale grade`, pass --no-sandbox)."
 )
+
+_THEIR_PARTS = ("_pytest", "py", "pluggy", "iniconfig", "packaging", "pygments")
+SYSTEM_PYTHON = Path("/usr/bin/python3")
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ def _stream(mode: str, *, is_named: bool) -> IO[bytes]:
     """Open a temporary file. A script's streams have names, so that the sandbox can mount them."""
     if not is_named:
         return tempfile.TemporaryFile(mode)
-    file = tempfile.NamedTemporaryFile(mode, prefix="rlscale-", dir=interpreter.public_folder())  # noqa: SIM115
+    file = tempfile.NamedTemporaryFile(mode, prefix="rlscale-", dir=public_folder())  # noqa: SIM115
     if os.getuid() == 0:
         os.fchown(file.fileno(), _NOBODY, _NOBODY)
     return file
@@ -145,7 +152,7 @@ def _bare(stack: ExitStack) -> tuple[list[str], dict[str, Any]]:
 def _linked_libraries(stack: ExitStack) -> str:
     """Offer the sandbox's libraries and no others, so that a program earns the same with and without it."""
     folder = stack.enter_context(tempfile.TemporaryDirectory())
-    for path in interpreter.library_paths():
+    for path in library_paths():
         Path(folder, path.name).symlink_to(path)
     return folder
 
@@ -158,16 +165,16 @@ def _sandboxed() -> tuple[list[str], dict[str, Any]]:
             "Grading code needs the bubblewrap sandbox. Install it with `sudo apt-get install bubblewrap` "
             f"(or dnf, or from conda-forge). {_WITHOUT}"
         )
-    python, parts = interpreter.sandbox_python()
+    python, parts = sandbox_python()
     mounts = []
     for folder in map(Path, ("/usr/bin", "/usr/lib", "/usr/lib64", "/lib", "/lib64")):
         if folder.is_symlink():
             mounts += ["--symlink", str(folder.readlink()), str(folder)]
         elif folder.is_dir():
             mounts += ["--ro-bind", str(folder), str(folder)]
-    parts, libraries = [part for part in parts if not part.is_relative_to("/usr/lib")], interpreter.library_paths()
+    parts, libraries = [part for part in parts if not part.is_relative_to("/usr/lib")], library_paths()
     places = [*parts, *(Path(_LIBRARY_FOLDER, path.name) for path in libraries)]
-    for source, place in zip(interpreter.mountable([*parts, *libraries]), places, strict=True):
+    for source, place in zip(mountable([*parts, *libraries]), places, strict=True):
         mounts += ["--ro-bind", str(source), str(place)]
     variables = [word for name, value in _VARIABLES.items() for word in ("--setenv", name, value)]
     command = [
@@ -197,3 +204,67 @@ def require_sandbox(limits: Limits) -> None:
             f"The sandbox does not work here ({cause}). It needs bubblewrap 0.8 or newer "
             f"(`sudo apt-get install bubblewrap`) and unprivileged user namespaces. {_WITHOUT}"
         )
+
+
+@cache
+def library_paths() -> list[Path]:
+    """Return the folders and files of the libraries, with the shared objects that numpy's wheel keeps beside it."""
+    origins = [Path(spec.origin) for name in (*LIBRARIES, *_THEIR_PARTS) if (spec := find_spec(name)) and spec.origin]
+    paths = [origin.parent if origin.stem == "__init__" else origin for origin in origins]
+    return [*paths, *paths[0].parent.glob("numpy.libs")]
+
+
+def sandbox_python() -> tuple[Path, list[Path]]:
+    """Return a Python that can load our numpy, and what of it lies outside the system's folders."""
+    prefix, name = Path(sys.base_prefix), f"python{sysconfig.get_python_version()}"
+    if SYSTEM_PYTHON.resolve().name == name and not (prefix / "conda-meta").exists():
+        return SYSTEM_PYTHON, []
+    python = Path(getattr(sys, "_base_executable", sys.executable)).resolve()
+    return python, [python, Path(sysconfig.get_path("stdlib")), *(prefix / "lib").glob("*.so*")]
+
+
+def is_public(path: Path) -> bool:
+    is_reachable = all(each.stat().st_mode & stat.S_IXOTH for each in path.resolve().parents)
+    return is_reachable and bool(path.stat().st_mode & stat.S_IROTH)
+
+
+def public_folder() -> Path:
+    """Return a folder for temporary files that the sandbox's user can reach."""
+    usual = Path(tempfile.gettempdir())
+    return usual if os.getuid() != 0 or is_public(usual) else Path("/tmp")
+
+
+def mountable(paths: list[Path]) -> list[Path]:
+    """Return the paths, or copies of those that root keeps private: under root, the sandbox starts as nobody."""
+    private = [path for path in paths if os.getuid() == 0 and not is_public(path)]
+    if not private:
+        return paths
+    version = content_id([[str(each), each.stat().st_mtime_ns] for each in private])
+    copies = public_folder() / f"rlscale-python-{version}"
+    if not copies.exists():
+        with tempfile.TemporaryDirectory(dir=copies.parent) as staging:
+            _copy_for_all(private, Path(staging, "copies"))
+            try:
+                Path(staging, "copies").rename(copies)
+            except OSError:
+                if not copies.is_dir():
+                    raise
+    if copies.lstat().st_uid != 0:
+        raise RlscaleError(f"{copies} belongs to another user, so the sandbox cannot trust it. Remove it")
+    return [copies / _copy_name(path) if path in private else path for path in paths]
+
+
+def _copy_name(path: Path) -> str:
+    return f"{path.parent.name}-{path.name}"
+
+
+def _copy_for_all(paths: list[Path], folder: Path) -> None:
+    folder.mkdir()
+    unused = shutil.ignore_patterns("site-packages", "test", "tests")
+    for path in paths:
+        if path.is_dir():
+            shutil.copytree(path, folder / _copy_name(path), ignore=unused)
+        else:
+            shutil.copy2(path, folder / _copy_name(path))
+    for each in (folder, *folder.rglob("*")):
+        each.chmod(0o755)

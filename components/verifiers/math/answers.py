@@ -10,12 +10,12 @@ from rlscale.components.verifiers.math.extract import final_answer, stated_solut
 from rlscale.components.verifiers.math.notation import (
     LONGEST_ANSWER,
     plain_number,
+    read_quantity,
     rounded_gold,
     squeezed,
     tidy,
     with_decimal_point,
 )
-from rlscale.components.verifiers.math.quantity import read_quantity
 from rlscale.components.verifiers.verifier import Limits, Verifier
 
 _LONGEST_PARSED_AT_PREP = 400

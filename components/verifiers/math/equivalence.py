@@ -7,8 +7,14 @@ from fractions import Fraction
 from types import ModuleType
 from typing import TypeVar
 
-from rlscale.components.verifiers.math.notation import bracketed, plain_number, split_outside_brackets, squeezed
-from rlscale.components.verifiers.math.quantity import Quantity, read_quantity
+from rlscale.components.verifiers.math.notation import (
+    Quantity,
+    bracketed,
+    plain_number,
+    read_quantity,
+    split_outside_brackets,
+    squeezed,
+)
 
 _COMMA = re.compile(r"[,;]")
 _LIST = re.compile(r"(?:[,;] ?)?(?:\\text\{[ ,]*(?:and|or) ?\}|\b(?:and|or)\b)|[,;]")
@@ -120,9 +126,8 @@ def _item(text: str) -> Item:
 
 
 def _region_parts(item: Item) -> list[str]:
-    return split_outside_brackets(
-        item.value if _UNION.search(item.value) or bracketed(item.value) else item.written, _UNION
-    )
+    is_a_set = _UNION.search(item.value) or bracketed(item.value)
+    return split_outside_brackets(item.value if is_a_set else item.written, _UNION)
 
 
 def _matched(expected: Sequence[T], given: Sequence[T], same: Callable[[T, T], bool]) -> bool:
@@ -158,10 +163,10 @@ def _parts(value: str) -> tuple[str, list[str]] | None:
         rows = [[cell.strip() for cell in row.split("&")] for row in matrix[2].split(r"\\") if row.strip()]
         is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
         return "()" if is_vector else f"{len(rows)} rows", [cell for row in rows for cell in row]
-    if (inner := bracketed(value)) and (
-        len(members := split_outside_brackets(inner[1], _COMMA)) > 1 or inner[0] == "{}"
-    ):
-        return inner[0], members
+    if inner := bracketed(value):
+        members = split_outside_brackets(inner[1], _COMMA)
+        if len(members) > 1 or inner[0] == "{}":
+            return inner[0], members
     members = split_outside_brackets(read_quantity(value).value, _COLON)
     return (":", members) if len(members) > 1 else None
 

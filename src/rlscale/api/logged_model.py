@@ -12,7 +12,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Problem
 from rlscale.components.environments.prompts import Prompting
 from rlscale.components.models.chat_template import chat_settings, template_facts
-from rlscale.components.models.wrappers import read_config, text_class
+from rlscale.components.models.loading import read_config, text_class
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import preview, store_at
 from rlscale.components.study.exporting.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE

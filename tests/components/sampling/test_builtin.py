@@ -5,8 +5,7 @@ from scipy.stats import chisquare
 from rlscale.components.core.errors import ArmStopped
 from rlscale.components.models.policy import Policy
 from rlscale.components.sampling.builtin import TorchSampler, tuned_for_few_rows
-from rlscale.components.sampling.decoding import CachedDecoder, SharedDecoder
-from rlscale.components.sampling.drawing import draw
+from rlscale.components.sampling.decoding import CachedDecoder, SharedDecoder, draw
 from rlscale.components.sampling.sampler import Request
 from support import ARCHITECTURES, naive_logprobs, tiny_policy
 

@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 import rlscale
 from rlscale.components.core.errors import UserError
 from rlscale.components.data.readers.problems import RowReader
-from rlscale.components.verifiers.code import interpreter, sandbox
-from rlscale.components.verifiers.code.blocks import program_in
-from rlscale.components.verifiers.code.programs import Code, same_output
-from rlscale.components.verifiers.code.task import Task
+from rlscale.components.verifiers.code import sandbox
+from rlscale.components.verifiers.code.programs import Code, program_in, same_output
+from rlscale.components.verifiers.code.python_tests import Task
 from rlscale.components.verifiers.pool import GradingPool
 from rlscale.components.verifiers.verifier import Limits
 from support import write_jsonl
@@ -349,7 +348,7 @@ open("/dev/stdout", "w").write(str(2 * number))
 
 
 def test_numpy_loads_where_the_systems_python_is_another_version(monkeypatch, request):
-    monkeypatch.setattr(interpreter, "SYSTEM_PYTHON", Path("/usr/bin/python2.7"))
+    monkeypatch.setattr(sandbox, "SYSTEM_PYTHON", Path("/usr/bin/python2.7"))
     sandbox._sandboxed.cache_clear()
     request.addfinalizer(sandbox._sandboxed.cache_clear)
     outcome = sandbox.run_program(

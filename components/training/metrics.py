@@ -1,10 +1,14 @@
-"""What is logged about a batch's episodes."""
+"""What is logged about a step: its episodes, where its time went, and how busy the device was."""
 
 import math
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from statistics import fmean
 from typing import get_args
+
+import torch
 
 from rlscale.components.core.episode import Ending
 from rlscale.components.rollouts.episodes import Course, Group
@@ -18,8 +22,10 @@ def batch_metrics(groups: Sequence[Group], first_round: int, trained: int) -> di
     for group in fair:
         apart.setdefault(f"reward/{group.assignment.source.name}", []).extend(each.reward for each in group.counted)
         for grade, verdict in zip(group.grades, group.verdicts, strict=True):
+            if verdict == "left out":
+                continue
             correct = {"correct": float(verdict == "correct")} if group.assignment.source.terms else {}
-            for name, value in (grade.metrics | correct).items() if verdict != "left out" else ():
+            for name, value in (grade.metrics | correct).items():
                 apart.setdefault(name, []).append(value)
     counts = [Counter(episode.reward for episode in group.counted) for group in fair]
     shares = [[count / each.total() for count in each.values()] for each in counts]
@@ -57,3 +63,36 @@ def _agent_metrics(courses: Sequence[Course]) -> dict[str, float]:
         "environment_crashes": endings["crash"],
         **{f"ended/{ending}": endings[ending] / len(courses) for ending in get_args(Ending)},
     }
+
+
+class Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = {}
+        self._device = device
+        self._started, self._processor = time.perf_counter(), time.process_time()
+        self._gpu_readings: list[float] = []
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        if self._device.type == "cuda":
+            # It needs nvidia-ml-py, and a driver that allows the query.
+            with suppress(Exception):
+                self._gpu_readings.append(torch.cuda.utilization() / 100)
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - started
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {f"seconds_{name}": value for name, value in self.seconds.items()}
+        if self._device.type == "cpu":
+            busy = (time.process_time() - self._processor) / (self.elapsed() * torch.get_num_threads())
+            return metrics | {"utilisation": min(busy, 1.0)}
+        metrics["peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        if self._gpu_readings:
+            metrics["utilisation"] = fmean(self._gpu_readings)
+        return metrics
