@@ -21,7 +21,8 @@ FOLDERS = {"src/rlscale": "rlscale", **{name: f"rlscale/{name}" for name in ("fl
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     source = shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=SKIPPED)
-    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, source], check=True, capture_output=True)
+    build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source]
+    subprocess.run(build, check=True, capture_output=True)
     return next(folder.glob("*.whl"))
 
 
@@ -68,9 +69,9 @@ def test_the_light_install_fits_and_watches_and_names_what_it_lacks(tmp_path):
     assert set(light["dependencies"]) < set(whole["dependencies"])
     assert all(value == whole[key] for key, value in light.items() if key != "dependencies")
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=SKIPPED)
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
-    install = [tmp_path / "venv/bin/pip", "install", "-q", "--no-compile", "-c", source / "constraints.txt"]
-    subprocess.run([*install, source / "light"], check=True, capture_output=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    install = [sys.executable, "-m", "pip", "--python", tmp_path / "venv", "install", "-q", "--no-compile"]
+    subprocess.run([*install, "-c", source / "constraints.txt", source / "light"], check=True, capture_output=True)
     (log := tmp_path / "a.log").write_text("".join(f"step {step} reward={step / 20}\n" for step in range(10)))
     options = {"command": [str(tmp_path / "venv/bin/rlscale")]}
 

@@ -3,10 +3,10 @@
 from other_trainers import base_model, save_like_trl, trained
 from rlscale.components.results.tracking.connection import tracking_uri
 from servers import mlflow_runs
-from support import SMALL, as_flags, cli_json, run_cli
+from support import SMALL, as_flags, call_cli, cli_json
 
 
-def test_two_trainers_runs_get_curves_a_comparison_a_report_and_mlflow_runs(tmp_path, page):
+def test_two_trainers_runs_get_curves_a_comparison_a_report_and_mlflow_runs(tmp_path, page, shared_prefect):
     base, trl, verl = base_model(tmp_path / "base"), tmp_path / "trl", tmp_path / "verl"
     probed = ["probes.samples=4", "environments.strict_verifier=contains"]
     flags = as_flags([*SMALL, f"models={base}", "suites.unseen=true", *probed])
@@ -15,7 +15,7 @@ def test_two_trainers_runs_get_curves_a_comparison_a_report_and_mlflow_runs(tmp_
         trained(base, 50 + step).save_pretrained(verl / f"global_step_{step}/actor/huggingface")
 
     [arm] = (first := cli_json("evaluate", trl, "--study", "smoke", *flags))["arms"]
-    second = run_cli("evaluate", verl, "--study", "smoke", *flags)
+    second = call_cli("evaluate", verl, "--study", "smoke", *flags)
 
     assert (arm["name"], arm["external"], first["steps_trained"]) == ("base/external-trl/seed0", str(trl), 0)
     assert [point["tokens"] for point in arm["curve"]] == list(range(0, 3001, 500)) and arm["tiers"][-1]["forecast"]

@@ -70,7 +70,7 @@ def test_a_study_of_many_turns_that_is_killed_ends_bit_for_bit_as_an_undisturbed
     assert [each["score"] for each in result["arms"][0]["curve"]] == [each.score for each in calm.curve]
 
 
-def test_a_diverged_arm_a_busy_arm_and_a_dead_mlflow_do_not_stop_the_others():
+def test_a_diverged_arm_a_busy_arm_and_a_dead_mlflow_do_not_stop_the_others(shared_prefect):
     recipes = "recipes=[{name: wild, lr: 1e30}, {name: busy, lr: 1e-4}, {name: calm, lr: 1e-3}]"
     settings = [recipes, *SMALL]
     stored = open_store(None, "smoke")
@@ -90,7 +90,7 @@ def test_a_diverged_arm_a_busy_arm_and_a_dead_mlflow_do_not_stop_the_others():
     assert result["mlflow_url"] is None and any("MLflow could not be updated" in note for note in result["notes"])
 
 
-def test_bad_data_inside_the_flow_is_one_message(tmp_path):
+def test_bad_data_inside_the_flow_is_one_message(tmp_path, shared_prefect):
     (tmp_path / "p.csv").write_text("words,label\na,1\n")
     done = run_cli("run", "smoke", "--set", f"environments.source={tmp_path / 'p.csv'}")
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)

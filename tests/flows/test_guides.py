@@ -12,7 +12,7 @@ def test_the_guide_to_an_existing_run_prints_what_it_shows(tmp_path):
     assert not any("--plot" in command for command, _, _ in steps)
 
 
-def test_the_guide_to_your_own_data_ends_in_an_exported_model(tmp_path):
+def test_the_guide_to_your_own_data_ends_in_an_exported_model(tmp_path, shared_prefect):
     def shrink():
         if (study := tmp_path / "larger.yaml").exists():
             text = re.sub(r"models: .*", "models: scratch", study.read_text())

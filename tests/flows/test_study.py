@@ -10,7 +10,7 @@ import pytest
 
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.child import free_port
-from support import RLSCALE, SMALL, as_flags, cli_json, climb, last_checkpoint, run_cli, small_study
+from support import RLSCALE, SMALL, as_flags, call_cli, cli_json, climb, last_checkpoint, run_cli, small_study
 
 pytestmark = pytest.mark.xdist_group("study")
 
@@ -111,7 +111,7 @@ def test_mlflow_has_one_run_an_arm_and_one_value_a_step(results, study_home):
 
 def test_status_report_and_export_read_the_store(results, study_home, tmp_path):
     assert cli_json("status", "smoke", home=study_home)["arms"] == results["again"]["arms"]
-    assert "scratch/grpo/seed0" in run_cli("status", home=study_home).stdout
+    assert "scratch/grpo/seed0" in call_cli("status", home=study_home).stdout
     (study_home / "store/smoke/report.html").unlink()
     assert cli_json("report", "smoke", home=study_home) == {"report": results["again"]["report"]}
     assert (study_home / "store/smoke/report.html").is_file()

@@ -25,7 +25,7 @@ main(sys.argv[1:])
 """
 
 
-def test_killed_three_times_a_study_with_a_budget_ends_as_an_undisturbed_one(tmp_path):
+def test_killed_three_times_a_study_with_a_budget_ends_as_an_undisturbed_one(tmp_path, shared_prefect):
     words, store = ["run", "smoke", *as_flags(STUDY)], open_store(None, "smoke")
 
     def kill_when(is_time):

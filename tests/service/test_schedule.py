@@ -12,7 +12,7 @@ import pytest
 
 from rlscale.components.system.child import free_port
 from servers import ENDED, Prefect, family, listening_addresses, mlflow_runs
-from support import RLSCALE, all_gone, cli_json, run_cli, wait_for
+from support import RLSCALE, all_gone, call_cli, cli_json, run_cli, wait_for
 
 PREFECT_FILE = Path(__file__).parents[2] / "infra/prefect.yaml"
 
@@ -46,7 +46,7 @@ def test_a_schedule_climbs_a_tier_a_run_and_it_all_shows(up, home):
         return [run for run in prefect.runs_of(deployment) if run["state_type"] != "SCHEDULED"]
 
     def tiers_reached():
-        status = run_cli("status", "study.yaml", "--json")
+        status = call_cli("status", "study.yaml", "--json")
         return status.returncode == 0 and sum(
             tier["score"] is not None for tier in json.loads(status.stdout)["arms"][0]["tiers"]
         )

@@ -1,5 +1,6 @@
 """The entry point, which runs one command and turns errors into messages and exit codes."""
 
+import gc
 import io
 import json
 import sys
@@ -81,6 +82,8 @@ def _library_left_out(error: BaseException | None) -> str | None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # At the usual threshold, the collector walks the libraries again and again while they are imported.
+    gc.set_threshold(100_000)
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlscale.components.study.planning.plan import plan_study
-from support import as_flags, prepare, run_cli, small_study, write_jsonl
+from support import as_flags, call_cli, prepare, small_study, write_jsonl
 
 SUMS = [
     {"question": f"{n} + 1?", "answer": n + 1, "solution": rf"It is \boxed{{{n + 1}}}.", "row": n} for n in range(40)
@@ -91,7 +91,7 @@ def test_the_command_shows_prompts_columns_and_end_tokens_before_it_refuses(tmp_
     settings = (
         f"environments={{source: {source}, held_out: 2, prompt: 'Q: {{question}} {{hint}}', columns: {{answer: row}}}}"
     )
-    done = run_cli("plan", "smoke", *as_flags([settings]))
+    done = call_cli("plan", "smoke", *as_flags([settings]))
     assert (done.returncode, done.stdout.count("\n| Q: ")) == (2, 3)
     for part in ("row (the answer)", "ends at: <", "shows {hint} as it is written"):
         assert part in done.stdout

@@ -7,7 +7,7 @@ from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.problem import Grade, Problem, Response
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 from rlscale.components.verifiers.verifier import Limits
-from support import cli_json, run_cli, write_jsonl
+from support import call_cli, cli_json, write_jsonl
 
 UNRULY = """
 import os, re
@@ -76,8 +76,8 @@ def test_the_command_reports_mistakes_against_labels(tmp_path):
     ]
     file = write_jsonl(tmp_path / "rows.jsonl", rows)
     assert cli_json("grade", file, "--verifier", "math")["verdicts"] == ["correct", "correct", "wrong"]
-    shown = run_cli("grade", file, "--verifier", "math").stdout
+    shown = call_cli("grade", file, "--verifier", "math").stdout
     assert "1 false accept (rows 2)" in shown
     assert "1 false reject (rows 3)" in shown
-    refused = run_cli("grade", write_jsonl(file, [*rows, {"response": "2"}]), "--verifier", "math")
+    refused = call_cli("grade", write_jsonl(file, [*rows, {"response": "2"}]), "--verifier", "math")
     assert (refused.returncode, "line 4 has no answer" in refused.stderr) == (2, True)
