@@ -14,10 +14,10 @@ from in_process import run_here
 
 import rlscale
 from rlscale.components.budget.account import Account
+from rlscale.components.drivers.checkpoints import tier_ends
 from rlscale.components.evaluation.measurements import measurements, problem_scores
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.study.best import best_arm
-from rlscale.components.study.ladder import tier_ends
 from rlscale.components.study.scheduling.runner import StudyRun
 
 NEAR = 0.02

@@ -3,14 +3,9 @@
 Deployments name these functions by their path, so they must keep their names and stay in this module.
 """
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing, contextmanager, suppress
-from contextvars import copy_context
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from prefect import flow
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -18,21 +13,19 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import with_overrides
-from rlscale.components.drivers.builtin.branching import lanes_of_work
-from rlscale.components.drivers.folder.records import with_external
-from rlscale.components.drivers.folder.scoring import ExternalSource, score_external
+from rlscale.components.drivers.checkpoints import Work
+from rlscale.components.drivers.folder.start import register_run
+from rlscale.components.drivers.registry import driver_of, with_all_arms
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
-from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.manifest import Manifest, load_manifest
-from rlscale.components.storage.store import open_store
+from rlscale.components.storage.store import Store, open_store
 from rlscale.components.storage.trainer_folder import folder_address
-from rlscale.components.study.ladder import Work
 from rlscale.components.study.preparing.origins import StudyFile, claim_store
 from rlscale.components.study.preparing.prepare import remake_prepared_file
-from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling.scheduler import run_rounds
+from rlscale.components.study.scheduling.following import follow_folder
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
 from rlscale.flows.study_flow import StudyOrText, study_flow
@@ -44,12 +37,39 @@ from rlscale.tasks.publishing import publish
 from rlscale.tasks.work import do_as_task
 
 
-@dataclass(frozen=True)
-class Views:
-    """What keeps MLflow and Prefect up to date while a run works."""
+class _PrefectRun(StudyRun):
+    """A run with a subflow for each arm and a task for each piece of work, which keeps MLflow and Prefect told."""
 
-    mlflow: MlflowUpdater
-    events: Announcer
+    def __init__(self, store: Store, manifest: Manifest, display: Display, max_device_hours: float | None) -> None:
+        super().__init__(store, manifest, display, max_device_hours)
+        self._mlflow, self._events = MlflowUpdater(self), Announcer(self)
+
+    def around_arm(self, arm: Arm, take_turn: Callable[[], None]) -> None:
+        @flow(name="rlscale-arm", flow_run_name=arm.name)
+        def climb_tiers() -> None:
+            take_turn()
+
+        try:
+            climb_tiers()
+        except BaseException:
+            # Not a task, since Prefect starts none while a flow is going down.
+            self._mlflow.mark_interrupted(arm)
+            raise
+
+    def around_work(self, arm: Arm, work: Work, do: Callable[[], None]) -> None:
+        do_as_task(work, do, trains=driver_of(self.store, self.study, arm).trains)
+        if work.kind in ("evaluate", "regrade") and not arm.parent:
+            self._events.announce_arm(arm)
+            self._mlflow.update_arm_if_due(arm)
+
+    def after_decision(self) -> None:
+        self._events.announce_parkings()
+
+    def publish(self) -> StudyResult:
+        self._events.announce_parkings()
+        for arm in with_all_arms(self.store, self.manifest).arms:
+            self._events.announce_arm(arm)
+        return publish(self, self._mlflow)
 
 
 @study_flow("rlscale-study", "{study.name}")
@@ -80,10 +100,10 @@ def run_study(
             # Whoever wrote the overrides wants the change that they make, but no other.
             prepare_data(study, stop_if_changed=True, origin=origin)
         study, stop_if_changed = changed, False
-    with _start_run(study, *prepare_data(study, stop_if_changed, origin), max_device_hours) as (run, views):
-        with closing(Worker()) as worker, showing_progress(run, max_tiers):
-            run_rounds(run, partial(_advance_arms, run, views, worker), max_tiers)
-        result = _publish(run, views)
+    with _start_run(study, *prepare_data(study, stop_if_changed, origin), max_device_hours) as run:
+        with showing_progress(run, max_tiers):
+            run.train(max_tiers=max_tiers)
+        result = run.publish()
         if run.blocked_by:
             raise next(iter(run.blocked_by.values()))
         return result
@@ -114,10 +134,9 @@ def prepare_data(
 @study_flow("rlscale-evaluate", "Evaluate {study.name}")
 def evaluate_study(study: StudyOrText, origin: StudyFile | None = None) -> StudyResult:
     """Score the stored checkpoints on any suite that they lack, and publish. Nothing trains."""
-    with _start_run(study, *prepare_data(study, stop_if_changed=True, origin=origin)) as (run, views):
-        with closing(Worker()) as worker:
-            _advance_arms(run, views, worker, run.manifest.arms, last_tier=0)
-        return _publish(run, views)
+    with _start_run(study, *prepare_data(study, stop_if_changed=True, origin=origin)) as run:
+        run.score()
+        return run.publish()
 
 
 @study_flow("rlscale-evaluate-checkpoints", "Evaluate checkpoints for {study.name}")
@@ -143,94 +162,24 @@ def evaluate_checkpoints(
         stop_if_changed: Fail if a setting or the data has changed.
         origin: The file that was deployed, which tells it from another study of the same name.
     """
-    source = ExternalSource(folder_address(folder), name, model, seed, log)
-    with _start_run(study, *prepare_data(study, stop_if_changed, origin)) as (run, views):
-        with closing(Worker()) as worker:
-            score_external(run, source, partial(_advance_arm, run, views, worker, last_tier=0))
-        return _publish(run, views)
+    address = folder_address(folder)
+    with _start_run(study, *prepare_data(study, stop_if_changed, origin)) as run:
+        follow_folder(run, register_run(run.store, run.manifest, address, name, model, seed), log)
+        return run.publish()
 
 
 @study_flow("rlscale-report", "Report on {study.name}")
 def report_study(study: StudyOrText) -> StudyResult:
     """Fit the curves again from the store, and publish. No model is loaded."""
     quiet_libraries()
-    with _start_run(study, load_manifest(open_store(study.store, study.name, writable=True)), []) as (run, views):
-        return _publish(run, views)
+    with _start_run(study, load_manifest(open_store(study.store, study.name, writable=True)), []) as run:
+        return run.publish()
 
 
 @contextmanager
 def _start_run(
     study: Study, manifest: Manifest, notes: list[str], max_device_hours: float | None = None
-) -> Iterator[tuple[StudyRun, Views]]:
+) -> Iterator[_PrefectRun]:
     with Display(log_to_prefect) as display:
         display.notes += notes
-        run = StudyRun(open_store(study.store, study.name), manifest, display, max_device_hours)
-        yield run, Views(MlflowUpdater(run), Announcer(run))
-
-
-def _advance_arms(run: StudyRun, views: Views, worker: Worker, arms: list[Arm], last_tier: int) -> None:
-    """Advance arms one after another on the worker, or side by side on workers of their own."""
-    views.events.announce_parkings()
-    groups = lanes_of_work(run.store, arms) if run.study.hardware.parallel_arms > 1 else [arms]
-    lanes = min(run.study.hardware.parallel_arms, len(groups))
-    if run.guard:
-        run.guard.lanes = lanes
-    if lanes <= 1:
-        for arm in arms:
-            _advance_arm(run, views, worker, arm, last_tier)
-        return
-    # It may still hold the GPUs of an earlier round, which the lanes would wait for.
-    worker.close()
-    waiting: SimpleQueue[list[Arm]] = SimpleQueue()
-    for group in groups:
-        waiting.put(group)
-
-    def lane(own: Worker) -> None:
-        # Closed as soon as no arm is left, since another lane may be waiting for its GPUs.
-        with closing(own), suppress(Empty):
-            while not own.cancelled:
-                for arm in waiting.get_nowait():
-                    _advance_arm(run, views, own, arm, last_tier)
-        run.display.end()
-
-    workers = [Worker() for _ in range(lanes)]
-    with ThreadPoolExecutor(lanes) as threads:
-        try:
-            for future in as_completed([threads.submit(copy_context().run, lane, each) for each in workers]):
-                future.result()
-        except BaseException:
-            # A signal reaches only this thread.
-            for each in workers:
-                each.cancelled = True
-            raise
-
-
-def _advance_arm(run: StudyRun, views: Views, worker: Worker, arm: Arm, last_tier: int) -> None:
-    """Take an arm up the ladder in a subflow of its own. An arm with nothing to do starts none."""
-    runner = ArmRunner(run, arm, worker)
-
-    def perform(work: Work) -> None:
-        do_as_task(runner, work)
-        if work.kind in ("evaluate", "regrade") and not arm.branch_tiers:
-            views.events.announce_arm(arm)
-            views.mlflow.update_arm_if_due(arm)
-
-    @flow(name="rlscale-arm", flow_run_name=arm.name)
-    def climb_tiers(tiers: int) -> None:
-        runner.advance(tiers, perform)
-
-    try:
-        if runner.has_work(last_tier):
-            climb_tiers(last_tier)
-    except BaseException:
-        worker.close()
-        # Not a task, since Prefect starts none while a flow is going down.
-        views.mlflow.mark_interrupted(arm)
-        raise
-
-
-def _publish(run: StudyRun, views: Views) -> StudyResult:
-    views.events.announce_parkings()
-    for arm in with_external(run.store, run.manifest).arms:
-        views.events.announce_arm(arm)
-    return publish(run, views.mlflow)
+        yield _PrefectRun(open_store(study.store, study.name), manifest, display, max_device_hours)

@@ -1,11 +1,12 @@
 """The ladder's work as Prefect tasks, which name it in the UI and try it again after a crash."""
 
+from collections.abc import Callable
+
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from rlscale.components.drivers.checkpoints import Work, WorkKind
 from rlscale.components.runtime.node import WorkerDied
-from rlscale.components.study.ladder import Work, WorkKind
-from rlscale.components.study.scheduling.runner import ArmRunner
 from rlscale.components.system.preemption import Preempted
 
 _NAMES: dict[WorkKind, tuple[str, str]] = {
@@ -18,12 +19,14 @@ _NAMES: dict[WorkKind, tuple[str, str]] = {
     "probe_text": ("Probe", "Probe step {step}: text"),
     "regrade": ("Regrade", "Regrade step {step} on {suite}"),
     "forecast": ("Forecast", "Fit and forecast from tier {tier}"),
-    "train": ("Train", "Train tier {tier} from step {step}"),
+    "advance": ("Train", "Train tier {tier} from step {step}"),
 }
 
 
-def do_as_task(runner: ArmRunner, work: Work) -> None:
+def do_as_task(work: Work, do: Callable[[], None], *, trains: bool) -> None:
     name, run_name = _NAMES[work.kind]
+    if work.kind == "advance" and not trains:
+        name = run_name = "Look for checkpoints"
 
     # A closure, since Prefect would walk through every step record in an argument.
     @task(
@@ -34,6 +37,6 @@ def do_as_task(runner: ArmRunner, work: Work) -> None:
         cache_policy=NO_CACHE,
     )
     def do_work() -> None:
-        runner.do(work)
+        do()
 
     do_work()

@@ -2,18 +2,18 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rlscale.components.core.settings.schema import Scratch
-from rlscale.components.drivers.folder.scoring import ExternalSource, score_external
+from rlscale.components.drivers.folder.start import register_run
 from rlscale.components.environments.generators import find_generator
 from rlscale.components.models.scratch_model import write_scratch_model
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.runtime.rank import Rank
-from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.following import follow_folder
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
 from support import prepare, small_study
 
@@ -81,10 +81,11 @@ def score(store, study, folder, *, worker=None, **options):
     """Do what `rlscale evaluate` does, in this process. Returns the results, the notes and the steps evaluated."""
     run, steps = StudyRun(store, prepare(store, study), Display()), []
 
-    def advance(arm):
-        runner = ArmRunner(run, arm, rank)
-        runner.advance(0, lambda work: (steps.append(work.checkpoint.step), runner.do(work)))
+    def around_work(arm, work, do):
+        if work.kind not in ("advance", "forecast"):
+            steps.append(work.checkpoint.step)
+        do()
 
-    with closing(worker or Rank()) as rank:
-        score_external(run, ExternalSource(str(folder), **options), advance)
+    run.around_work, log = around_work, options.pop("log", None)
+    follow_folder(run, register_run(store, run.manifest, str(folder), **options), log, lambda: worker or Rank())
     return analyse_study(store), " ".join(run.display.notes), steps

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import closing, redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -27,8 +27,7 @@ from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import register
 from rlscale.components.study.preparing.prepare import prepare_arms
-from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
-from rlscale.components.study.scheduling.scheduler import run_rounds
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
 
 RLSCALE = [sys.executable, "-P", "-m", "rlscale"]
@@ -123,20 +122,14 @@ def run_of(store, study, *, worker=None, max_tiers=None, restart_each_time=False
     run = StudyRun(store, prepare(store, study), Display())
     worker = worker or Rank()
 
-    def advance(arms, tier):
-        for arm in arms:
-            runner = ArmRunner(run, arm, worker)
+    def restarting(arm, work, do):
+        if work.kind == "advance":
+            worker.close()
+        do()
 
-            def perform(work, runner=runner):
-                if restart_each_time and work.kind == "train":
-                    worker.close()
-                runner.do(work)
-
-            if runner.has_work(tier):
-                runner.advance(tier, perform)
-
-    with closing(worker):
-        run_rounds(run, advance, max_tiers)
+    if restart_each_time:
+        run.around_work = restarting
+    run.train(lambda: worker, max_tiers)
     return run
 
 

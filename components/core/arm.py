@@ -48,6 +48,11 @@ class LockedModel(Record):
     thinking_tags: list[str] = optional([])
     """The less common tags of thinking that the model or its prompts use."""
 
+    @property
+    def stored_weights(self) -> list[Files | None]:
+        """The parts of the model that only the store has."""
+        return [self.weights, self.adapter.files if self.adapter else None]
+
     def quirks(self) -> dict[str, Any]:
         """Return what changes this model's samples or their rewards, and does not apply to most models."""
         return self.model_dump(include={"turn_end", "thinking_tags"})
@@ -145,10 +150,14 @@ class Arm(Record):
     suites: list[SuiteProblems]
     """The first is the main suite."""
     probes: ArmProbes
-    branch_tiers: Tiers | None = optional(None)
-    """Only a side branch has tiers of its own."""
-    external: str | None = optional(None)
-    """The folder of another trainer's run, whose recipe is not known."""
+    driver: str = "builtin"
+    """The name of what advances it."""
+    folder: str | None = None
+    """Where another trainer writes its checkpoints."""
+    parent: str | None = None
+    """The id of the arm that it branches from."""
+    tiers: Tiers | None = None
+    """Its own, if it does not climb the study's."""
 
     @property
     def name_without_seed(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.schema import Study
+from rlscale.components.drivers.registry import driver_of
 from rlscale.components.evaluation.measurements import curve_of, measurements, score_id
 from rlscale.components.results.reading import tier_results
 from rlscale.components.scaling.falls import has_surely_collapsed
@@ -31,7 +32,8 @@ def milestones_of(store: Store, study: Study, arm: Arm) -> Iterator[Milestone]:
     if not (points := measurements(store, arm, suite, line)):
         return
     run = [arm.id, line[0].id]
-    for number, tier in enumerate(tier_results(study, arm, line, points, stored_forecasts(store, arm, suite, line)), 1):
+    tiers = driver_of(store, study, arm).tiers(line)
+    for number, tier in enumerate(tier_results(tiers, line, points, stored_forecasts(store, arm, suite, line)), 1):
         if tier.score is None:
             continue
         details = {"arm": arm.name, "tier": number, **tier.model_dump(include={"step", "flops", "score", "forecast"})}

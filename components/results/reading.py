@@ -8,11 +8,11 @@ import numpy as np
 from rlscale.components.budget.account import StoredCost
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Budget, ComputeUnit, Ledger, shared_unit
-from rlscale.components.core.settings.schema import Study
+from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.stages import start_of
-from rlscale.components.drivers.builtin.decay import decay_branches
 from rlscale.components.drivers.builtin.usage import Usage, has_tools_or_judges
-from rlscale.components.drivers.folder.records import tiers_of, trainer_log, with_external
+from rlscale.components.drivers.checkpoints import CheckpointDriver, tier_ends
+from rlscale.components.drivers.registry import driver_of, with_all_arms
 from rlscale.components.evaluation.measurements import (
     Evaluation,
     Measured,
@@ -53,12 +53,12 @@ from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store
 from rlscale.components.study.best import best_arm
-from rlscale.components.study.collapse import stored_collapse
+from rlscale.components.study.collapse import collapse_of
 from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
 from rlscale.components.study.forecasting.forecasts import StoredForecast, stored_forecasts
 from rlscale.components.study.forecasting.model_sizes import size_laws
 from rlscale.components.study.forecasting.related import StoredRuns
-from rlscale.components.study.ladder import tier_ends, work_called_for
+from rlscale.components.study.ladder import work_called_for
 from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms, stored_decisions
 
 _OUTLOOK_POINTS = 40
@@ -70,13 +70,14 @@ def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult
     current, stored = {arm.id for arm in manifest.arms}, StoredRuns(store)
     study, decisions, comparison = manifest.study, stored_decisions(store), None
     parked = parked_arms(decisions[-1] if decisions else None)
-    shown = with_external(store, manifest)
+    shown = with_all_arms(store, manifest)
     arms = [analyse_arm(store, arm, study, stored, parked) for arm in shown.arms]
     (entries, left_out), best = arm_entries(store, shown, stored=stored), best_arm(store, shown)
     unit = comparison_unit(store, shown.arms)
     if entries and len(arms) > 1:
         comparison = compare_entries(entries, next_tier_factor=next_tier_factor(store, shown))
         comparison.warnings = left_out
+    best_listed = best.name if best and best in manifest.arms else None
     result = StudyResult(
         study=manifest.study.name,
         store=store.address,
@@ -86,10 +87,8 @@ def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult
         comparison=comparison,
         best=best.name if best else None,
         decisions=decisions,
-        spending=study_spending(
-            store, manifest, arms, best.name if best and not best.external else None, entries if unit == "flops" else []
-        ),
-        sizes=size_laws(store, manifest.arms) if len(study.models) > 1 and not shown.arms[0].external else [],
+        spending=study_spending(store, manifest, arms, best_listed, entries if unit == "flops" else []),
+        sizes=size_laws(store, manifest.arms) if len(study.models) > 1 and shown.arms[0] in manifest.arms else [],
         analyses=run_analyses(store, shown),
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
@@ -117,10 +116,11 @@ def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
 def analyse_arm(
     store: Store, arm: Arm, study: Study, runs: StoredRuns | None = None, parked: Mapping[str, str] | None = None
 ) -> ArmResult:
-    history, runs = ArmHistory(store, arm.id), runs or StoredRuns(store)
+    driver, runs = driver_of(store, study, arm), runs or StoredRuns(store)
+    history, description = driver.history, driver.describe()
     head, line = history.head(), history.checkpoints()
-    tiers = tiers_of(study, arm, line)
-    main, *others = (_suite_result(store, arm, suite, line, study, runs) for suite in arm.suites)
+    tiers = driver.tiers(line)
+    main, *others = (_suite_result(driver, suite, line, runs) for suite in arm.suites)
     warm_start, finished = Ledger(), main.tiers[-1].reached
     paid_for: dict[str, Ledger] = {}
     for work in work_called_for(arm, tiers, line):
@@ -134,24 +134,23 @@ def analyse_arm(
     training, evaluation = line[-1].ledger if line else Ledger(), sum(paid_for.values(), Ledger())
     spending = Spending(
         **training.model_dump(include={"steps", "flops_by_pass", "flops_saved"}),
-        **_recorded(training, arm, line),
+        **_recorded(training, driver, line),
         flops_lost=head.lost.flops,
         warm_start_flops=warm_start.flops,
         evaluation_flops=evaluation.flops,
         evaluation_device_hours=evaluation.device_hours,
     )
     if has_tools_or_judges(arm):
-        spending.usage = None if arm.external else Usage.of_ledger(training)
+        spending.usage = Usage.of_ledger(training) if driver.knows_recipe else None
         spending.evaluation_usage = Usage.of_ledger(evaluation)
     if arm.warm_start and training.steps and not warm_start.steps:
         store.note_missing(warm_start_key(arm))
     is_running = head.lease and head.lease.is_live()
-    collapse = stored_collapse(store, arm, line) if study.stops_on_collapse else None
+    collapse = collapse_of(store, arm, line) if study.stops_on_collapse else None
     parked = parked_arms(latest_decision(store)) if parked is None else parked
     status, reason = "running" if is_running else "paused" if head.checkpoint else "waiting", None
-    if arm.external:
-        goes_on = not training.steps or trainer_log(store, arm).has_more_steps_than(training.steps)
-        status = "running" if is_running else "waiting" if goes_on else "finished"
+    if not driver.trains:
+        status = "running" if is_running else "finished" if description.has_ended else "waiting"
     elif finished:
         status = "finished"
     elif head.stopped or collapse:
@@ -165,28 +164,30 @@ def analyse_arm(
         id=arm.id,
         collapsed=status == "stopped" and not head.stopped,
         best_step=best.step if best else None,
-        external=arm.external,
+        external=description.source,
+        is_trained_here=driver.trains,
         ledger=spending,
         other_suites=others,
     )
 
 
-def _recorded(ledger: Ledger, arm: Arm, line: Sequence[Checkpoint]) -> dict[str, Any]:
+def _recorded(ledger: Ledger, driver: CheckpointDriver, line: Sequence[Checkpoint]) -> dict[str, Any]:
     """Return a ledger's FLOPs, tokens and time, with None for what another trainer did not record."""
     has_tokens = shared_unit(each.ledger for each in line[-1:]) == "flops"
     return {
         "flops": ledger.flops if has_tokens else None,
         "tokens": ledger.tokens if has_tokens else None,
-        "device_hours": None if arm.external else ledger.device_hours,
+        "device_hours": ledger.device_hours if driver.trains else None,
     }
 
 
 def _suite_result(
-    store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint], study: Study, runs: StoredRuns
+    driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint], runs: StoredRuns
 ) -> SuiteResult:
+    store, study, arm = driver.store, driver.study, driver.arm
     wanted, suite = suite, as_graded_so_far(store, arm, suite)
     points, unit = measurements(store, arm, suite, line), shared_unit(each.ledger for each in line[-1:])
-    curve = [_curve_point(point, arm, line, study) for point in points]
+    curve = [_curve_point(point, driver, line) for point in points]
     has_base_and_more = len(curve) > 1 and curve[0].step == 0
     gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if has_base_and_more else None
     diagnosed = diagnose(curve_of(points, arm.recipe), runs.related_to([arm], suite.name, [points]))
@@ -204,9 +205,9 @@ def _suite_result(
         samples=suite.samples,
         chance=suite.chance,
         compute_unit=unit,
-        tier_unit=tiers_of(study, arm, line).unit,
+        tier_unit=driver.tiers(line).unit,
         curve=curve,
-        tiers=tier_results(study, arm, line, points, stored_forecasts(store, arm, suite, line)),
+        tiers=tier_results(driver.tiers(line), line, points, stored_forecasts(store, arm, suite, line)),
         gain=gain,
         sigmoid=diagnosed.sigmoid if rose else None,
         ceiling=diagnosed.ceiling if rose else None,
@@ -214,9 +215,9 @@ def _suite_result(
         collapse_risk=forecaster.collapse_risk(np.array([farthest]))[0] if forecaster else None,
         leaned_on=forecaster.leaned_on(farthest) if forecaster and outlook else [],
         diagnoses=list(diagnosed.diagnoses),
-        rewarded=_rewarded(store, study, arm, as_rewarded(suite), line) if suite.strict else None,
+        rewarded=_rewarded(driver, as_rewarded(suite), line) if suite.strict else None,
         stages=list(_stages(arm, line)),
-        decays=list(_decays(store, study, arm, suite, line, points)),
+        decays=list(_decays(driver, suite, line, points)),
     )
     result.answer = answer_for(result, diagnosed.diagnoses)
     result.warnings = warnings_for(result, diagnosed.diagnoses)
@@ -225,18 +226,19 @@ def _suite_result(
             f"These scores are by {suite.verifier}, since {wanted.strict[0]} has yet to grade the samples. "
             "Run the study again for the strict scores."
         )
-    if arm.external:
+    if not driver.trains:
         stated = next(each for each in study.suites if each.name == suite.name)
         is_held_out = stated.data is None and not stated.unseen
-        result.warnings += warnings_for_external(result, line, is_held_out=is_held_out)
+        result.warnings += driver.describe().caveats + warnings_for_external(result, line, is_held_out=is_held_out)
     return result
 
 
-def _rewarded(store: Store, study: Study, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint]) -> Rewarded:
+def _rewarded(driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint]) -> Rewarded:
+    store, arm = driver.store, driver.arm
     points = measurements(store, arm, suite, line)
     return Rewarded(
-        curve=[_curve_point(point, arm, line, study) for point in points],
-        tiers=tier_results(study, arm, line, points, stored_forecasts(store, arm, suite, line)),
+        curve=[_curve_point(point, driver, line) for point in points],
+        tiers=tier_results(driver.tiers(line), line, points, stored_forecasts(store, arm, suite, line)),
     )
 
 
@@ -250,33 +252,34 @@ def _stages(arm: Arm, line: Sequence[Checkpoint]) -> Iterator[StageResult]:
 
 
 def _decays(
-    store: Store, study: Study, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint], points: Sequence[Measured]
+    driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint], points: Sequence[Measured]
 ) -> Iterator[DecayResult]:
     """Yield the side branches that have been trained to their end and scored."""
-    for tier, branch in decay_branches(study, arm, line):
+    store = driver.store
+    for branch in driver.branches(line):
         decay = branch.recipe.stages[-1]
         for end in measurements(store, branch, suite, ArmHistory(store, branch.id).checkpoints()[-1:]):
             if end[0].step == decay.at + (decay.decay_steps or 0):
                 start = next((evaluation for each, evaluation in points if each.step == decay.at), None)
                 gain = paired_gain(problem_scores(start), problem_scores(end[1])) if start else None
                 yield DecayResult(
-                    **dict(_curve_point(end, arm, line, study)),
+                    **dict(_curve_point(end, driver, line)),
                     name=branch.name,
-                    tier=tier,
+                    tier=len(driver_of(store, driver.study, branch).tiers([]).ladder),
                     from_step=int(decay.at),
                     gain=gain,
                 )
 
 
-def _curve_point(point: Measured, arm: Arm, line: Sequence[Checkpoint], study: Study) -> CurvePoint:
+def _curve_point(point: Measured, driver: CheckpointDriver, line: Sequence[Checkpoint]) -> CurvePoint:
     checkpoint, evaluation = point
-    ledger, price = checkpoint.ledger, None if arm.external else study.prices.gpu_hour
+    ledger, price = checkpoint.ledger, driver.study.prices.gpu_hour if driver.trains else None
     passes = [_pass_at(k, evaluation) for k in ks_up_to(evaluation.samples_per_problem)]
     return CurvePoint(
         **passes[0].model_dump(exclude={"k"}),
         step=checkpoint.step,
         compute=ledger.flops or checkpoint.step,
-        **_recorded(ledger, arm, line),
+        **_recorded(ledger, driver, line),
         money=ledger.device_hours * price + ledger.judge_money if price else None,
         pass_at_k=passes,
         mean_length=evaluation.ledger.completion_tokens / evaluation.ledger.samples,
@@ -298,10 +301,10 @@ def _forecast(level: Estimate, compute: float, unit: ComputeUnit, from_step: int
 
 
 def tier_results(
-    study: Study, arm: Arm, line: Sequence[Checkpoint], points: Sequence[Measured], forecasts: Sequence[StoredForecast]
+    tiers: Tiers, line: Sequence[Checkpoint], points: Sequence[Measured], forecasts: Sequence[StoredForecast]
 ) -> list[TierResult]:
     """Set each tier's measured score beside the forecast that was stored before it."""
-    tiers, unit = tiers_of(study, arm, line), shared_unit(each.ledger for each in line[-1:])
+    unit = shared_unit(each.ledger for each in line[-1:])
     return [
         _tier_result(line, Budget(tiers.unit, amount), end, points, forecasts, unit)
         for amount, end in zip(tiers.ladder, tier_ends(tiers, line), strict=True)

@@ -115,10 +115,6 @@ def warnings_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> list[str]:
 def warnings_for_external(result: SuiteResult, line: Sequence[Checkpoint], *, is_held_out: bool) -> list[str]:
     """Say what is less sure about a run that another trainer made."""
     warnings = []
-    if result.compute_unit == "steps":
-        warnings.append("Compute is in steps, since no count of tokens was found. Name a log that has one with --log.")
-    elif len(line) > 1:
-        warnings.append("The FLOPs are estimated from the trainer's own count of tokens.")
     if is_held_out:
         warnings.append(
             f"'{result.suite}' is held out only from this study's own training. If the other trainer saw these "

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from rlscale.components.budget.account import Account, BudgetGuard
+from rlscale.components.budget.account import Account
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.ledger import Budget
 from rlscale.components.core.units import compact, count_of, duration
@@ -17,6 +17,7 @@ from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 from rlscale.components.study.planning.costs import Costs
+from rlscale.components.study.scheduling.scheduler import refuses_all
 
 _BUDGET_UNITS = {"flops": " FLOPs", "device_hours": " device-hours", "money": ""}
 
@@ -25,9 +26,7 @@ def study_spending(
     store: Store, manifest: Manifest, results: Sequence[ArmResult], best: str | None, entries: Sequence[Entry]
 ) -> StudySpending:
     study = manifest.study
-    guard = BudgetGuard(store, manifest) if study.budget else None
-    account = guard.account if guard else Account(store, manifest).read_store()
-    costs = guard.costs if guard else Costs(store, manifest)
+    account, costs = Account(store, manifest).read_store(), Costs(store, manifest)
     by_status = {result.id: result.status for result in results}
     parked = [arm for arm in manifest.arms if by_status.get(arm.id) == "parked"]
     unfinished = [arm for arm in manifest.arms if by_status.get(arm.id) in ("waiting", "running", "paused")]
@@ -43,8 +42,8 @@ def study_spending(
     )
     # Pricing a probe reads its text, and damage to that must cost no other result.
     with suppress(DamagedStore):
-        if guard and unfinished and "running" not in by_status.values():
-            spending.is_exhausted = guard.refuses_all(unfinished)
+        if spending.left is not None and "running" not in by_status.values():
+            spending.is_exhausted = refuses_all(costs, spending.left, unfinished)
         if parked:
             spending.saved_by_parking = costs.of(costs.work_left(parked, len(study.tiers.ladder)))
         work = costs.work_left(unfinished, len(study.tiers.ladder))
@@ -55,7 +54,7 @@ def study_spending(
             entry = next((each for each in entries if each.name == name), None)
             spending.next_tier = _next_tier(store, manifest, costs, manifest.seeds()[name], entry)
     spending.answer = _in_words(spending, len(parked))
-    if any(result.external for result in results):
+    if any(not result.is_trained_here for result in results):
         spending.answer += " What other trainers spent is not counted."
     return spending
 

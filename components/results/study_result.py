@@ -204,6 +204,8 @@ class ArmResult(SuiteResult):
     """The trained checkpoint with the highest score."""
     external: str | None = None
     """The folder of another trainer's run."""
+    is_trained_here: bool = True
+    """Whether running the study trains it, and pays for that."""
     ledger: Spending
     other_suites: list[SuiteResult]
 

@@ -45,7 +45,7 @@ def next_step(result: StudyResult, study: Study) -> str:
         return _finish(result) if not _has_ended(result) else "Every arm has stopped. Mend the cause that it names."
     if any(g.name == best.name_without_seed and g.sections["hacking"].verdict == "yes" for g in result.analyses):
         return "Make the verifier stricter before you pay for more training, since the model is exploiting it."
-    if best.external:
+    if not best.is_trained_here:
         return _for_another_trainer(best)
     if study.budget and ahead and ahead.is_in_study and ahead.cost.in_unit(study.budget.unit) > _left(result):
         return f"{_raise_budget(result)} {_offer(ahead, study)}"
@@ -106,7 +106,7 @@ def _chance_of_leading(result: StudyResult, best: ArmResult) -> str | None:
 def _finish(result: StudyResult, offer: str = "", study: Study | None = None) -> str:
     if any(arm.status == "running" for arm in result.arms):
         action = "Wait for the run that is under way."
-    elif all(arm.external for arm in result.arms if arm.status in ("waiting", "paused")):
+    elif all(not arm.is_trained_here for arm in result.arms if arm.status in ("waiting", "paused")):
         action = "Run `rlscale evaluate` again when the trainer has saved more checkpoints."
     else:
         action = "Run the study again to go on."

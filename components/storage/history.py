@@ -10,6 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Files, Record
 from rlscale.components.core.settings.fields import optional
@@ -70,6 +71,11 @@ class Checkpoint(Record):
     @property
     def step(self) -> int:
         return self.ledger.steps
+
+    @property
+    def lasting_id(self) -> str:
+        """A name that never changes. Another trainer's checkpoint gets a new id whenever an earlier one is added."""
+        return content_id([self.weights_id, self.step, self.ledger.flops]) if self.external else self.id
 
 
 class Lease(Record):

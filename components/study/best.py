@@ -7,7 +7,7 @@ from rlscale.components.evaluation.measurements import find_scored, problem_scor
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.collapse import stored_collapse
+from rlscale.components.study.collapse import collapse_of
 from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms
 
 
@@ -25,7 +25,7 @@ def best_arm(store: Store, manifest: Manifest) -> Arm | None:
             found = (find_scored(store, arm, arm.suites[0], each) for each in line[:0:-1] if each.evaluated)
             if latest := next(filter(None, found), None):
                 scores[arm.name] = float(problem_scores(latest).mean())
-                is_out &= arm.id in parked or bool(study.stops_on_collapse and stored_collapse(store, arm, line))
+                is_out &= arm.id in parked or bool(study.stops_on_collapse and collapse_of(store, arm, line))
         if scores:
             standings.append((not is_out, fmean(scores.values()), max(scores, key=scores.__getitem__)))
     return manifest.arm(max(standings, key=lambda each: each[:2])[2]) if standings else None

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.records import Record
-from rlscale.components.evaluation.measurements import best_checkpoint, curve_of, measurements, score_id
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.evaluation.measurements import best_checkpoint, curve_of, find_scored, measurements
 from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import Store
@@ -23,24 +24,19 @@ class Collapse(Record):
         )
 
 
-def _key(arm: Arm, checkpoint: Checkpoint) -> str:
-    return f"arms/{arm.id}/collapses/{checkpoint.id}-{score_id(arm.suites[0], arm)}.json"
-
-
-def stored_collapse(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> Collapse | None:
-    return store.find(_key(arm, line[-1]), Collapse) if line else None
-
-
-def has_stopped(history: ArmHistory, arm: Arm, line: Sequence[Checkpoint], *, stop_on_collapse: bool) -> bool:
+def has_stopped(history: ArmHistory, study: Study, arm: Arm, line: Sequence[Checkpoint]) -> bool:
     """Say whether a fault has ended an arm's training, or a collapse has where the study asks for that."""
-    return bool(history.head().stopped or (stop_on_collapse and stored_collapse(history.store, arm, line)))
+    if history.head().stopped:
+        return True
+    return study.stops_on_collapse and not arm.parent and collapse_of(history.store, arm, line) is not None
 
 
-def check_for_collapse(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> Collapse | None:
-    """Store the evidence if the arm has surely collapsed by its newest checkpoint. That is what stops it."""
+def collapse_of(store: Store, arm: Arm, line: Sequence[Checkpoint]) -> Collapse | None:
+    """Return the evidence if an arm has surely collapsed by its newest checkpoint."""
+    if not line or not line[-1].evaluated or not find_scored(store, arm, arm.suites[0], line[-1]):
+        return None
     points = measurements(store, arm, arm.suites[0], line)
     curve, best = curve_of(points), best_checkpoint(points)
-    if best is None or points[-1][0].id != line[-1].id or not has_surely_collapsed(curve):
+    if best is None or not has_surely_collapsed(curve):
         return None
-    steps = [checkpoint.step for checkpoint, _ in points]
-    return store.create(_key(arm, line[-1]), Collapse(steps=steps, scores=curve.score.tolist(), best_step=best.step))
+    return Collapse(steps=[each.step for each, _ in points], scores=curve.score.tolist(), best_step=best.step)

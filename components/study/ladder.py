@@ -1,151 +1,141 @@
-"""What an arm does next, as a pure function of what the store holds. Runs, `plan` and the results all ask here."""
+"""Where one arm stands, and the work that its checkpoints call for. Runs, `plan` and the results all ask here."""
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise, product
-from typing import Literal
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
 
-from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.core.ledger import Budget, Ledger
+from rlscale.components.core.arm import Arm
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Tiers
+from rlscale.components.drivers.checkpoints import CheckpointDriver, Work, tier_ends
 from rlscale.components.evaluation.measurements import budget_key, evaluation_key, regrade_key, text_key
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
-from rlscale.components.storage.history import ArmHistory, Checkpoint, base_checkpoint
+from rlscale.components.storage.history import Checkpoint, base_checkpoint
 from rlscale.components.study.collapse import has_stopped
 from rlscale.components.study.forecasting.forecasts import forecast_key
-
-WorkKind = Literal[
-    "warm_start",
-    "filter",
-    "evaluate",
-    "probe_samples",
-    "probe_limits",
-    "probe_budgets",
-    "probe_text",
-    "regrade",
-    "forecast",
-    "train",
-]
-
-
-@dataclass(frozen=True)
-class Work:
-    kind: WorkKind
-    key: str
-    """Where the store keeps the result, so the work is done once this key exists. Training has none."""
-    checkpoint: Checkpoint
-    tier: int
-    """The tier, counted from 1, whose hardware does the work. For training, it is also the tier to train towards."""
-    suite: SuiteProblems | None = None
 
 
 @dataclass(frozen=True)
 class ArmState:
-    """All that the ladder knows of the store."""
+    """A snapshot of all that the scheduler knows of an arm."""
 
-    checkpoints: Sequence[Checkpoint]
+    arm: Arm
+    tiers: Tiers
+    checkpoints: Sequence[Checkpoint] = ()
     """The head's ancestry, oldest first. It is empty until the arm has begun."""
     done: frozenset[str] = frozenset()
-    """The keys of the work that need not be done."""
+    """The keys of the work that is stored."""
     stopped: bool = False
+    trains: bool = True
+    """Whether its driver trains it, as opposed to reading what another trainer has done."""
+    unscorable: frozenset[str] = frozenset()
+    """The ids of the checkpoints whose weights are gone."""
 
+    @cached_property
+    def line(self) -> Sequence[Checkpoint]:
+        """The checkpoints or, for an arm that has not begun, the one that it will begin with."""
+        return self.checkpoints or [base_checkpoint("", self.arm.start_id)]
 
-def next_work(arm: Arm, tiers: Tiers, state: ArmState, last_tier: int, may_train: bool = True) -> Work | None:
-    """Return the next piece of work on the way to the end of `last_tier`, or None if there is none.
+    @cached_property
+    def tiers_finished(self) -> int:
+        """How many tiers need no more training. A stopped arm needs none, and so holds no other arm back."""
+        return sum(self.stopped or end is not None for end in tier_ends(self.tiers, self.checkpoints))
 
-    Training comes last, so each checkpoint is scored, and each tier's forecast is stored, before the arm moves on.
-    """
-    tier = tiers_finished(tiers, state) + 1
-    trains = may_train and tier <= last_tier
-    if not (state.checkpoints or trains):
-        return None
-    for work in remaining_work(arm, tiers, state):
-        if work.kind != "forecast" or work.tier <= last_tier:
-            return work
-    return Work("train", "", _begun(arm, state.checkpoints)[-1], tier) if trains else None
+    @cached_property
+    def pending(self) -> list[Work]:
+        """All that is still to do for the checkpoints that exist, in order."""
+        arm = self.arm
+        # A second warm start need not give the first one's weights, so none is made once anything rests on those.
+        is_warm = len(self.line) > 1 or evaluation_key(arm, arm.suites[0], arm.start_id) in self.done
+        pending = []
+        for work in work_called_for(arm, self.tiers, self.line):
+            needs_weights_that_are_gone = work.checkpoint.id in self.unscorable and work.kind != "regrade"
+            if not (work.key in self.done or needs_weights_that_are_gone or (work.kind == "warm_start" and is_warm)):
+                pending.append(work)
+        for equals in self.forecasts_called_for():
+            if not any(work.key in self.done for work in equals):
+                pending.append(equals[-1])
+        return pending
 
+    def forecasts_called_for(self) -> list[list[Work]]:
+        """List, for each suite, the forecasts of the next tier. One of them is enough, and only the last can be made.
 
-def remaining_work(arm: Arm, tiers: Tiers, state: ArmState) -> list[Work]:
-    """Return, in order, all that is still to do for the checkpoints that exist."""
-    line = _begun(arm, state.checkpoints)
-    # A second warm start need not give the first one's weights, so none is made once anything rests on those.
-    is_warm = len(line) > 1 or evaluation_key(arm, arm.suites[0], arm.start_id) in state.done
-    return [
-        work
-        for work in work_called_for(arm, tiers, line)
-        if work.key not in state.done and not (work.kind == "warm_start" and is_warm)
-    ]
+        An arm that the study trains stops at each tier's end, and is forecast there, before it moves on.
+        """
+        arm, line = self.arm, self.line
+        last_end = max((end.steps for end in tier_ends(self.tiers, line) if end), default=0)
+        since = [each for each in line if each.step >= last_end]
+        if arm.parent or not line[-1].evaluated or sum(each.evaluated for each in line) < MIN_POINTS:
+            return []
+        if self.trains and line[-1].step != last_end:
+            return []
+        tier = _tier_of_newest(self.tiers, line)
+        return [
+            [Work("forecast", forecast_key(arm, suite, each), each, tier, suite) for each in since]
+            for suite in arm.suites
+        ]
+
+    def next_work(self, last_tier: int, given_up: Container[str] = ()) -> Work | None:
+        """Return the next piece of work on the way to the end of a tier. With 0, only score what exists.
+
+        Training comes last, so each checkpoint is scored, and each tier's forecast is stored, before the arm moves on.
+        Reading another trainer's work comes first, and once.
+        """
+        tier, newest = self.tiers_finished + 1, self.line[-1]
+        works = [work for work in self.pending if last_tier or work.kind != "forecast"]
+        if self.trains and tier <= last_tier:
+            works.append(Work("advance", f"{self.arm.id} from step {newest.step}", newest, tier))
+        elif last_tier and not self.trains:
+            works.insert(0, Work("advance", f"{self.arm.id} read", newest, tier))
+        elif not self.checkpoints:
+            return None
+        return next((work for work in works if work.key not in given_up), None)
 
 
 def work_called_for(arm: Arm, tiers: Tiers, line: Sequence[Checkpoint]) -> Iterator[Work]:
-    """Yield, in order, all the work that a line of checkpoints calls for, whether it is done or not."""
+    """Yield, in order, all the work with a model that a line of checkpoints calls for, whether it is done or not."""
     if not line:
         return
-    ends = [end.steps for end in tier_ends(tiers, line) if end]
-    # The newest checkpoint's tier, so that the processes which trained it can stay for the rest.
-    tier = 1 + sum(step < line[-1].step for step in ends)
-    evaluated, probes = [checkpoint for checkpoint in line if checkpoint.evaluated], arm.probes
+    probed = {0, *(end.steps for end in tier_ends(tiers, line) if end)}
+    tier = _tier_of_newest(tiers, line)
     if arm.warm_start:
         yield Work("warm_start", warm_start_key(arm), line[0], tier)
     for screen in filter(None, (environment.screen for environment in arm.environments)):
         yield Work("filter", evaluation_key(arm, screen, arm.start_id), line[0], tier, screen)
-    for checkpoint, suite in product(evaluated, arm.suites):
-        yield Work("evaluate", evaluation_key(arm, suite, checkpoint.weights_id), checkpoint, tier, suite)
-        if suite.strict:
-            yield Work("regrade", regrade_key(arm, suite, checkpoint.weights_id), checkpoint, tier, suite)
-    for checkpoint in (each for each in evaluated if each.step in (0, *ends)):
-        if probes.suite:
-            yield Work(
-                "probe_samples",
-                evaluation_key(arm, probes.suite, checkpoint.weights_id),
-                checkpoint,
-                tier,
-                probes.suite,
-            )
+    for checkpoint in (each for each in line if each.evaluated):
+        weights = checkpoint.weights_id
+        for suite in arm.suites:
+            yield Work("evaluate", evaluation_key(arm, suite, weights), checkpoint, tier, suite)
+            if suite.strict:
+                yield Work("regrade", regrade_key(arm, suite, weights), checkpoint, tier, suite)
+        if checkpoint.step not in probed:
+            continue
+        if many_samples := arm.probes.suite:
+            yield Work("probe_samples", evaluation_key(arm, many_samples, weights), checkpoint, tier, many_samples)
         for suite in arm.limited_suites:
-            yield Work("probe_limits", evaluation_key(arm, suite, checkpoint.weights_id), checkpoint, tier, suite)
-        if probes.budgets:
-            yield Work("probe_budgets", budget_key(arm, checkpoint.weights_id), checkpoint, tier)
-        if probes.text:
-            yield Work("probe_text", text_key(arm, checkpoint.weights_id), checkpoint, tier)
-    if line[-1].step in ends and line[-1].evaluated and len(evaluated) >= MIN_POINTS and not arm.branch_tiers:
-        yield from (Work("forecast", forecast_key(arm, suite, line[-1]), line[-1], tier, suite) for suite in arm.suites)
+            yield Work("probe_limits", evaluation_key(arm, suite, weights), checkpoint, tier, suite)
+        if arm.probes.budgets:
+            yield Work("probe_budgets", budget_key(arm, weights), checkpoint, tier)
+        if arm.probes.text:
+            yield Work("probe_text", text_key(arm, weights), checkpoint, tier)
 
 
-def budget_of(tiers: Tiers, tier: int) -> Budget:
-    return Budget(tiers.unit, tiers.ladder[tier - 1])
+def _tier_of_newest(tiers: Tiers, line: Sequence[Checkpoint]) -> int:
+    """Return the newest checkpoint's tier, so that the processes which trained it can stay for the rest of its work."""
+    return 1 + sum(end.steps < line[-1].step for end in tier_ends(tiers, line) if end)
 
 
-def tier_ends(tiers: Tiers, line: Sequence[Checkpoint]) -> list[Ledger | None]:
-    """Return, for each tier, the ledger at the first step that reached its budget, or None if no step has."""
-
-    def end_of(budget: Budget) -> Ledger | None:
-        for parent, checkpoint in pairwise(line):
-            if budget.is_reached_by(checkpoint.ledger):
-                ledgers = accumulate((step.cost for step in checkpoint.steps), initial=parent.ledger)
-                return next(filter(budget.is_reached_by, ledgers), checkpoint.ledger)
-        return None
-
-    return [end_of(Budget(tiers.unit, amount)) for amount in tiers.ladder]
-
-
-def tiers_finished(tiers: Tiers, state: ArmState) -> int:
-    """Count the tiers that need no more training. A stopped arm needs none, and so holds no other arm back."""
-    return sum(state.stopped or end is not None for end in tier_ends(tiers, state.checkpoints))
-
-
-def read_state(
-    history: ArmHistory, arm: Arm, tiers: Tiers, known_done: Container[str] = (), *, stop_on_collapse: bool = False
-) -> ArmState:
-    """Read an arm's state from the store, which is all that this module ever reads."""
-    line = history.checkpoints()
-    keys = {work.key for work in work_called_for(arm, tiers, _begun(arm, line))}
-    done = frozenset(key for key in keys if key in known_done or history.store.find(key, Record))
-    return ArmState(line, done, stopped=has_stopped(history, arm, line, stop_on_collapse=stop_on_collapse))
-
-
-def _begun(arm: Arm, line: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-    """Give an arm that has not begun the checkpoint that it will begin with."""
-    return line or [base_checkpoint("", arm.start_id)]
+def read_state(driver: CheckpointDriver, known_done: Container[str] = ()) -> ArmState:
+    """Read an arm's state from the store. Stored work never changes, so keys that were seen are not read again."""
+    arm, line = driver.arm, driver.history.checkpoints()
+    tiers = driver.tiers(line)
+    unread = ArmState(arm, tiers, line, trains=driver.trains)
+    works = [*work_called_for(arm, tiers, unread.line), *chain(*unread.forecasts_called_for())]
+    return replace(
+        unread,
+        done=frozenset(each.key for each in works if each.key in known_done or driver.store.find(each.key, Record)),
+        stopped=driver.trains and has_stopped(driver.history, driver.study, arm, line),
+        unscorable=frozenset(each.id for each in line if not driver.can_score(each)),
+    )

@@ -2,14 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.ledger import Budget
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import Checkpoints
+
+
+@dataclass(frozen=True)
+class Limit(Budget):
+    """Training saves a checkpoint, and returns, at the first step whose ledger reaches this."""
+
+    is_scored: bool = True
+    """False if training only pauses there, so that the checkpoint is not evaluated."""
 
 
 def learning_rate(recipe: Recipe, step: int) -> float:

@@ -28,7 +28,7 @@ from rlscale.components.storage.manifest import register
 from rlscale.components.storage.store import store_at
 from rlscale.components.study.preparing.doctor import examine
 from rlscale.components.study.preparing.prepare import prepare_arms
-from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
 from rlscale.components.system.ranks import Ranks
@@ -64,9 +64,8 @@ def prepared(study):
 def train(study):
     """Train each tier in a new trainer, and return the store and the last checkpoint."""
     store, manifest = prepared(study)
-    for tier in range(1, len(study.tiers.ladder) + 1):
-        with closing(Rank(RANKS)) as rank:
-            ArmRunner(StudyRun(store, manifest, Display()), manifest.arms[0], rank).advance(tier)
+    for _ in study.tiers.ladder:
+        StudyRun(store, manifest, Display()).train(lambda: Rank(RANKS), max_tiers=1)
     return store, ArmHistory(store, manifest.arms[0].id).checkpoints()[-1]
 
 

@@ -1,5 +1,6 @@
-"""Sharing work between arms that differ only in their stages, for as long as those agree."""
+"""Arms that differ only in their stages share their work for as long as those agree. A decay branch is one such."""
 
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -8,8 +9,11 @@ from functools import cache, partial
 from itertools import pairwise
 
 from rlscale.components.core.arm import Arm
+from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Budget, Ledger
 from rlscale.components.core.records import Files
+from rlscale.components.core.settings.recipe import Stage
+from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.stages import stages_begun, start_of, trunk_id
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest, stored_arms
@@ -106,10 +110,23 @@ def take_over(history: ArmHistory, lease: str, shared: SharedWork) -> None:
     history.commit(lease, first.model_copy(update={"parent": history.head().checkpoint}), *rest)
 
 
-def lanes_of_work(store: Store, arms: Sequence[Arm]) -> list[list[Arm]]:
-    """Group the arms that have not parted yet. Side by side, they would each train the part that they share."""
-    groups: dict[str, list[Arm]] = defaultdict(list)
-    for arm in arms:
-        begun = stages_begun(arm.recipe, ArmHistory(store, arm.id).ledger()) if arm.recipe.stages else []
-        groups[f"{trunk_id(arm)} {begun}"].append(arm)
-    return list(groups.values())
+def decay_steps(study: Study, steps: float) -> int:
+    return math.ceil(round(study.decay.share * steps, 6)) if study.decay else 0
+
+
+def decay_branch(study: Study, parent: Arm, tier_ends: Sequence[int], before_last_step: Ledger) -> Arm:
+    """Make the arm that branches from the last of some tiers' ends, with one more stage in which the rate falls."""
+    *earlier, start = tier_ends
+    steps = decay_steps(study, start)
+    stages = [*stages_begun(parent.recipe, before_last_step), Stage(at=start, decay_steps=steps)]
+    branch = parent.model_copy(
+        update={
+            "name": f"{parent.name}/decay{len(tier_ends)}",
+            "parent": parent.id,
+            # The earlier tiers are listed so that the branch runs on its own tier's hardware.
+            "tiers": Tiers.model_construct(unit="steps", budgets=[*earlier, start + steps]),
+            "recipe": parent.recipe.model_copy(update={"stages": stages}),
+            "probes": parent.probes.model_copy(update={"suite": None, "budgets": [], "text": None}),
+        }
+    )
+    return branch.model_copy(update={"id": content_id(branch.identity())})

@@ -7,7 +7,8 @@ import numpy as np
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import Ledger, Shape, step_cost
 from rlscale.components.core.settings.recipe import Lora, Recipe
-from rlscale.components.drivers.folder.records import AssumedBatch, TrainerLog
+from rlscale.components.drivers.driver import TrainerLog
+from rlscale.components.drivers.folder.records import AssumedBatch
 from rlscale.components.scaling.health import StoredSignal
 from rlscale.components.scaling.logs.choosing import likeliest_compute, with_plain_counts
 from rlscale.components.scaling.logs.formats import HowToRead, read_log

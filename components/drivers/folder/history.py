@@ -13,8 +13,9 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.text_files import EmptyFile
+from rlscale.components.drivers.driver import TrainerLog
 from rlscale.components.drivers.folder.compute import estimated_ledger, logged_tokens, read_trainer_log
-from rlscale.components.drivers.folder.records import ExternalRun, TrainerLog, log_key, run_key, trainer_log
+from rlscale.components.drivers.folder.records import ExternalRun, log_key, run_key, trainer_log
 from rlscale.components.models import adapters
 from rlscale.components.models.external.finding import CONFIG, Findings, Found, read_json
 from rlscale.components.scaling.logs.signals import plain_settings
@@ -23,6 +24,7 @@ from rlscale.components.storage.history import ArmHistory, Checkpoint, ExternalW
 from rlscale.components.storage.trainer_folder import TrainerFolder
 from rlscale.components.system.scratch import scratch_folder
 
+_MOST_CONVERSIONS_SHOWN = 3
 _USUAL_LOGS = ("logging.jsonl", "metrics.jsonl", "trainer_log.jsonl")
 _ADAPTER_SETTINGS = ("r", "lora_alpha", "base_model_name_or_path")
 
@@ -52,6 +54,7 @@ class ExternalHistory:
 
     def update(self, lease: str, findings: Findings, log: str | None) -> None:
         """Add the new checkpoints. Deleted ones stay, and those that the trainer went back on leave the curve."""
+        self._note_what_is_left(findings)
         run, line = self._store.get(run_key(self._arm.id), ExternalRun), self._history.checkpoints()
         known = {each.step: _Saved(each.step, each.external, []) for each in line if each.external}
         kept = self._with_found(known, findings, run.abandoned)
@@ -74,6 +77,14 @@ class ExternalHistory:
             new.append(old if old and is_same else self._checkpoint(each, ledger, new[-1]))
         if [each.id for each in new] != [each.id for each in line]:
             self._history.replace(lease, new)
+
+    def _note_what_is_left(self, findings: Findings) -> None:
+        if unfinished := ", ".join(findings.unfinished):
+            self._note(f"Left for next time, since the trainer has not finished writing: {unfinished}.")
+        for sentence in findings.unreadable[:_MOST_CONVERSIONS_SHOWN]:
+            self._note(sentence)
+        if (more := len(findings.unreadable) - _MOST_CONVERSIONS_SHOWN) > 0:
+            self._note(f"{more} more need converting in the same way.")
 
     def _with_found(self, known: dict[int, _Saved], findings: Findings, abandoned: list[str]) -> dict[int, _Saved]:
         kept, read = dict(known), []

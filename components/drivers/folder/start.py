@@ -68,9 +68,12 @@ def _require_checkpoints(folder: TrainerFolder, findings: Findings) -> None:
 
 
 def register_run(
-    store: Store, manifest: Manifest, folder: TrainerFolder, findings: Findings, name: str, model: str | None, seed: int
+    store: Store, manifest: Manifest, path: str, name: str | None = None, model: str | None = None, seed: int = 0
 ) -> Arm:
     """Return the arm of a trainer's folder, first storing it if it is new."""
+    require_unseen_suites(manifest.study)
+    folder = open_folder(path)
+    findings, name = find_checkpoints(folder), run_name(path, name)
     like = _arm_of_the_model(manifest, model)
     arm_id = content_id(["external", name, seed, like.model.fingerprint])
     known, address = store.find(run_key(arm_id), ExternalRun), full_address(folder)

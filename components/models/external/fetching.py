@@ -75,16 +75,16 @@ def _fetch(store: Store, arm: Arm, checkpoint: Checkpoint, destination: Path) ->
 
 def fetch_from_trainer(arm: Arm, checkpoint: Checkpoint, destination: Path, *, as_copies: bool = False) -> None:
     """Put a checkpoint's files in a folder. Local ones are only linked to, unless copies are asked for."""
-    assert arm.external and checkpoint.external
-    saved, folder = checkpoint.external, open_folder(arm.external)
+    assert arm.folder and checkpoint.external
+    saved, folder = checkpoint.external, open_folder(arm.folder)
     bring = folder.copy if as_copies else folder.fetch
     try:
         for name, path in saved.files.items():
             bring(path, destination / Path(name).name)
         if folder.fingerprint(list(saved.files.values())) != saved.fingerprint:
-            raise WeightsGone(f"The trainer has written {arm.external}/{saved.place} again.")
+            raise WeightsGone(f"The trainer has written {arm.folder}/{saved.place} again.")
     except FileNotFoundError:
-        raise WeightsGone(f"The trainer has deleted {arm.external}/{saved.place}.") from None
+        raise WeightsGone(f"The trainer has deleted {arm.folder}/{saved.place}.") from None
 
 
 def forget_folders(arm: Arm) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.settings.schema import Source, Study
 from rlscale.components.core.stages import mixture_of, stages_begun
-from rlscale.components.drivers.folder.records import tiers_of, trainer_log
+from rlscale.components.drivers.checkpoints import tier_ends
+from rlscale.components.drivers.registry import driver_of
 from rlscale.components.evaluation.measurements import (
     BudgetProbe,
     Evaluation,
@@ -43,7 +44,6 @@ from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import R, Store
 from rlscale.components.study.forecasting.related import StoredRuns
-from rlscale.components.study.ladder import tier_ends
 
 
 class Evidence:
@@ -177,8 +177,8 @@ class Evidence:
 
     def logged_signals(self) -> list[dict[str, Signal]]:
         """Return what another trainer logged of each seed's entropy, KL and lengths."""
-        logs = (trainer_log(self._store, arm) for arm in self.arms)
-        return [{name: each.signal() for name, each in log.signals.items()} for log in logs]
+        logs = (driver_of(self._store, self._study, arm).describe().log for arm in self.arms)
+        return [{name: each.signal() for name, each in log.signals.items()} for log in logs if log]
 
     def two_verifiers(self, suite: SuiteProblems) -> TwoVerifiers:
         """Return the scores of both verifiers on a suite that has a strict one."""
@@ -258,7 +258,7 @@ class Evidence:
         """List, for each seed, the base model and the end of each tier that all seeds have evaluated."""
         by_tier = []
         for arm, line in zip(self.arms, self._lines, strict=True):
-            ends = tier_ends(tiers_of(self._study, arm, line), line)
+            ends = tier_ends(driver_of(self._store, self._study, arm).tiers(line), line)
             evaluated = {checkpoint.step: checkpoint for checkpoint in line if checkpoint.evaluated}
             by_tier.append([evaluated.get(0), *(end and evaluated.get(end.steps) for end in ends)])
         # Keyed by step, since one step can end several tiers.

@@ -69,8 +69,8 @@ def _sections(evidence: Evidence) -> dict[str, Section]:
 
 def _health(evidence: Evidence) -> Section:
     arm, setbacks = evidence.arms[0], evidence.setbacks()
-    if arm.external:
-        return health_in_logs(evidence.logged_signals(), setbacks)
+    if signals := evidence.logged_signals():
+        return health_in_logs(signals, setbacks)
     return health(evidence.steps(), setbacks, is_corrected=arm.recipe.corrects_for_sampler)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.drivers.builtin.usage import Usage
-from rlscale.components.drivers.folder.records import arms_by_id
+from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.evaluation.measurements import first_samples, measurements
 from rlscale.components.results.analyses.section import Cell, Table
 from rlscale.components.results.study_result import Spending, StudyResult

@@ -14,7 +14,7 @@ from plotly.offline import get_plotlyjs
 from rlscale.components.core import units
 from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.study_file import as_yaml
-from rlscale.components.drivers.folder.records import arms_by_id
+from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.results.analyses.section import TITLES, Analyses, Cell, Section
 from rlscale.components.results.report.charts import scaling_chart, section_chart
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows

@@ -13,6 +13,7 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
+from rlscale.components.drivers.checkpoints import CheckpointDriver
 from rlscale.components.results.tracking.experiment import Experiment
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
@@ -45,13 +46,13 @@ def log_checkpoint(experiment: Experiment, run_id: str, store: Store, arm: Arm, 
     return str(model.model_uri)
 
 
-def copy_weights(experiment: Experiment, model_uri: str, store: Store, arm: Arm, checkpoint: Checkpoint) -> None:
+def copy_weights(experiment: Experiment, model_uri: str, driver: CheckpointDriver, checkpoint: Checkpoint) -> None:
     """Give a logged model its own copy of the weights, unless it has one."""
     client, model_id = experiment.client, model_uri.removeprefix("models:/")
     if _COPY_TAG in client.get_logged_model(model_id).tags:
         return
-    with store.staging() as folder, _patience():
-        write_excerpt(store, arm, checkpoint, folder / EXCERPT_FOLDER)
+    with driver.store.staging() as folder, _patience():
+        write_excerpt(driver, checkpoint, folder / EXCERPT_FOLDER)
         client.log_model_artifacts(model_id, str(folder))
         (folder / EXCERPT_IS_WHOLE).touch()
         client.log_model_artifact(model_id, str(folder / EXCERPT_IS_WHOLE))

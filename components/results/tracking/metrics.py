@@ -11,7 +11,7 @@ import numpy as np
 from mlflow.entities import Metric
 
 from rlscale.components.core.ledger import USAGE, Ledger
-from rlscale.components.drivers.folder.records import TrainerLog
+from rlscale.components.drivers.driver import TrainerLog
 from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.storage.history import Checkpoint

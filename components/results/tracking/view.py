@@ -12,7 +12,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.study_file import as_yaml
-from rlscale.components.drivers.folder.records import arms_by_id, trainer_log
+from rlscale.components.drivers.registry import arms_by_id, driver_of
 from rlscale.components.results.reading import analyse_arm
 from rlscale.components.results.study_result import ArmResult, StudyResult
 from rlscale.components.results.summary import alarms
@@ -28,8 +28,8 @@ from rlscale.components.results.tracking.metrics import (
     training_metrics,
 )
 from rlscale.components.results.tracking.saved_view import CURRENT_TAG, VIEW_TAG, arms_view
-from rlscale.components.storage.history import ArmHistory, Checkpoint
-from rlscale.components.storage.manifest import Manifest, flatten, stored_arms, training_settings
+from rlscale.components.storage.history import Checkpoint
+from rlscale.components.storage.manifest import Manifest, stored_arms
 from rlscale.components.storage.store import Store
 
 _FORECAST_TAG, _MODEL_TAG = "rlscale.forecast", "rlscale.best_model"
@@ -59,7 +59,8 @@ class MlflowView:
 
     def sync_arm(self, arm: Arm, study: Study, result: ArmResult, *, is_best: bool = False) -> str | None:
         """Bring an arm's run up to date, and return its id. An arm that has not begun has no run."""
-        line = ArmHistory(self._store, arm.id).checkpoints()
+        driver = driver_of(self._store, study, arm)
+        line = driver.history.checkpoints()
         if not line:
             return None
         # Reading them again would take a second for a long run, and the steps' records are not needed again.
@@ -74,13 +75,13 @@ class MlflowView:
         if synced_state(run) == state:
             return run_id
         after_step = int(run.data.metrics.get(LAST_STEP_METRIC, 0))
-        if arm.external:
-            metrics = external_metrics(trainer_log(self._store, arm), line, after_step)
+        if log := driver.describe().log:
+            metrics = external_metrics(log, line, after_step)
         else:
             metrics = training_metrics(line, after_step)
         self._experiment.log_settings(run, self._settings(arm, study) | {"arm_id": arm.id})
         if not run.inputs or not run.inputs.dataset_inputs:
-            self._client.log_inputs(run_id, list(self._datasets(arm)))
+            self._client.log_inputs(run_id, list(self._datasets(arm, driver.knows_recipe)))
         self._experiment.log(run_id, metrics)
         on_chart = scaling_chart.measured_points(result, result.compute_unit, line[-1].time)
         self._experiment.log_new(run, [*result_metrics(result, line), *on_chart])
@@ -88,12 +89,7 @@ class MlflowView:
             "mlflow.runName": arm.name,
             "rlscale.status": result.status,
             **_columns(result, is_best=is_best),
-            **{
-                f"checkpoint/step{each.step}": self._store.backend.address(each.weights.prefix)
-                for each in line
-                if each.weights and each.evaluated
-            },
-            **{f"checkpoint/step{c.step}": f"{arm.external}/{c.external.place}" for c in line if c.external},
+            **{f"checkpoint/step{c.step}": place for c in line if c.evaluated and (place := driver.weights_address(c))},
             "rlscale.compute_unit": result.compute_unit,
             **self._upload(run_id, arm_artifacts(self._store, arm, result, line)),
             NOTE_TAG: " ".join(filter(None, [result.answer, result.reason, *result.warnings])),
@@ -126,6 +122,7 @@ class MlflowView:
             self._finish_study(run, result, report, note, "", flow_run_url)
             return []
         [checkpoint] = [each for each in self._checkpoints[best.id] if each.step == best.best_step]
+        driver = driver_of(self._store, study, arms[best.id])
         note += f"\n\nThe best checkpoint is step {best.best_step}."
         try:
             model = log_checkpoint(self._experiment, run_ids[best.id], self._store, arms[best.id], checkpoint)
@@ -137,7 +134,7 @@ class MlflowView:
             ]
         self._finish_study(run, result, report, f"{note} It is the logged model `{model}`.", model, flow_run_url)
         try:
-            copy_weights(self._experiment, model, self._store, arms[best.id], checkpoint)
+            copy_weights(self._experiment, model, driver, checkpoint)
         except Exception as error:
             return [
                 f"The best checkpoint's weights could not be copied to MLflow ({type(error).__name__}), so its logged "
@@ -201,18 +198,14 @@ class MlflowView:
 
     def _save_view(self, arms: Sequence[Arm], chart: dict[str, Any]) -> None:
         # Another trainer's settings have other names than ours, and would all seem to differ.
-        alike = [arm for arm in arms if not arm.external] or arms
+        alike = [arm for arm in arms if driver_of(self._store, self._manifest.study, arm).knows_recipe] or arms
         settings = [self._settings(arm, self._manifest.study) for arm in alike]
         names = dict.fromkeys(name for each in settings for name in each if name not in ("external", "models.revision"))
         differing = [name for name in names if len({str(each.get(name)) for each in settings}) > 1]
         self._experiment.set_tag(VIEW_TAG, arms_view(list(map(param_name, differing)), chart))
 
     def _settings(self, arm: Arm, study: Study) -> dict[str, Any]:
-        if arm.external:
-            settings = flatten({"trainer": trainer_log(self._store, arm).settings})
-            settings |= {"external": arm.external, "models.source": arm.model.source}
-        else:
-            settings = flatten(training_settings(study, arm))
+        settings = driver_of(self._store, study, arm).describe().settings
         return settings | {"seed": arm.seed, "models.revision": arm.model.revision}
 
     def mark_interrupted(self, arm: Arm) -> None:
@@ -220,8 +213,8 @@ class MlflowView:
         for run_id in [self._parent, *(run.info.run_id for run in self._experiment.search(query))]:
             self._experiment.finish(run_id, "KILLED", {}, state="")
 
-    def _datasets(self, arm: Arm) -> Iterator[DatasetInput]:
-        for context, sets in (("training", [] if arm.external else arm.environments), ("evaluation", arm.suites)):
+    def _datasets(self, arm: Arm, knows_recipe: bool) -> Iterator[DatasetInput]:
+        for context, sets in (("training", arm.environments if knows_recipe else []), ("evaluation", arm.suites)):
             for each in sets:
                 uri = self._store.backend.address(each.problems.files.prefix)
                 source = "s3" if "://" in uri else "local", json.dumps({"uri": uri})

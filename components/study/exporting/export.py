@@ -10,12 +10,10 @@ from pydantic import BaseModel
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
-from rlscale.components.drivers.builtin.decay import decay_branches
-from rlscale.components.drivers.folder.records import with_external
+from rlscale.components.drivers.checkpoints import CheckpointDriver
+from rlscale.components.drivers.registry import driver_of, with_all_arms
 from rlscale.components.evaluation.measurements import best_checkpoint, measurements
-from rlscale.components.models.external.fetching import external_folder, forget_folders
 from rlscale.components.models.locking import PROCESSOR_FILES, base_folder
-from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store
 from rlscale.components.study.best import best_arm
@@ -43,11 +41,9 @@ class CheckpointAddress(BaseModel):
 def export_checkpoint(
     store: Store, destination: Path, arm_name: str | None, step: int | Literal["best"] | None
 ) -> Export:
-    arm = _find_arm(store, arm_name, or_best=step == "best")
-    line = ArmHistory(store, arm.id).checkpoints()
-    kept = {
-        each.step: each for each in line if (each.weights or each.external) and (each.evaluated or each is line[-1])
-    }
+    driver = _find_arm(store, arm_name, or_best=step == "best")
+    arm, line = driver.arm, driver.history.checkpoints()
+    kept = {each.step: each for each in line if driver.weights_address(each) and (each.evaluated or each is line[-1])}
     if not kept:
         raise UserError(f"{arm.name} has no trained checkpoint yet. Train it with `rlscale run`.")
     if step == "best":
@@ -64,7 +60,7 @@ def export_checkpoint(
     # Copied beside their place first, so that an interrupted export never looks like a whole model.
     with tempfile.TemporaryDirectory(dir=destination, prefix=".partial-") as partial:
         trained = Path(shutil.copytree(store.open_files(arm.model.tokenizer), Path(partial, "trained")))
-        _write_weights(store, arm, kept[step], trained)
+        driver.write_weights(kept[step], trained)
         for path in list(_with_vision_tower(store, arm, trained).iterdir()):
             path.rename(destination / path.name)
     return Export(path=str(destination), arm=arm.name, step=step)
@@ -73,18 +69,19 @@ def export_checkpoint(
 def manifest_with(store: Store, arm: str | None) -> Manifest:
     """Return the study that an arm's id was made for, or for a name, the study as it was last run."""
     earlier = stored_arms(store).get(arm or "")
-    return earlier.manifest if earlier else with_external(store, load_manifest(store))
+    return earlier.manifest if earlier else with_all_arms(store, load_manifest(store))
 
 
-def _find_arm(store: Store, name: str | None, *, or_best: bool) -> Arm:
+def _find_arm(store: Store, name: str | None, *, or_best: bool) -> CheckpointDriver:
     manifest = manifest_with(store, name)
     if name is None and or_best and (best := best_arm(store, manifest)):
-        return best
+        return driver_of(store, manifest.study, best)
     for arm in (each for each in manifest.arms if name and name.startswith(f"{each.name}/")):
-        for _, branch in decay_branches(manifest.study, arm, ArmHistory(store, arm.id).checkpoints()):
+        parent = driver_of(store, manifest.study, arm)
+        for branch in parent.branches(parent.history.checkpoints()):
             if branch.name == name:
-                return branch
-    return manifest.arm(name)
+                return driver_of(store, manifest.study, branch)
+    return driver_of(store, manifest.study, manifest.arm(name))
 
 
 def _with_vision_tower(store: Store, arm: Arm, trained: Path) -> Path:
@@ -100,20 +97,3 @@ def _with_vision_tower(store: Store, arm: Arm, trained: Path) -> Path:
     for path in base.glob(PROCESSOR_FILES):
         shutil.copyfile(path, whole / path.name)
     return whole
-
-
-def _write_weights(store: Store, arm: Arm, checkpoint: Checkpoint, folder: Path) -> None:
-    if checkpoint.external:
-        try:
-            shutil.copytree(external_folder(store, arm, checkpoint), folder, dirs_exist_ok=True)
-        finally:
-            forget_folders(arm)
-        return
-    assert checkpoint.weights
-    if not arm.recipe.lora:
-        shutil.copytree(store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
-        return
-    from rlscale.components.models.weights import load_policy, merged, save_model, whole_state
-
-    model = load_policy(store, arm, checkpoint).model
-    save_model(model, merged(model, whole_state(model)), folder, arm.model.end_tokens)

@@ -44,7 +44,7 @@ def arm_entries(
             notes.append(f"{arm.name} is left out: it has fewer than {MIN_POINTS} evaluated checkpoints.")
         else:
             seeds.setdefault(arm.name_without_seed, []).append(points)
-            is_stopped = has_stopped(history, arm, line, stop_on_collapse=manifest.study.stops_on_collapse)
+            is_stopped = has_stopped(history, manifest.study, arm, line)
             stopped.setdefault(arm.name_without_seed, []).append(is_stopped)
     # Every model starts from the same problems, and may then drop its own.
     sets = [arm.suites[0].problems for arm in arms]
@@ -71,7 +71,7 @@ def arm_entries(
 
 
 def comparison_unit(store: Store, arms: Sequence[Arm]) -> ComputeUnit:
-    return shared_unit(ArmHistory(store, arm.id).ledger() for arm in arms if arm.external)
+    return shared_unit(ArmHistory(store, arm.id).ledger() for arm in arms)
 
 
 def _held(curve: Curve, up_to: float) -> Curve:

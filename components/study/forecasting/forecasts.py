@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.core.hashing import content_id
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.evaluation.measurements import curve_of, measurements, sampling_error, score_id
@@ -46,11 +45,7 @@ class StoredForecast(Record):
 
 
 def forecast_key(arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> str:
-    # Another trainer's checkpoint gets a new id whenever an earlier one is added late.
-    name = (
-        content_id([checkpoint.weights_id, checkpoint.step, checkpoint.ledger.flops]) if arm.external else checkpoint.id
-    )
-    return f"arms/{arm.id}/forecasts/{name}-{score_id(suite, arm)}.json"
+    return f"arms/{arm.id}/forecasts/{checkpoint.lasting_id}-{score_id(suite, arm)}.json"
 
 
 def store_forecast(store: Store, arm: Arm, suite: SuiteProblems) -> None:

@@ -13,7 +13,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.drivers.folder.records import arms_by_id
+from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.evaluation.measurements import Measured, curve_of, measurements
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun

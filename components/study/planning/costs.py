@@ -5,20 +5,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
 
-from rlscale.components.budget.prices import Cost, Throughput
+from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, Throughput
 from rlscale.components.core.arm import Arm, SuiteProblems
+from rlscale.components.core.ledger import Budget, Ledger
 from rlscale.components.core.settings.schema import Checkpoints
 from rlscale.components.core.stages import trunk_id
-from rlscale.components.drivers.builtin.branching import Siblings
-from rlscale.components.drivers.builtin.decay import decay_branches, decay_steps
+from rlscale.components.drivers.builtin.branching import Siblings, decay_steps
 from rlscale.components.drivers.builtin.full_length import full_length_evaluation, probe_flops, warm_start_flops
 from rlscale.components.drivers.builtin.pace import Pace, Span
+from rlscale.components.drivers.checkpoints import Work, budget_of
+from rlscale.components.drivers.registry import driver_of
 from rlscale.components.evaluation.measurements import evaluation_key, find_evaluation
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.ladder import ArmState, Work, budget_of, read_state, remaining_work, tiers_finished
+from rlscale.components.study.ladder import ArmState, read_state
 from rlscale.components.training.schedule import next_grid_step
+
+# The same evaluation takes more time on one day than on another.
+_TIME_MARGIN = 1.25
 
 
 @dataclass
@@ -41,16 +46,16 @@ class Costs:
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
         self._store, self._manifest, self._study = store, manifest, manifest.study
-        begun, tiers, stops = set(store.backend.children("arms")), self._study.tiers, self._study.stops_on_collapse
+        self.manifest, begun = manifest, set(store.backend.children("arms"))
         self.states: dict[str, ArmState] = {}
         unbegun: dict[tuple[str, str], ArmState] = {}
         for arm in manifest.arms:
             if arm.id in begun:
-                self.states[arm.id] = read_state(ArmHistory(store, arm.id), arm, tiers, stop_on_collapse=stops)
+                self.states[arm.id] = read_state(driver_of(store, self._study, arm))
             elif (key := _first_work_of(arm)) in unbegun:
-                self.states[arm.id] = unbegun[key]
+                self.states[arm.id] = replace(unbegun[key], arm=arm)
             else:
-                self.states[arm.id] = unbegun[key] = read_state(ArmHistory(store, arm.id), arm, tiers)
+                self.states[arm.id] = unbegun[key] = read_state(driver_of(store, self._study, arm))
         self._lines = {arm_id: state.checkpoints for arm_id, state in self.states.items()}
         self._siblings = Siblings(store, manifest, self._lines)
         self._paces: dict[str, Pace] = {}
@@ -63,12 +68,13 @@ class Costs:
         return Throughput(self._store, self._study, self._lines, self._manifest.arms)
 
     def tiers_finished(self, arm: Arm) -> int:
-        return tiers_finished(self._study.tiers, self.states[arm.id])
+        return self.states[arm.id].tiers_finished
 
     def pace(self, arm: Arm) -> Pace:
         """Return an arm's pace from the end of its own checkpoints, or of any that it can take from a sibling."""
         if arm.id not in self._paces:
-            self._paces[arm.id] = Pace(arm, [*self.states[arm.id].checkpoints, *self._shared_checkpoints(arm)])
+            line = [*self.states[arm.id].checkpoints, *self._shared_checkpoints(arm)]
+            self._paces[arm.id] = driver_of(self._store, self._study, arm).pace(line)
         return self._paces[arm.id]
 
     def of(self, work: Iterable[WorkLeft]) -> Cost:
@@ -85,7 +91,7 @@ class Costs:
         for arm in arms:
             state = self.states[arm.id]
             if (key := arm.id if state.checkpoints else _first_work_of(arm)) not in pending:
-                pending[key] = remaining_work(arm, self._study.tiers, state)
+                pending[key] = state.pending
             left.append(own := WorkLeft(arm))
             self._add_pending(own, [work for work in pending[key] if work.key not in priced])
             priced.update(work.key for work in pending[key])
@@ -95,6 +101,57 @@ class Costs:
             if with_decay and self._study.decay and own.is_known:
                 self._add_decay(own, priced)
         return left
+
+    def most_for(self, arm: Arm, work: Work) -> float:
+        """Return the most of the budget that a piece of work other than training can take."""
+        return self._sampling_cost(arm, work, self.price_of(arm, work))
+
+    def scoring_after(self, arm: Arm, work: Work) -> float:
+        """Return the most of the budget that it can take to score the checkpoint which an advance ends at."""
+        probes = sum(self.probe_prices(arm).values())
+        return self._sampling_cost(arm, work, probes + sum(full_length_evaluation(arm, each) for each in arm.suites))
+
+    def last_step(self, work: Work) -> float:
+        """Return what the last step before a piece of work took of the budget."""
+        assert self._study.budget
+        cost, unit = _last_step_of(work), self._study.budget.unit
+        if unit == "flops":
+            return cost.flops
+        return cost.device_hours * self._price + cost.judge_money * (unit == "money")
+
+    def of_hours(self, work: Work, device_hours: float) -> float:
+        """Return what training on for so long would take of the budget, at the rate of the last step."""
+        last = _last_step_of(work)
+        return device_hours * self.last_step(work) / last.device_hours if last.device_hours else 1e-9
+
+    def end_after(self, work: Work, amount: float) -> Budget:
+        """Return where an advance will have spent so much of the budget, on its arm's own ledger."""
+        assert self._study.budget
+        ledger, last, unit = work.checkpoint.ledger, _last_step_of(work), self._study.budget.unit
+        if unit == "flops":
+            return Budget("flops", ledger.flops + amount)
+        # A judge is paid by the step, so the last step says what it adds to an hour.
+        judging = last.judge_money / last.device_hours if unit == "money" and last.judge_money else 0.0
+        overhead = self._store.find(OVERHEAD_KEY, Overhead) or Overhead()
+        return Budget("device_hours", ledger.device_hours + amount / (self._price * overhead.factor + judging))
+
+    @property
+    def _price(self) -> float:
+        assert self._study.budget
+        return (self._study.prices.gpu_hour or 0.0) if self._study.budget.unit == "money" else 1.0
+
+    def _sampling_cost(self, arm: Arm, work: Work, flops: float) -> float:
+        """Put FLOPs in the budget's unit, at the speed of the arm's latest evaluation if it has had one."""
+        assert self._study.budget
+        if (unit := self._study.budget.unit) == "flops" or not flops:
+            return flops
+        line = [work.checkpoint, *ArmHistory(self._store, arm.id).checkpoints()[:-4:-1]]
+        latest = next(filter(None, (find_evaluation(self._store, arm, arm.suites[0], each) for each in line)), None)
+        if latest is None:
+            return self.throughput.cost([(arm, 0.0, flops)]).in_unit(unit)
+        share = flops / full_length_evaluation(arm, arm.suites[0])
+        judges = self.throughput.cost([(arm, 0.0, latest.ledger.flops * share)]).judge_money * (unit == "money")
+        return _TIME_MARGIN * latest.ledger.device_hours * share * self._price + judges
 
     def price_of(self, arm: Arm, work: Work) -> float:
         """Return the most FLOPs that a piece of work other than training can take."""
@@ -158,7 +215,7 @@ class Costs:
     def _add_decay(self, left: WorkLeft, priced: set[str]) -> None:
         arm, study, state = left.arm, self._study, self.states[left.arm.id]
         pace, branches = self.pace(arm), {}
-        for _, branch in decay_branches(study, arm, state.checkpoints):
+        for branch in driver_of(self._store, study, arm).branches(state.checkpoints):
             if self._siblings.can_start(branch):
                 decay = branch.recipe.stages[-1]
                 done = max(ArmHistory(self._store, branch.id).ledger().steps - int(decay.at), 0)
@@ -176,6 +233,10 @@ class Costs:
         line: Sequence[Checkpoint] = self.states[arm.id].checkpoints
         latest = find_evaluation(self._store, arm, suite, line[-1]) if line else None
         return latest.ledger.flops if latest else full_length_evaluation(arm, suite)
+
+
+def _last_step_of(work: Work) -> Ledger:
+    return work.checkpoint.steps[-1].cost if work.checkpoint.steps else Ledger()
 
 
 def _first_work_of(arm: Arm) -> tuple[str, str]:

@@ -8,12 +8,12 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.units import compact
 from rlscale.components.drivers.builtin.usage import Usage
+from rlscale.components.drivers.checkpoints import budget_of, tier_ends
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.storage.manifest import DataNote, Manifest, replaced_arms
 from rlscale.components.storage.store import Store, preview
 from rlscale.components.study.forecasting.model_sizes import size_laws
-from rlscale.components.study.ladder import budget_of, tier_ends
 from rlscale.components.study.planning.costs import Costs, WorkLeft
 from rlscale.components.study.preparing.checks import Check, check_verifiers, refusal
 from rlscale.components.study.preparing.memory import MemoryPlans, memory_warnings

@@ -11,6 +11,7 @@ import numpy as np
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.spending import StudyBudget
+from rlscale.components.drivers.checkpoints import budget_of
 from rlscale.components.evaluation.measurements import curve_of, measurements
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.diagnosis import diagnose
@@ -20,7 +21,6 @@ from rlscale.components.scaling.ranking import rank_runs
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 from rlscale.components.study.forecasting.entries import arm_entries
-from rlscale.components.study.ladder import budget_of
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.scheduling.decisions import Decision, Ground, Verdict, next_number
 

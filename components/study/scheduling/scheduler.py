@@ -1,143 +1,189 @@
-"""Which arms get the next tier."""
+"""The scheduler: a pure function from the store and the budget to the next piece of work, and its one limit."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
-from itertools import groupby
+import math
+from collections.abc import Collection, Container, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
-from rlscale.components.budget.account import BudgetGuard
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.units import compact
-from rlscale.components.drivers.builtin.decay import decay_branches
-from rlscale.components.evaluation.regrade import mend_evaluations
-from rlscale.components.storage.history import ArmBusy, ArmHistory, hold_lease
-from rlscale.components.study.collapse import check_for_collapse
-from rlscale.components.study.ladder import read_state, remaining_work, tiers_finished
+from rlscale.components.core.stages import stages_begun, trunk_id
+from rlscale.components.drivers.checkpoints import Work, budget_of
+from rlscale.components.drivers.driver import NO_LIMIT
+from rlscale.components.study.ladder import ArmState
 from rlscale.components.study.planning.costs import Costs
-from rlscale.components.study.scheduling.decisions import Decision, latest_decision, parked_arms, store_decision
-from rlscale.components.study.scheduling.parking import decide, is_outdated
-from rlscale.components.study.scheduling.runner import StudyRun
-
-Round = tuple[list[Arm], int]
-"""Some arms, and the tier to take them to."""
+from rlscale.components.study.scheduling.decisions import Decision, Verdict, parked_arms
+from rlscale.components.study.scheduling.parking import is_outdated
+from rlscale.components.training.schedule import Limit
 
 
-def run_rounds(run: StudyRun, advance: Callable[[list[Arm], int], None], max_tiers: int | None = None) -> None:
-    """Have `advance` take arms to a tier, round after round, for as far as this run may go."""
-    try:
-        # Two runs at once would each think that all the rest of a budget was theirs.
-        with hold_lease(ArmHistory(run.store, "lease", folder="budget")) if run.study.budget else nullcontext():
-            for arm in run.manifest.arms:
-                mend_evaluations(run.store, arm, run.study.grading)
-            for arms, tier in _within_budget(run, run.guard, max_tiers) if run.guard else _every_arm(run, max_tiers):
-                advance(arms, tier)
-    except ArmBusy as other_run:
-        run.display.note(f"The study was left alone, since it has a budget and {other_run}.")
+@dataclass(frozen=True)
+class StudyState:
+    """A snapshot of the store."""
+
+    arms: Mapping[str, ArmState]
+    """Those that may be given work, with their branches, by id."""
+    decision: Decision | None
+    """The latest."""
+    costs: Costs
+    left: float
+    """What remains of the budget. No budget is an endless one."""
+
+    @cached_property
+    def going_on(self) -> dict[str, Verdict]:
+        """The verdict on each arm that the latest decision goes on with, while that holds, by the arm's id."""
+        if self.decision is None or is_outdated(self.decision, self.costs.manifest):
+            return {}
+        return {arm: entry for entry in self.decision.entries if entry.action == "continue" for arm in entry.arms}
 
 
-def _every_arm(run: StudyRun, max_tiers: int | None) -> Iterator[Round]:
-    """Take all arms to the top tier, or `max_tiers` past the arm that is furthest behind."""
-    study, arms = run.study, run.manifest.arms
-    last = len(study.tiers.ladder)
-    if max_tiers:
-        states = (
-            read_state(ArmHistory(run.store, arm.id), arm, study.tiers, stop_on_collapse=study.stops_on_collapse)
-            for arm in arms
-        )
-        last = min(last, min(tiers_finished(study.tiers, state) for state in states) + max_tiers)
-    # Arms then stay comparable if time runs out, and those that have parted can run side by side.
-    shares_work = study.hardware.parallel_arms > 1 and any(arm.recipe.stages for arm in arms)
-    for tier in range(1, last + 1) if run.device_hours_left is not None or shares_work else [last]:
-        yield arms, tier
-    yield from _decay(run, arms)
+@dataclass(frozen=True)
+class Bounds:
+    """How far one run of the study may go, whatever its budget."""
+
+    last_tier: float = math.inf
+    """With 0, the run only scores the checkpoints that exist."""
+    last_decision: float = math.inf
+    """The number of the last decision that it may act on."""
+    device_hours: float = math.inf
+    given_up: Container[str] = ()
+    """The keys of the work that it has tried in vain, and the ids of the arms that it must leave alone."""
 
 
-def _within_budget(run: StudyRun, guard: BudgetGuard, max_tiers: int | None) -> Iterator[Round]:
-    """Give every arm its first tier. From then on, store a decision and act on it, until none is called for."""
-    tiers_trained, arms = 0, run.manifest.arms
-    _warn_if_too_small(run, guard)
-    while True:
-        costs, last = _read_store(run, guard), latest_decision(run.store)
-        if not (goals := _unfinished(run, costs, last)):
-            if not _calls_for_decision(run, costs, last):
-                break
-            decision = decide(run.store, run.manifest, costs, guard.account.spent(guard.budget.unit), last)
-            run.display.say(store_decision(run.store, decision).answer)
+@dataclass(frozen=True)
+class Assignment:
+    arm: Arm
+    work: Work
+    limit: Limit = NO_LIMIT
+    """Where an advance must stop, on the arm's own ledger."""
+    held: float = 0.0
+    """The most of the budget that the work may take, which no other lane is given meanwhile."""
+
+
+def next_assignment(
+    state: StudyState, bounds: Bounds, under_way: Collection[Assignment] = ()
+) -> Assignment | Literal["decide"] | None:
+    """Return the next piece of work, or say that a decision is due. With None, there is nothing to do for now."""
+    study = state.costs.manifest.study
+    trunks = [arm for arm in state.arms.values() if not arm.arm.parent]
+    due = _due(state, bounds, trunks)
+    unfinished = {arm.arm.id for arm, _ in due}
+    unfinished |= {arm.arm.id for arm in trunks if arm.trains and arm.tiers_finished < _goal(state, bounds, arm)}
+    unfinished |= {each.arm.id for each in under_way if not each.arm.parent}
+    if not unfinished and _calls_for_decision(state, bounds, trunks):
+        return "decide"
+    # Branches get only what the trunks leave of a budget, and the latest tier's comes first in case it runs out.
+    if not (study.budget and unfinished):
+        passed_over = {None, *unfinished, *parked_arms(state.decision)}
+        branches = [arm for arm in state.arms.values() if arm.arm.parent not in passed_over]
+        due += sorted(_due(state, bounds, branches), key=lambda each: -len(each[0].tiers.ladder))
+    lanes = min(study.hardware.parallel_arms, len(due))
+    for arm, work in due:
+        if any(_must_wait(arm, work, state.arms[other.arm.id], other.work) for other in under_way):
             continue
-        trains = any(costs.tiers_finished(arm) < tier for arm, tier in goals)
-        if trains and tiers_trained == max_tiers:
-            return
-        tiers_trained += trains
-        # Arms that run side by side can each find the budget held by another, and leave some of it unspent.
-        while goals:
-            done_before, guard.has_refused = run.work_done, False
-            for tier, same_tier in groupby(goals, lambda goal: goal[1]):
-                yield [arm for arm, _ in same_tier], tier
-            costs = _read_store(run, guard)
-            goals = [(arm, tier) for arm, tier in goals if _lacks(run, costs, arm, tier)]
-            if goals and run.work_done == done_before:
-                _note_any_refusal(run, guard)
-                return
-    parked, guard.has_refused = parked_arms(last), False
-    yield from _decay(run, [arm for arm in arms if arm.id not in parked])
-    _note_any_refusal(run, guard)
+        if assignment := _funded(state, bounds, arm, work, under_way, lanes):
+            return assignment
+    return None
 
 
-def _note_any_refusal(run: StudyRun, guard: BudgetGuard) -> None:
-    if guard.has_refused:
-        run.display.note("The study's budget cannot pay for its next piece of work. Raise it to go on.")
+def _goal(state: StudyState, bounds: Bounds, arm: ArmState) -> int:
+    """Return the tier that an arm is to reach. With a budget, each tier but the first has to be decided."""
+    goal = len(arm.tiers.ladder)
+    if arm.arm.parent or not arm.trains:
+        return goal if bounds.last_tier else 0
+    if state.costs.manifest.study.budget:
+        verdict = state.going_on.get(arm.arm.id)
+        goal = verdict.tiers_finished + 1 if verdict else 1
+    return int(min(goal, bounds.last_tier))
 
 
-def _read_store(run: StudyRun, guard: BudgetGuard) -> Costs:
-    """Read where the arms stand, first storing any collapse that a killed run had not yet noticed."""
-    costs = guard.read_store()
-    live = [arm for arm in run.manifest.arms if run.study.stops_on_collapse and not costs.states[arm.id].stopped]
-    found = [check_for_collapse(run.store, arm, costs.states[arm.id].checkpoints) for arm in live]
-    return guard.read_store() if any(found) else costs
+def _due(state: StudyState, bounds: Bounds, arms: list[ArmState]) -> list[tuple[ArmState, Work]]:
+    """Pair the arms with the next work that this run may give them, the most urgent first."""
+    has_acted_enough = state.decision is not None and state.decision.number > bounds.last_decision
+    may_train = bounds.device_hours > 0 and not has_acted_enough
+    due = []
+    for arm in (each for each in arms if each.arm.id not in bounds.given_up):
+        work = arm.next_work(_goal(state, bounds, arm), bounds.given_up)
+        if work and (may_train or (arm.checkpoints and work.kind != "advance")):
+            due.append((arm, work))
+
+    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, int]:
+        arm, work = each
+        verdict = state.going_on.get(arm.arm.id)
+        # A run that may run out of time climbs tier by tier, so that its arms stay comparable.
+        tier = work.tier if math.isfinite(bounds.device_hours) else 0
+        return verdict is None, verdict is not None and verdict.ground != "leads", tier
+
+    return sorted(due, key=urgency)
 
 
-def _lacks(run: StudyRun, costs: Costs, arm: Arm, tier: int) -> bool:
-    """Say whether an arm is short of a tier, or of a score or a forecast that this run has not tried to make."""
-    pending = remaining_work(arm, run.study.tiers, costs.states[arm.id])
-    return costs.tiers_finished(arm) < tier or any(work.key not in run.tried for work in pending)
-
-
-def _unfinished(run: StudyRun, costs: Costs, last: Decision | None) -> list[tuple[Arm, int]]:
-    """Return the arms that lack their first tier or the one that was decided, best first, each with that tier."""
-    goals: dict[str, int] = defaultdict(lambda: 1)
-    order: dict[str, float] = defaultdict(float)
-    for entry in last.entries if last and not is_outdated(last, run.manifest) else []:
-        for arm_id in entry.arms if entry.action == "continue" else []:
-            goals[arm_id], order[arm_id] = entry.tiers_finished + 1, -2.0 if entry.ground == "leads" else -1.0
-    short = sorted(
-        (arm for arm in run.manifest.arms if _lacks(run, costs, arm, goals[arm.id])), key=lambda a: order[a.id]
-    )
-    return [(arm, max(goals[arm.id], costs.tiers_finished(arm))) for arm in short]
-
-
-def _calls_for_decision(run: StudyRun, costs: Costs, last: Decision | None) -> bool:
-    if all(costs.tiers_finished(arm) == len(run.study.tiers.ladder) for arm in run.manifest.arms):
+def _calls_for_decision(state: StudyState, bounds: Bounds, trunks: list[ArmState]) -> bool:
+    """Say whether a budget has to choose between arms, once they have all done what the last decision gave them."""
+    can_go_on = any(arm.trains and arm.tiers_finished < len(arm.tiers.ladder) for arm in trunks)
+    if not (state.costs.manifest.study.budget and bounds.last_tier and can_go_on):
         return False
-    return last is None or is_outdated(last, run.manifest) or any(each.action == "continue" for each in last.entries)
+    return state.decision is None or is_outdated(state.decision, state.costs.manifest) or bool(state.going_on)
 
 
-def _warn_if_too_small(run: StudyRun, guard: BudgetGuard) -> None:
-    costs, budget = guard.costs, guard.budget
-    if (first := costs.of(costs.work_left(run.manifest.arms, 1)).in_unit(budget.unit)) > max(guard.left, 0):
-        run.display.note(
-            f"The first tier of every arm needs about {compact(first)} more, and budget.{budget.unit} has "
-            f"{compact(max(guard.left, 0))} left, so no choice can be made. Raise it, or lower the first tier."
-        )
+def _must_wait(arm: ArmState, work: Work, other: ArmState, others_work: Work) -> bool:
+    """Say whether an arm would repeat what another lane is doing: a warm start, or training before the two part."""
+    if arm.arm.id == other.arm.id or (work.kind == "warm_start" and work.key == others_work.key):
+        return True
+    if trunk_id(arm.arm) != trunk_id(other.arm):
+        return False
+    # Its newest checkpoint may still be uploading.
+    stored = other.line[-2:][0].ledger
+    furthest = max(stored, arm.line[-1].ledger, key=lambda ledger: ledger.steps)
+    return stages_begun(arm.arm.recipe, furthest) == stages_begun(other.arm.recipe, stored)
 
 
-def _decay(run: StudyRun, arms: Sequence[Arm]) -> Iterator[Round]:
-    """Yield the side branches that can be trained, the latest tier's first in case the budget runs out."""
-    by_tier: dict[int, list[Arm]] = defaultdict(list)
-    for arm in arms if run.study.decay else []:
-        for tier, branch in decay_branches(run.study, arm, ArmHistory(run.store, arm.id).checkpoints()):
-            if run.siblings.can_start(branch):
-                by_tier[tier].append(branch)
-            else:
-                run.display.note(f"Tier {tier} of {arm.name} gets no decay: it ended before `decay` was set.")
-    for tier in sorted(by_tier, reverse=True):
-        yield by_tier[tier], tier
+def _funded(
+    state: StudyState, bounds: Bounds, arm: ArmState, work: Work, under_way: Collection[Assignment], lanes: int
+) -> Assignment | None:
+    """Give work its share of the budget and its limit, or return None if the budget cannot pay for it."""
+    costs, free = state.costs, state.left - sum(each.held for each in under_way)
+    is_training = work.kind == "advance" and arm.trains
+    if math.isinf(free) and not is_training:
+        return Assignment(arm.arm, work)
+    if not is_training:
+        # The step that overran its limit is forgiven, so that its checkpoint is scored.
+        price = costs.most_for(arm.arm, work)
+        is_covered = not price or price <= free + costs.last_step(work)
+        return Assignment(arm.arm, work, held=price) if is_covered else None
+    hours = bounds.device_hours / costs.manifest.study.hardware.parallel_arms
+    if math.isinf(free):
+        tier_end = budget_of(arm.tiers, work.tier)
+        limit = Limit(tier_end.unit, tier_end.amount)
+        if math.isfinite(hours):
+            limit = Limit("device_hours", work.checkpoint.ledger.device_hours + hours, is_scored=False)
+        return Assignment(arm.arm, work, limit)
+    # The next checkpoint's scoring is set aside first. Only one lane may overrun by its last step.
+    scoring, step = costs.scoring_after(arm.arm, work), costs.last_step(work)
+    free -= scoring + step if under_way else scoring
+    if free <= 0:
+        return None
+    share = free / lanes
+    if math.isfinite(hours):
+        share = min(share, costs.of_hours(work, hours))
+    if free - share < step * lanes:
+        share = free
+    end = costs.end_after(work, share)
+    return Assignment(arm.arm, work, Limit(end.unit, end.amount, is_scored=share == free), share + scoring + step)
+
+
+def within_tiers(state: StudyState, bounds: Bounds, max_tiers: int) -> Bounds:
+    """Bound a run to so many tiers past the arm that is furthest behind or, with a budget, so many rounds of them."""
+    trunks = [arm for arm in state.arms.values() if not arm.arm.parent]
+    if not state.costs.manifest.study.budget:
+        return replace(bounds, last_tier=min(arm.tiers_finished for arm in trunks) + max_tiers)
+    last_decision = state.decision.number if state.decision else 0
+    is_in_a_round = any(arm.tiers_finished < _goal(state, bounds, arm) for arm in trunks)
+    return replace(bounds, last_decision=last_decision + (max_tiers - 1 if is_in_a_round else max_tiers))
+
+
+def refuses_all(costs: Costs, left: float, arms: Iterable[Arm]) -> bool:
+    """Say whether these arms have work to do, and what is left of a budget covers the next piece of none of them."""
+    state = StudyState(costs.states, None, costs, left)
+    due = [(each, each.next_work(len(each.tiers.ladder))) for each in (costs.states[arm.id] for arm in arms)]
+    assignments = [_funded(state, Bounds(), arm, work, (), lanes=1) for arm, work in due if work]
+    return bool(assignments) and not any(assignments)

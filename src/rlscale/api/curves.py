@@ -184,7 +184,7 @@ def _compare_study(
     image: Path | None,
 ) -> Comparison:
     from rlscale.api.studies import store_of
-    from rlscale.components.drivers.folder.records import with_external
+    from rlscale.components.drivers.registry import driver_of, with_all_arms
     from rlscale.components.results.axes import AXIS_LABELS
     from rlscale.components.storage.history import ArmHistory
     from rlscale.components.storage.manifest import load_manifest
@@ -192,7 +192,7 @@ def _compare_study(
     from rlscale.components.study.forecasting.model_sizes import size_laws
 
     store = store_of(study, ())
-    manifest = with_external(store, load_manifest(store))
+    manifest = with_all_arms(store, load_manifest(store))
     chosen = [arm for arm in manifest.arms if not arms or any(part in arm.name for part in arms)]
     unit: Unit = comparison_unit(store, chosen)
     if named_unit:
@@ -213,7 +213,7 @@ def _compare_study(
     comparison = compare_entries(entries, spread, next_tier_factor(store, manifest), at=at, target=target)
     comparison.unit, comparison.warnings = _UNITS[unit], notes
     if new_sizes or len(manifest.study.models) > 1:
-        own = [arm for arm in chosen if not arm.external]
+        own = [arm for arm in chosen if driver_of(store, manifest.study, arm).knows_recipe]
         comparison.sizes = size_laws(store, own, at if unit == "flops" else None, new_sizes)
     comparison.plot = _draw(image, entries, AXIS_LABELS[unit], manifest.study.suites[0].name, at or 0)
     return comparison

@@ -64,7 +64,7 @@ def _show_arm(arm: "ArmResult", out: Output) -> None:
     if arm.status == "parked":
         out.line(f"It waits at step {arm.ledger.steps}, since {arm.reason}")
         return
-    if arm.external:
+    if not arm.is_trained_here:
         rows = ([str(point.step), figure(point.flops), str(point)] for point in arm.curve)
         out.table(["Checkpoint", "FLOPs", f"Score on {arm.suite} (90% interval)"], rows)
         out.line()

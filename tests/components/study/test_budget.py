@@ -5,6 +5,7 @@ import pytest
 
 from rlscale.components.budget.account import Account
 from rlscale.components.core.errors import UserError
+from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
 from rlscale.components.runtime.rank import Rank
@@ -17,7 +18,6 @@ from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.study.scheduling import parking, runner
-from rlscale.components.study.scheduling import scheduler as scheduling
 from rlscale.components.study.scheduling.decisions import stored_decisions
 from rlscale.components.study.scheduling.parking import Candidate
 from support import prepare, run_of, small_study
@@ -109,7 +109,7 @@ def test_a_promising_arm_that_cannot_reach_the_top_does_not_take_the_budget_of_o
 
 def test_a_budget_in_money_counts_all_the_time_that_devices_were_held(store):
     run = run_of(store, study := small_study("prices.gpu_hour=3600", "budget.money=2", "tiers.budgets=[1e6]"))
-    assert spent(run).spent("money") == pytest.approx(3600 * sum(run.device_hours), rel=0.01)
+    assert spent(run).spent("money") == pytest.approx(3600 * run.device_hours, rel=0.01)
     assert 0 < steps(run)[0] < 1e6 and "measured" in plan_study(store, study).cost_basis
 
 
@@ -135,7 +135,7 @@ def test_a_run_that_dies_anywhere_decides_the_same(store, tmp_path, monkeypatch)
         curves = [[(point.step, point.flops, point.score) for point in arm.curve] for arm in result.arms]
         return result.decisions, curves, [[tier.forecast for tier in arm.tiers] for arm in result.arms]
 
-    study, keep = sweep(5.2e10), scheduling.store_decision
+    study, keep = sweep(5.2e10), runner.store_decision
 
     def die_storing(is_stored):
         def store_decision(store, decision):
@@ -149,7 +149,7 @@ def test_a_run_that_dies_anywhere_decides_the_same(store, tmp_path, monkeypatch)
         run_of(store, study, worker=DyingRank(20))
     for is_stored in (False, True):
         with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(scheduling, "store_decision", die_storing(is_stored))
+            patch.setattr(runner, "store_decision", die_storing(is_stored))
             run_of(store, study)
         assert len(stored_decisions(store)) == is_stored
     with pytest.raises(Killed):
@@ -229,11 +229,11 @@ def test_only_one_run_at_a_time_spends_a_budget(store):
 @pytest.mark.parametrize("budget", [[], ["budget.money=1e6"]])
 def test_devices_that_wait_for_a_fit_are_paid_for(store, monkeypatch, budget):
     clock, waited = time.monotonic, []
-    monkeypatch.setattr(runner, "time", SimpleNamespace(monotonic=lambda: clock() + sum(waited)))
+    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: clock() + sum(waited)))
     monkeypatch.setattr(runner, "store_forecast", lambda *_: waited.append(3600))
     run = run_of(store, small_study("prices.gpu_hour=2", "tiers.budgets=[6]", "checkpoints.per_doubling=4", *budget))
     spending = analyse_study(store, run.manifest).spending
-    assert waited == [3600] and spending.money == pytest.approx(2 * sum(run.device_hours)) and spending.money > 2
+    assert waited == [3600] and spending.money == pytest.approx(2 * run.device_hours) and spending.money > 2
 
 
 def test_a_budget_in_money_needs_the_price_of_each_judge():

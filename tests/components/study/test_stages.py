@@ -2,7 +2,6 @@ import pytest
 from safetensors.torch import load_file
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.drivers.builtin.branching import lanes_of_work
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.plots import scaling_plot
 from rlscale.components.storage.history import ArmHistory
@@ -109,14 +108,6 @@ def test_a_shared_state_outlives_its_owner_moving_on_and_a_clean_up(store, other
     collect_garbage(store, 1, dry_run=False)
     study = with_stages("[{at: 5, lr: 0.01}]")
     assert weights(run_of(store, study)) == weights(run_of(other, study)) and not store.damage
-
-
-def test_arms_that_have_not_parted_share_a_lane(store):
-    study = with_stages("[]", "[{at: 2, lr: 0.01}]", "[{at: 5, lr: 0.01}]", extra=["seeds=[0, 1]"])
-    arms = prepare(store, study).arms
-    assert list(map(len, lanes_of_work(store, arms))) == [3, 3]
-    run_of(store, study, max_tiers=1)
-    assert list(map(len, lanes_of_work(store, arms))) == [2, 2, 1, 1]
 
 
 def test_a_longer_limit_must_fit_the_model(store):

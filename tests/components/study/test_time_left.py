@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rlscale.components.runtime.rank import Rank
 from rlscale.components.study.scheduling import time_left
-from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.study.scheduling.time_left import Reading, TimeLeft, seconds_left
 from rlscale.components.system.display import Display
 from support import prepare, small_study
@@ -18,18 +18,18 @@ def test_on_a_machine_of_steady_speed_the_time_left_is_what_the_run_then_takes(s
     account = time_left.Account(store, run.manifest)
     # A clock on which a million FLOPs take a second.
     monkeypatch.setattr(time_left, "time", type("Clock", (), {"monotonic": lambda: account.read_store().flops / 1e6}))
-    follower, runner, seen = TimeLeft(run, max_tiers), ArmRunner(run, run.manifest.arms[0], rank := Rank()), []
+    follower, seen = TimeLeft(run, max_tiers), []
 
-    def perform(work):
-        runner._finish_storing()
+    def around_work(arm, work, do):
+        run._drivers[arm.id].commands.finish_storing()
         seen.append((time_left.time.monotonic(), *follower.estimate()))
-        runner.do(work)
+        do()
 
-    runner.advance(max_tiers or 2, perform)
-    rank.close()
+    run.around_work = around_work
+    run.train(Rank, max_tiers)
 
     end, known = time_left.time.monotonic(), [each for each in seen if each[2].startswith("About")]
-    assert runner.history.ledger().steps == steps and "will be known" in seen[0][2] and len(known) > 5
+    assert sum(run.steps_trained) == steps and "will be known" in seen[0][2] and len(known) > 5
     assert [share for _, share, _ in known] == pytest.approx([now / end for now, _, _ in known], abs=0.02)
 
 

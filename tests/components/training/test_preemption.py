@@ -11,7 +11,7 @@ from rlscale.components.runtime.rank import Rank
 from rlscale.components.sampling import builtin
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store, store_at
-from rlscale.components.study.scheduling.runner import ArmRunner, StudyRun
+from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system import preemption
 from rlscale.components.system.display import Display
 from rlscale.components.training import checkpoints
@@ -134,16 +134,14 @@ def test_a_crash_during_an_upload_trains_those_steps_again(store, tmp_path, monk
                 raise WorkerDied
             super().call(command, on_progress)
 
-    def with_a_retry(work):
+    def with_a_retry(arm, work, do):
         try:
-            runner.do(work)
+            do()
         except WorkerDied:
-            runner.do(work)
+            do()
 
     deaths, run = [], StudyRun(store, prepare(store, study), Display())
-    runner = ArmRunner(run, arm, worker := Dying())
-    runner.advance(1, with_a_retry)
-    worker.close()
-    assert deaths and sum(run.steps_trained) == 2 and not runner.has_work(1)
-    assert not ArmRunner(run, arm, worker).has_work(1)
+    run.around_work = with_a_retry
+    run.train(Dying)
+    assert deaths and sum(run.steps_trained) == 2 and not run_of(store, study).has_begun_work
     assert last_checkpoint(store, arm.id).weights_id == last_checkpoint(calm, arm.id).weights_id
