@@ -5,7 +5,6 @@ from contextlib import suppress
 from datetime import timedelta
 from itertools import count
 from pathlib import Path
-from textwrap import indent
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -34,7 +33,7 @@ _HEARTBEAT_SECONDS = 30
 _MISSED_HEARTBEATS = 10
 _STATES_WITHOUT_HEARTBEATS = ("Completed", "Failed", "Cancelled", "Crashed", "Suspended", "AwaitingRetry")
 _LIMITS = ("max_tiers", "max_device_hours")
-_STUDY_PARAMETERS = ("study", "origin")
+_STUDY_PARAMETERS = {"study", "origin"}
 _SLUG = "rlscale"
 _PAGE = 200
 
@@ -90,12 +89,13 @@ def register(
     with get_client(sync_client=True) as client:
         old = _find_or_create(client, flow, name, pool or POOL)
         _require_same_study(flow, old, study, origin)
-        kept = _without_study(old.parameters)
+        # Prefect's form saves a limit that is left empty as None.
+        kept = {name: value for name, value in _without_study(old.parameters).items() if value is not None}
         parameters = _usual_parameters(flow, kept | given, schedule) | kept | given
         changes: dict[str, Any] = {
             "parameters": parameters,
-            "description": _description(flow, written),
-            "parameter_openapi_schema": flow.parameters.model_dump_for_openapi(),
+            "description": str(flow.description).partition("\n")[0],
+            "parameter_openapi_schema": _form(flow),
             "enforce_parameter_schema": True,
             "job_variables": _job_variables(old),
         }
@@ -243,9 +243,12 @@ def _in_words(times: Any) -> str:
     return rule if times.timezone in (None, "UTC") else f"{rule} in {times.timezone}"
 
 
-def _description(flow: Any, written: str | None) -> str:
-    purpose = str(flow.description).partition("\n")[0]
-    return f"{purpose}\n\nThe study is:\n\n{indent(written, '    ')}" if written else purpose
+def _form(flow: Any) -> dict[str, Any]:
+    """Return Prefect's own form for a flow, with the study last, since its text may fill the screen."""
+    form: dict[str, Any] = flow.parameters.model_dump_for_openapi()
+    for name in _STUDY_PARAMETERS & form["properties"].keys():
+        form["properties"][name]["position"] += len(form["properties"])
+    return form
 
 
 def _require_pool(client: Any, pool: str) -> None:

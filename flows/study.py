@@ -12,7 +12,6 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import with_overrides
 from rlscale.components.drivers.checkpoints import Work
 from rlscale.components.drivers.folder.start import register_run
 from rlscale.components.drivers.registry import driver_of, with_all_arms
@@ -28,7 +27,7 @@ from rlscale.components.study.scheduling.following import follow_folder
 from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
-from rlscale.flows.study_flow import StudyOrText, study_flow
+from rlscale.flows.study_flow import StudyOrText, overridden_study, study_flow
 from rlscale.tasks.data import build_arms, pin_model, split_problems
 from rlscale.tasks.events import Announcer
 from rlscale.tasks.prefect_client import log_to_prefect
@@ -78,24 +77,22 @@ def run_study(
     max_tiers: PositiveInt | None = None,
     max_device_hours: PositiveFloat | None = None,
     stop_if_changed: bool = False,
-    overrides: str | None = None,
-    study_file: str | None = None,
+    overrides: str | None = "",
     origin: StudyFile | None = None,
 ) -> StudyResult:
     """Train the arms through their tiers, as far as any budget goes, doing only the work that the store lacks.
 
     Args:
-        study: The study, as in a study file.
+        study: The text of a study file, or its keys as JSON.
         max_tiers: Stop once every arm is this many tiers past the one that is furthest behind. With a budget,
             stop once the arms that go on have each had this many more.
         max_device_hours: Pause after about this much device time.
         stop_if_changed: Fail, instead of starting a new arm, if a setting or the data has changed.
         overrides: Changes for this run, one a line, each as for --set.
-        study_file: The text that the study was read from, which is what overrides change.
         origin: The file that was deployed, which tells it from another study of the same name.
     """
     if changes := [line.strip() for line in (overrides or "").splitlines() if line.strip()]:
-        changed = with_overrides(study, study_file, changes)
+        changed = overridden_study(changes)
         if stop_if_changed:
             # Whoever wrote the overrides wants the change that they make, but no other.
             prepare_data(study, stop_if_changed=True, origin=origin)
@@ -153,7 +150,7 @@ def evaluate_checkpoints(
     """Score the checkpoints that another trainer has saved since the last run, and publish. Nothing trains.
 
     Args:
-        study: The study, as in a study file.
+        study: The text of a study file, or its keys as JSON.
         folder: The trainer's output folder on the worker, or an s3:// prefix.
         name: The run's name in the study. By default it is the folder's.
         model: Which of the study's models the run started from.

@@ -4,7 +4,6 @@ name: rlscale
 pull: []
 
 definitions:
-  # The server checks this against the parameters' schema, so write lists as lists and give every name.
   study: &study
     name: example
     models: [{name: scratch, source: scratch}]

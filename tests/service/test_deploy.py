@@ -2,12 +2,14 @@
 
 import os
 
+import httpx
 import pytest
 from prefect import get_client, suspend_flow_run
 from prefect.exceptions import Pause
 from prefect.flow_engine import run_flow
 
 import rlscale
+from rlscale.components.core.settings.study_file import read_study
 from rlscale.flows import study as flows
 from rlscale.presets import find_study_file
 from rlscale.tasks.prefect_client import connected
@@ -32,8 +34,27 @@ def deploy(request, prefect):
     return lambda *overrides, **options: rlscale.deploy("smoke", [*SMALL, f"name={name}", *overrides], **options)
 
 
+def start_here(flow, run):
+    """Start a run that was made on the server in this process, as a worker's own would."""
+    with connected(os.environ["PREFECT_API_URL"]), get_client(sync_client=True) as client:
+        found = client.read_flow_run(run)
+        return run_flow(flow, flow_run=found, parameters=found.parameters)
+
+
+def study_of_run(run, monkeypatch):
+    """Start a run of the study flow, and end it as soon as it has settled on its study."""
+
+    def stop(study, *_):
+        raise LookupError(study)
+
+    monkeypatch.setattr(flows, "prepare_data", stop)
+    with pytest.raises(LookupError) as stopped:
+        start_here(flows.run_study, run)
+    return stopped.value.args[0]
+
+
 def lr_and_limit(parameters):
-    return parameters["study"]["recipes"][0]["lr"], parameters.get("max_tiers")
+    return read_study(parameters["study"]).recipes[0].lr, parameters.get("max_tiers")
 
 
 def test_what_was_set_in_prefect_stays_and_runs_the_new_study(prefect, deploy):
@@ -51,7 +72,7 @@ def test_what_was_set_in_prefect_stays_and_runs_the_new_study(prefect, deploy):
 
     after = prefect("GET", route)
     assert sorted(each["active"] for each in after["schedules"]) == [False, True]
-    assert lr_and_limit(after["parameters"]) == (0.2, 2) and "0.2" in after["parameters"]["study_file"]
+    assert lr_and_limit(after["parameters"]) == (0.2, 2)
     assert (after["work_pool_name"], after["work_queue_name"], after["tags"]) == ("idle", "night", ["lab"])
     assert (after["job_variables"], after["global_concurrency_limit"]["limit"]) == (variables, 1)
     prefect("POST", f"{route}/schedule", {})
@@ -81,6 +102,12 @@ def test_a_new_cron_replaces_only_the_schedule_that_deploy_gave(prefect, deploy,
     assert before["parameters"]["max_tiers"] == 1 and limits == {"0 2 * * *": 5, "0 3 * * *": 5}
 
 
+def test_a_schedule_climbs_one_tier_though_the_form_has_saved_empty_limits(prefect, deploy):
+    route = f"/deployments/{deploy(pool='idle').id}"
+    prefect("PATCH", route, {"parameters": prefect("GET", route)["parameters"] | {"max_device_hours": None}})
+    assert deploy(cron="0 2 * * *").each_run == {"max_tiers": 1}
+
+
 def test_a_second_file_of_the_same_name_takes_neither_the_deployment_nor_the_results(prefect, tmp_path):
     a, b = (tmp_path / folder / "twin.yaml" for folder in "ab")
     for file, seed in ((a, 0), (b, 1)):
@@ -95,6 +122,40 @@ def test_a_second_file_of_the_same_name_takes_neither_the_deployment_nor_the_res
         rlscale.status(b, SMALL)
 
 
+def test_a_run_takes_overrides_or_a_study_of_its_own_and_the_server_checks_its_limits(prefect, deploy, monkeypatch):
+    deployment = deploy(pool="idle").id
+    changed = prefect.trigger(deployment, overrides="recipes.algorithm=dapo", stop_if_changed=False)
+    assert (
+        study_of_run(changed, monkeypatch).recipes
+        == rlscale.load_study("smoke", [*SMALL, "recipes.algorithm=dapo"]).recipes
+    )
+    own = rlscale.load_study("smoke", ["seeds=7"]).model_dump(mode="json")
+    assert study_of_run(prefect.trigger(deployment, study=own), monkeypatch).seeds == [7]
+    with pytest.raises(rlscale.UserError, match="not given as text"):
+        study_of_run(prefect.trigger(deployment, study=own, overrides="seeds=8"), monkeypatch)
+    with pytest.raises(httpx.HTTPStatusError, match="409"):
+        prefect.trigger(deployment, max_tiers=0)
+
+
+def test_a_deployment_that_held_its_study_twice_still_runs_and_then_holds_it_once(prefect, deploy, monkeypatch):
+    route = f"/deployments/{(deployment := deploy(pool='idle').id)}"
+    today = prefect("GET", route)["parameters"]
+    spelt_out = read_study(today["study"]).model_dump(mode="json")
+    spelt_out["hardware"] |= {"micro_batch_tokens": 2048, "automatic": ["micro_batch_tokens"]}
+    spelt_out["hardware"]["vllm"]["host"] = "127.0.0.1"
+    earlier = today | {"study": spelt_out, "study_file": today["study"]}
+    prefect("PATCH", route, {"parameters": earlier, "enforce_parameter_schema": False})
+    prefect("POST", f"{route}/schedules", [{"schedule": {"cron": "0 2 * * *"}, "parameters": earlier, "active": False}])
+    assert study_of_run(prefect.trigger(deployment), monkeypatch).hardware.micro_batch_tokens is None
+    waiting = prefect.trigger(deployment)
+
+    deploy()
+
+    after = prefect("GET", route)
+    copies = [after, after["schedules"][0], prefect("GET", f"/flow_runs/{waiting}")]
+    assert [each["parameters"] for each in copies] == [today] * 3
+
+
 def test_a_grid_of_900_recipes_deploys_and_reaches_the_flow_whole(prefect, deploy):
     deployment = deploy(*GRID, pool="idle")
     parameters = prefect("GET", f"/flow_runs/{prefect.trigger(deployment.id)}")["parameters"]
@@ -104,7 +165,6 @@ def test_a_grid_of_900_recipes_deploys_and_reaches_the_flow_whole(prefect, deplo
         rlscale.deploy(study)
 
 
-@pytest.mark.long
 def test_a_grid_of_900_recipes_runs(stack):
     result = rlscale.run("smoke", [*SMALL, "name=large", "budget.flops=1", *GRID])
     assert len(result.arms) == 900 and result.mlflow_url
@@ -123,9 +183,8 @@ def test_a_suspended_run_ends_its_heartbeats_with_an_event_that_the_watch_for_cr
     prefect("PUT", f"/automations/{watch()['id']}", older)
     run = prefect.trigger(deploy(flow="report").id)
     monkeypatch.setattr(flows, "load_manifest", lambda _: suspend_flow_run())
-    with connected(os.environ["PREFECT_API_URL"]), get_client(sync_client=True) as client, pytest.raises(Pause):
-        found = client.read_flow_run(run)
-        run_flow(flows.report_study, flow_run=found, parameters=found.parameters)
+    with pytest.raises(Pause):
+        start_here(flows.report_study, run)
 
     trigger = watch()["trigger"]
     assert prefect.state(run)["name"] == "Suspended" and "prefect.flow-run.Suspended" in trigger["expect"]
