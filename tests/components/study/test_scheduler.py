@@ -1,0 +1,198 @@
+"""The scheduler and the runner, on a driver that follows scripts."""
+
+import random
+from contextlib import suppress
+
+import pytest
+
+from rlscale.components.budget.account import Account
+from rlscale.components.storage.history import ArmHistory, hold_lease
+from rlscale.components.storage.store import store_at
+from rlscale.components.study.planning.costs import Costs
+from rlscale.components.study.scheduling.decisions import stored_decisions
+from rlscale.components.study.scheduling.runner import StudyRun
+from rlscale.components.study.scheduling.scheduler import Bounds, StudyState, next_assignment
+from rlscale.components.results.reading import analyse_study
+from scripted import (
+    FLOPS_A_SECOND,
+    Killed,
+    Script,
+    copy_of,
+    cost_of_a_step,
+    following,
+    killed_after,
+    leases_of_the_dead,
+    no_worker,
+    scripted_run,
+)
+from support import prepare, small_study
+
+NAMES = "abcd"
+RECIPES = [{"name": name, "lr": 10**-n, "prompts_per_step": 32, "max_new_tokens": 1} for n, name in enumerate(NAMES)]
+SWEEP = [
+    f"recipes={RECIPES}",
+    "suites.samples=32",
+    "checkpoints={first_step: 1, per_doubling: 2}",
+    "tiers.budgets=[11, 23, 45]",
+    f"prices={{gpu_hour: 7200, training_flops_per_second: {FLOPS_A_SECOND}}}",
+]
+A_FLOP = {"flops": 1, "device_hours": 1 / FLOPS_A_SECOND / 3600, "money": 2 / FLOPS_A_SECOND}
+WINNER, LOSER = Script(0.9), Script(0.2)
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    store = store_at(str(tmp_path_factory.mktemp("scripted") / "prepared"))
+    return store, prepare(store, small_study(*SWEEP, "seeds=[0, 1]"))
+
+
+@pytest.fixture
+def start(prepared, tmp_path):
+    """Make a run of the sweep under some settings, in a store that goes by a name."""
+
+    def start(*settings, name="store", kind=StudyRun):
+        if not (folder := tmp_path / name / "alone").exists():
+            copy_of(prepared[0], folder)
+        return scripted_run(store_at(str(folder)), prepared[1], small_study(*SWEEP, *settings), kind)
+
+    return start
+
+
+@pytest.fixture
+def step(prepared):
+    return cost_of_a_step(prepared[1].arms[0]).flops
+
+
+def trained(run, max_tiers=None):
+    run.train(no_worker, max_tiers)
+    return run
+
+
+def steps(run):
+    return [ArmHistory(run.store, arm.id).ledger().steps for arm in run.manifest.arms]
+
+
+def spent(run):
+    return Account(run.store, run.manifest).read_store().flops
+
+
+def actions(decision):
+    return [entry.action for entry in decision.entries]
+
+
+def work_of(run):
+    """Train, and list each piece of work."""
+    done = []
+
+    def around_work(arm, work, do):
+        done.append((arm.name, work.kind, work.checkpoint.step))
+        do()
+
+    run.around_work = around_work
+    trained(run)
+    return done
+
+
+def test_no_budget_does_the_work_of_an_endless_one(start):
+    with following({"a": WINNER, "b": LOSER}):
+        without = work_of(start())
+        endless = work_of(run := start("budget={flops: 1e30, keep: scratch}", name="endless"))
+    assert sorted(without) == sorted(endless) and steps(run) == [45, 45]
+
+
+def test_the_scheduler_changes_nothing_and_gives_one_answer_for_one_store(start, step, tmp_path):
+    def files():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*.json")}
+
+    def ask(left):
+        costs = Costs(run.store, run.manifest)
+        return next_assignment(StudyState(costs.states, stored_decisions(run.store)[-1], costs, left), Bounds())
+
+    with following({"a": LOSER, "b": WINNER}):
+        run = trained(start("budget.flops=1e30"), max_tiers=1)
+        before, ample, scarce = files(), ask(100 * step), ask(10 * step)
+        assert ask(100 * step) == ample and ask(0) is None and files() == before
+    assert (ample.arm.recipe.name, ample.work.kind, ample.work.tier) == ("b", "advance", 2)
+    assert ample.limit.amount - scarce.limit.amount == pytest.approx(90 * step)
+
+
+@pytest.mark.parametrize("lanes", [1, 3])
+@pytest.mark.parametrize("steps_paid_for", [0.001, 0.7, 14, 31, 60])
+def test_a_budget_is_never_passed_by_more_than_a_step_and_the_last_weights_are_scored(
+    start, step, steps_paid_for, lanes
+):
+    settings = f"budget.flops={(flops := steps_paid_for * step)}", f"hardware.parallel_arms={lanes}"
+    with following({"a": LOSER, "b": WINNER, "c": Script(0.8)}):
+        run = trained(start(*settings))
+        assert flops - 2 * step < spent(run) <= flops + step
+        assert all(arm.curve[-1].step == arm.ledger.steps for arm in analyse_study(run.store).arms if arm.curve)
+        assert run.is_out_of_budget and "Raise it" in run.display.notes[-1]
+        assert not trained(start(*settings)).has_begun_work
+
+
+def test_a_rival_is_parked_if_it_would_keep_the_winner_from_the_top(start):
+    with following({"a": WINNER, "b": WINNER}):
+        ample = trained(start("budget.flops=1e30", name="ample"), max_tiers=1)
+        assert actions(stored_decisions(ample.store)[0]) == ["continue", "continue"]
+        costs = Costs(ample.store, ample.manifest)
+        one_to_the_top = costs.of(costs.work_left(ample.manifest.arms[:1], 3)).flops
+        run = trained(start(f"budget.flops={(budget := spent(ample) + 1.1 * one_to_the_top)}"))
+    assert sorted(steps(run)) == [11, 45] and spent(run) <= budget
+    assert sorted(entry.ground for entry in stored_decisions(run.store)[0].entries) == ["leads", "unaffordable"]
+
+
+def test_when_the_leader_collapses_it_stops_and_a_parked_arm_goes_on(start):
+    with following({"a": Script(0.9, collapses_at=12), "b": LOSER}):
+        result = analyse_study(trained(start("budget.flops=1e30")).store)
+    decisions = [(each.cause, actions(each)) for each in result.decisions]
+    assert decisions[:2] == [("tier", ["continue", "park"]), ("leader stopped", ["stopped", "continue"])]
+    fallen, slow = result.arms
+    assert (fallen.status, fallen.collapsed, slow.status) == ("stopped", True, "finished")
+    assert fallen.best_step == 11 < fallen.ledger.steps < 45
+
+
+def test_without_a_budget_a_collapse_stops_an_arm_only_while_the_study_asks(start):
+    with following({"a": Script(0.9, collapses_at=12)}):
+        assert steps(trained(start("stop_on_collapse=true"))) < [45]
+        assert steps(run := trained(start())) == [45] and stored_decisions(run.store) == []
+
+
+def test_only_one_run_at_a_time_spends_a_budget(start):
+    with following({"a": WINNER}):
+        run = start("budget.flops=1e30")
+        with hold_lease(ArmHistory(run.store, "lease", folder="budget")):
+            trained(run)
+    assert steps(run) == [0] and "left alone" in run.display.notes[0]
+
+
+def test_an_arm_that_another_run_holds_is_left_alone_and_the_rest_go_on(start):
+    with following({"a": WINNER, "b": LOSER}):
+        run = start()
+        with hold_lease(ArmHistory(run.store, run.manifest.arms[0].id)):
+            trained(run)
+    assert steps(run) == [0, 45] and "scratch/a/seed0 was left alone" in run.display.notes[0]
+
+
+@pytest.mark.parametrize("budget", [[], ["budget={flops: 1e30, keep: scratch}"]])
+def test_a_run_of_one_tier_goes_one_tier_further_each_time(start, budget):
+    with following({"a": WINNER, "b": LOSER}):
+        assert [steps(trained(start(*budget), max_tiers=1)) for _ in range(3)] == [[11, 11], [23, 23], [45, 45]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_run_that_is_killed_at_any_write_decides_the_same(start, step, seed):
+    def outcome(run):
+        result = analyse_study(run.store)
+        curves = [[(point.step, point.flops, point.score) for point in arm.curve] for arm in result.arms]
+        return result.decisions, curves, [[tier.forecast for tier in arm.tiers] for arm in result.arms]
+
+    luck, kills = random.Random(seed), 0
+    budget = f"budget.flops={luck.uniform(70, 110) * step}"
+    with following({"a": LOSER, "b": WINNER, "c": Script(0.85, collapses_at=16)}), leases_of_the_dead():
+        while True:
+            run = start(budget)
+            with suppress(Killed), killed_after(luck.randrange(3, 14), run.store):
+                trained(run)
+                break
+            kills += 1
+        assert kills > 10 and outcome(run) == outcome(trained(start(budget, name="calm")))
