@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -123,7 +123,7 @@ class S3Backend:
                     if old.is_dir() and time.time() - old.stat().st_mtime > _SECONDS_IN_CACHE:
                         shutil.rmtree(old, ignore_errors=True)
                 partial = self.staging_folder()
-                for key, _ in self._objects(prefix):
+                for key in self.objects(prefix):
                     self.download(key, partial, key.removeprefix(f"{prefix}/"))
                 partial.rename(folder)
             os.utime(folder)
@@ -145,17 +145,17 @@ class S3Backend:
 
     def folders_with_files(self, prefix: str) -> list[str]:
         """List folders by their objects, since SeaweedFS goes on listing an emptied folder for a while."""
-        keys = [key for key, _ in self._objects(prefix) if not key.endswith("/")]
+        keys = [key for key in self.objects(prefix) if not key.endswith("/")]
         keys += [upload["Key"].removeprefix(self._prefix) for upload in self._unfinished_uploads(prefix)]
         return sorted({key.removeprefix(f"{prefix}/").partition("/")[0] for key in keys})
 
     def size(self, prefix: str) -> int:
-        return sum(size for _, size in self._objects(prefix))
+        return sum(each["Size"] for each in self.objects(prefix).values())
 
     def delete(self, prefix: str) -> None:
         for upload in self._unfinished_uploads(prefix):
             self._call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
-        for key, _ in list(self._objects(prefix)):
+        for key in self.objects(prefix):
             self._call("delete_object", Key=self._prefix + key)
             self._seen.pop(key, None)
         self.forget(prefix)
@@ -165,9 +165,9 @@ class S3Backend:
             path.parent.mkdir(parents=True, exist_ok=True)
             self._patiently(lambda s3: s3.download_file(**self._at(key), Filename=str(path), Config=_TRANSFER))
 
-    def listing(self) -> dict[str, Any]:
-        """Return what the server tells of each object under the address, by its key."""
-        pages = self._pages("list_objects_v2", Prefix=self._prefix)
+    def objects(self, prefix: str) -> dict[str, Any]:
+        """Return what the server tells of each object under a prefix, by its key."""
+        pages = self._pages("list_objects_v2", Prefix=self._folder(prefix))
         return {each["Key"].removeprefix(self._prefix): each for page in pages for each in page.get("Contents", [])}
 
     def read_start(self, key: str, size: int) -> bytes | None:
@@ -202,10 +202,6 @@ class S3Backend:
         if reply:
             self._seen.pop(key, None)
         return bool(reply)
-
-    def _objects(self, prefix: str) -> Iterator[tuple[str, int]]:
-        for page in self._pages("list_objects_v2", Prefix=self._folder(prefix)):
-            yield from ((each["Key"].removeprefix(self._prefix), each["Size"]) for each in page.get("Contents", []))
 
     def _unfinished_uploads(self, prefix: str) -> list[dict[str, str]]:
         """List the multipart uploads that never finished. They are billed, though no listing of objects shows them."""
