@@ -12,7 +12,6 @@ from typing import Any
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.judges import Judge
 from rlscale.components.verifiers.judging.judged import Case, Ruling
-from rlscale.components.verifiers.judging.rate_limit import PATIENCE, RateLimit
 from rlscale.components.verifiers.judging.replies import Completion, Unusable, estimated_tokens, read_verdict
 from rlscale.components.verifiers.judging.request import (
     Request,
@@ -30,6 +29,9 @@ _RATE_LIMITS = (429, 529)
 # These come as a 429 too, and no wait cures them.
 _LASTING_LIMITS = re.compile(r"insufficient_quota|Request too large")
 _LONGEST_WAIT = 60.0
+_PATIENCE = 300.0
+_SHORTEST_PAUSE = 1.0
+_LONGEST_PAUSE = 15.0
 
 
 class _AskAgain(Exception):
@@ -50,7 +52,8 @@ class EndpointJudge:
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{settings.key_variable} holds a character that no key can have. Set it to the key alone.")
         self._client = Client(str(settings.url), self._key, settings.seconds)
-        self._rate_limit = RateLimit()
+        self._paused_until = 0.0
+        self._refused_since: float | None = None
         self._failures_in_a_row = 0
 
     def inputs(self, case: Case) -> str:
@@ -91,7 +94,7 @@ class EndpointJudge:
         return Ruling(reward, self._without_key(reason), model=completion.model, **used)
 
     async def _complete(self, request: Request, case: Case, used: Counter[str]) -> Completion:
-        while (pause := self._rate_limit.paused_until - time.monotonic()) > 0:
+        while (pause := self._paused_until - time.monotonic()) > 0:
             await asyncio.sleep(pause)
         messages = [*request["messages"], {"role": "user", "content": self.inputs(case)}]
         prompt_tokens = sum(estimated_tokens(each["content"]) for each in messages)
@@ -108,7 +111,7 @@ class EndpointJudge:
                 _count(used, Completion.of(reply.body | {"choices": [{}]}), prompt_tokens)
             code = error.get("code") if isinstance(error, dict) else None
             raise self._fault(request, code if isinstance(code, int) else None, str(error), reply.wait)
-        self._rate_limit.lift()
+        self._refused_since = None
         completion = Completion.of(reply.body)
         _count(used, completion, prompt_tokens)
         return completion
@@ -119,9 +122,9 @@ class EndpointJudge:
         if status is None:
             return Unusable(f"it replied with an error, {shown}", wait=wait)
         if status in _RATE_LIMITS and not _LASTING_LIMITS.search(error):
-            if self._rate_limit.pause(time.monotonic(), wait):
+            if self._pause(wait):
                 return _AskAgain(request)
-            return Unusable(f"HTTP {status} (a rate limit of over {PATIENCE / 60:g} minutes), {shown}", may_pass=False)
+            return Unusable(f"HTTP {status} (a rate limit of over {_PATIENCE / 60:g} minutes), {shown}", may_pass=False)
         if status in _BAD_REQUEST and "content_filter" in error:
             return Unusable(f"its content filter blocked the sample, {shown}", may_pass=False)
         if status in _BAD_REQUEST and (amended := without_refused(request, error, self._settings)):
@@ -129,6 +132,19 @@ class EndpointJudge:
         hints = {401: f" (set {self._settings.key_variable})", 404: " (check model, and that url ends in /v1)"}
         hint = " (set request.response_format to null)" if "response_format" in error else hints.get(status, "")
         return Unusable(f"HTTP {status}{hint}, {shown}", may_pass=status >= 500 or status in _PASSING_FAULTS, wait=wait)
+
+    def _pause(self, asked: float | None) -> bool:
+        """Pause all requests after a refusal, or return False if none would then have been accepted for too long."""
+        now = time.monotonic()
+        if self._refused_since is None:
+            self._refused_since = now
+        # As long as the refusals have lasted, so the pause doubles however many requests meet them.
+        refused_for = now - self._refused_since
+        seconds = asked or min(max(refused_for, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        if refused_for + seconds > _PATIENCE:
+            return False
+        self._paused_until = max(self._paused_until, now + seconds)
+        return True
 
     def _verdict(self, request: Request, completion: Completion, case: Case) -> tuple[float, str]:
         if completion.finish_reason == "content_filter":
