@@ -91,15 +91,14 @@ def _section(changes: Mapping[str, Change], lines: list[Line], warnings: list[st
         for name, each in changes.items()
     ]
     section = Section(
-        answer=f"Yes, there is no sign of trouble. {rest}",
-        verdict="yes",
+        answer=rest,
         figures={name: change.late for name, change in changes.items()},
         plot=Plot(x_label="Step", y_label="Value", lines=lines) if lines else None,
         tables=[Table(name="Training", headings=["", "At first", "Last quarter", "Low", "High"], rows=rows)],
         warnings=warnings,
     )
     if warnings:
-        section.answer, section.verdict = f"{_UNHEALTHY} {rest}", "no"
-    elif steps < FEWEST_STEPS:
-        section.answer, section.verdict = f"Cannot tell, since the run has too few steps. {rest}", "cannot tell"
-    return section
+        return section.concluding("no", _UNHEALTHY)
+    if steps < FEWEST_STEPS:
+        return section.concluding("cannot tell", "Cannot tell, since the run has too few steps.")
+    return section.concluding("yes", "Yes, there is no sign of trouble.")

@@ -2,8 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from rlscale.components.results.analyses.section import Cell, Plot, Section, Table, line, signed, table_of
-from rlscale.components.results.analyses.uncertainty import estimate, resample, surely_positive
+from rlscale.components.results.analyses.section import (
+    Cell,
+    Plot,
+    Section,
+    Table,
+    estimate,
+    line,
+    resample,
+    signed,
+    surely_positive,
+    table_of,
+)
 from rlscale.components.scaling.estimate import Floats
 
 
@@ -19,11 +29,8 @@ def transfer(
     rose = [name for name in others if surely_positive(gains[name])]
     fell = [name for name in others if surely_positive(-gains[name])]
     figures = {f"gain_{name}": estimate(gain) for name, gain in gains.items()}
-    sentences = [f"Yes, to {', '.join(rose)}." if rose else "No." if fell else "Cannot tell."]
-    sentences += [f"On {name} the score changes by {signed(figures[f'gain_{name}'])}." for name in others]
+    sentences = [f"On {name} the score changes by {signed(figures[f'gain_{name}'])}." for name in others]
     warnings = [f"The score on {name} fell. If it matters, add problems like it to training." for name in fell]
-    if not others:
-        sentences.append("Add a suite with `data` of harder problems or another domain to see.")
     if text_loss is None:
         sentences.append("Set probes.text to measure forgetting.")
     else:
@@ -44,11 +51,10 @@ def transfer(
         for name, each in draws.items()
     ]
     table = Table(name="Paired gains", headings=["Suite", "Base", "Trained", "Gain", "Low", "High"], rows=rows)
-    return Section(
-        answer=" ".join(sentences),
-        verdict="yes" if rose else "no" if fell else "cannot tell",
-        figures=figures,
-        plot=plot,
-        tables=[table, table_of("Score by suite", plot)],
-        warnings=warnings,
-    )
+    tables = [table, table_of("Score by suite", plot)]
+    section = Section(answer=" ".join(sentences), figures=figures, plot=plot, tables=tables, warnings=warnings)
+    if not others:
+        return section.concluding("cannot tell", "Cannot tell. Add a suite with `data` from another source to see.")
+    if rose:
+        return section.concluding("yes", f"Yes, to {', '.join(rose)}.")
+    return section.concluding("no" if fell else "cannot tell")
