@@ -15,7 +15,6 @@ from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import percent
-from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
 from rlscale.components.scaling.target import approach
 
@@ -77,7 +76,7 @@ def advise(diagnosed: Diagnosed, target: float | None = None, horizon: float | N
     # A run that may still reach its target goes on, however little a doubling gains.
     has_grounds = bool(now.grounds if target is None else now.grounds - {"plateau"})
     alerts: dict[AlertKind, str] = {}
-    if has_surely_collapsed(curve):
+    if "collapsed" in diagnosed.diagnoses:
         alerts["collapse"] = diagnosed.diagnoses["collapsed"]
     elif has_grounds:
         if has_lasted("plateau"):
@@ -108,7 +107,7 @@ def _opinion(diagnosed: Diagnosed, target: float | None, horizon: float) -> _Opi
         return _Opinion("There are too few points.", set())
     end, units = forecaster.trend.curve.compute[-1], forecaster.trend.curve.units
     level, doubled = forecaster.band(np.array([forecaster.trend.end, 2 * end]))[0]
-    gain, setback = doubled - level, _setback(forecaster)
+    gain, setback = doubled - level, _setback(diagnosed, forecaster)
     grounds: set[AlertKind] = {"plateau"} if setback or gain < LEAST_GAIN_OF_A_DOUBLING else set()
     if target is None:
         reason = f"Doubling the compute to {compact(2 * end)} should change the score by {gain * units.width:+.3f}"
@@ -128,11 +127,11 @@ def _opinion(diagnosed: Diagnosed, target: float | None, horizon: float) -> _Opi
     return _Opinion(setback or reason, grounds, gain, chance)
 
 
-def _setback(forecaster: Forecaster) -> str:
+def _setback(diagnosed: Diagnosed, forecaster: Forecaster) -> str:
     """Name what makes more of the same training pointless, if anything does."""
     trend = forecaster.trend
     if trend.fall:
-        what = "collapsed" if trend.fall.is_collapse else "peaked"
+        what = "collapsed" if "collapsed" in diagnosed.diagnoses else "peaked"
         return f"The run has {what}. Go back to a checkpoint near {compact(trend.fall.peak_compute)}."
     if trend.never_scored and forecaster.borrowed_share(2 * trend.end) < 0.5:
         return "The run has never scored, so it has nothing to learn from. Check the reward, or use easier problems."

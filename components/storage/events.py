@@ -1,6 +1,7 @@
 """Something that happened to a run which someone may want to act on, and whether Prefect has been told of it."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 from pydantic import JsonValue
 
@@ -13,15 +14,21 @@ class Event(Record):
     """It is the same whichever process finds the event, so that it is sent once."""
     kind: str
     message: str
-    details: dict[str, JsonValue]
+    details: dict[str, JsonValue] = {}
+    """What Prefect is told besides the message."""
+    is_sent: bool = False
 
 
-def unsent(store: Store, events: Iterable[Event]) -> list[Event]:
+E = TypeVar("E", bound=Event)
+
+
+def unsent(store: Store, events: Iterable[E]) -> list[E]:
     """Return those of the events that have yet to be sent, each once."""
     sent = set(store.backend.children("events"))
-    return list({each.id: each for each in events if f"{each.id}.json" not in sent}.values())
+    waiting = (each for each in events if not each.is_sent and f"{each.id}.json" not in sent)
+    return list({each.id: each for each in waiting}.values())
 
 
 def mark_sent(store: Store, events: Iterable[Event]) -> None:
     for each in events:
-        store.create(f"events/{each.id}.json", each)
+        store.create(f"events/{each.id}.json", each.model_copy(update={"is_sent": True}))

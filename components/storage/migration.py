@@ -49,10 +49,41 @@ def _vllm_without_host(old: Json) -> Json:
     return old
 
 
+def _forecast_with_input_curves(old: Json) -> Json:
+    """An arm's forecast called its compute FLOPs. A log's kept nothing of its inputs but the related runs' names."""
+    if "flops" not in old:
+        return old | {"from_step": 0, "own": {}, "related": [{"name": name} for name in old["related"]]}
+    own = {"compute": old["input_flops"], "scores": old["input_scores"], "errors": old["input_errors"]}
+    related = [each | {"compute": each["flops"]} for each in old.get("related", [])]
+    return old | {"compute": old["flops"], "own": own, "related": related}
+
+
+def _alert_with_details(old: Json) -> Json:
+    """What Prefect is told of an alert was put together as it was sent."""
+    return old | {"details": {"compute": old["compute"]}}
+
+
+def former_log_key(folder: str) -> str:
+    """Return the key of the one record in which a watch kept both its run and its points."""
+    return f"{folder}/seen.json"
+
+
+def _run_of_a_watch(old: Json) -> Json:
+    """A watch kept only how its log was read. Its next look at the log fills in the rest."""
+    if "id" in old:
+        return old
+    unknown = {"id": "", "name": "", "source": "", "settings": {}, "score_range": {"low": 0, "high": 1}}
+    ends = {"first": [old["compute"][0], old["score"][0]], "last_compute": old["compute"][-1]}
+    return old | unknown | ends | {"time": old.get("modified", 0)}
+
+
 _UPGRADES: dict[int, dict[str, Upgrade]] = {
     3: {
+        "Alert": _alert_with_details,
         "Hardware": _hardware_with_nulls,
         "Ledger": _ledger_with_resources,
+        "LoggedRun": _run_of_a_watch,
+        "StoredForecast": _forecast_with_input_curves,
         "Vllm": _vllm_without_host,
     },
 }

@@ -74,7 +74,6 @@ def test_it_learns_only_from_imported_runs_of_its_task(tmp_path):
     assert (leaned_on(), leaned_on(task="sums")) == ([], ["imported old.csv"])
 
 
-@pytest.mark.long
 def test_two_ranks_stop_at_the_same_step(base, tmp_path):
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("two_trainer_ranks.py")

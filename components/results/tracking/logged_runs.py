@@ -6,7 +6,7 @@ import numpy as np
 from mlflow.entities import Metric
 
 from rlscale.components.core.units import compact
-from rlscale.components.drivers.log.imported import ImportedRun, ImportedRuns
+from rlscale.components.drivers.log.driver import LogDriver
 from rlscale.components.results.tracking.experiment import NOTE_TAG, Experiment, synced_state
 from rlscale.components.results.tracking.metrics import metrics_at, thinned
 from rlscale.components.results.tracking.saved_view import VIEW_TAG, imported_view
@@ -17,17 +17,16 @@ from rlscale.components.scaling.health import changes_in, health_warnings
 _LARGEST_STEP = 2**53
 
 
-def sync_imported(experiment: Experiment, imported: ImportedRuns, run: ImportedRun) -> str:
+def sync_imported(experiment: Experiment, log: LogDriver) -> str:
     """Bring one run up to date, and return its id in MLflow."""
+    run = log.run
     experiment.set_tag(VIEW_TAG, imported_view())
     found = experiment.open_run(run.id, run.name, {"rlscale.source": run.source, "rlscale.format": run.format})
     run_id, state = str(found.info.run_id), repr(run.last_compute)
-    if synced_state(found) == state or not (points := imported.points(run)):
+    if synced_state(found) == state or not len(log.curve()):
         return run_id
-    read_as = {"log.x": run.x, "log.y": run.y, "log.range": f"{run.score_range.low:g} to {run.score_range.high:g}"}
-    experiment.log_settings(found, run.settings | read_as)
-    curve = points.curve(run.score_range)
-    signals = {name: each.signal() for name, each in points.signals.items()}
+    experiment.log_settings(found, log.describe().settings)
+    curve, signals = log.curve(), log.signals()
     # MLflow's steps are whole numbers, so any other compute is a metric beside each point's position.
     is_whole = curve.compute[-1] < _LARGEST_STEP and bool((curve.compute % 1 == 0).all())
     columns = {"score": (curve.compute, curve.score)} | (

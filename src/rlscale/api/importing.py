@@ -8,11 +8,12 @@ from pydantic import BaseModel
 
 from rlscale.api.logs import address_of, names_of, read_table
 from rlscale.components.core.errors import UserError
-from rlscale.components.drivers.log.imported import LOGS_STORE, ImportedRuns, Outcome
+from rlscale.components.drivers.log.driver import LOGS_STORE, Reading
+from rlscale.components.drivers.log.imported import ImportedRuns, Outcome
 from rlscale.components.scaling.fit import Point
 from rlscale.components.scaling.logs.json_logs import TRAINER_STATE
 from rlscale.components.scaling.logs.runs import logs_named, split_runs
-from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import quiet_libraries
 
@@ -75,23 +76,26 @@ def import_logs(
     if not sources:
         raise UserError("Name one or more logs, or a folder of them.")
     # All are read first, so that a bad file leaves the store as it was.
-    read = [(name, source, series) for source in sources for name, series in _runs_in(source, selection)]
+    readings = [reading for source in sources for reading in _runs_in(source, selection)]
     store = open_store(None, LOGS_STORE, writable=True)
-    imported, result = ImportedRuns(store), Import(runs=[], store=store.address, mlflow_url=None, warnings=[])
-    stored = [imported.add(*each, task) for each in read]
-    for (name, _, series), (run, status) in zip(read, stored, strict=True):
-        [curve], known = series.seeds, run.model_dump(include={"name", "id", "source", "x", "y", "settings"})
+    imported, logs = ImportedRuns(store), []
+    result = Import(runs=[], store=store.address, mlflow_url=None, warnings=[])
+    for reading in readings:
+        log, status = imported.add(reading, task)
+        logs.append(log)
+        [curve] = reading.series.seeds
+        known = log.run.model_dump(include={"name", "id", "source", "x", "y", "settings", "task"})
         last = Point(compute=curve.compute[-1], score=curve.score[-1])
-        result.runs.append(RunOfALog(**known, task=run.task, status=status, points=len(curve), last=last))
-        result.warnings += [f"{name}: {note}" for note in series.notes]
+        result.runs.append(RunOfALog(**known, status=status, points=len(curve), last=last))
+        result.warnings += [f"{reading.name}: {note}" for note in reading.series.notes]
     quiet_libraries()
     try:
         from rlscale.components.results.tracking.experiment import Experiment
         from rlscale.components.results.tracking.logged_runs import sync_imported
 
         experiment = Experiment(LOGS_STORE)
-        for shown, (run, _) in zip(result.runs, stored, strict=True):
-            shown.mlflow_run_id = sync_imported(experiment, imported, run)
+        for shown, log in zip(result.runs, logs, strict=True):
+            shown.mlflow_run_id = sync_imported(experiment, log)
         result.mlflow_url = experiment.url
     except Exception as error:
         fix = "Install the whole product" if isinstance(error, ImportError) else "Check MLFLOW_TRACKING_URI"
@@ -102,11 +106,12 @@ def import_logs(
     return result
 
 
-def _runs_in(source: str, selection: Selection) -> Iterator[tuple[str, Series]]:
+def _runs_in(source: str, selection: Selection) -> Iterator[Reading]:
     """Yield each run in a log, and each of its seeds, with a name."""
     parts = (part for part in reversed(Path(source).parts) if not part.startswith(_COMMON_NAMES))
     file = next(parts, Path(source).name)
     for run, series in split_runs(read_table(source, selection), selection).items():
         for number, (curve, signals) in enumerate(zip(series.seeds, series.signals, strict=True), 1):
-            name = ": ".join(filter(None, [file, run, f"seed {number}" * (len(series.seeds) > 1)]))
-            yield name, replace(series, seeds=[curve], signals=[signals])
+            seed = f"seed {number}" if len(series.seeds) > 1 else None
+            name = ": ".join(filter(None, [file, run, seed]))
+            yield Reading(name, source, replace(series, seeds=[curve], signals=[signals]))

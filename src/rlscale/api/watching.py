@@ -2,23 +2,34 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rlscale.api.logs import Relatives, address_of, as_fraction, fit_series, read_table
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.text_files import EmptyFile
+from rlscale.components.drivers.log.driver import LOGS_STORE, LogDriver
 from rlscale.components.drivers.log.following import GrowingLog
-from rlscale.components.drivers.log.imported import LOGS_STORE
-from rlscale.components.drivers.log.watching import Alert, Watch, WatchRecords
-from rlscale.components.scaling.advice import Advice
+from rlscale.components.drivers.log.watching import Alert, check_forecasts, raise_alerts, stored_alerts
+from rlscale.components.scaling.advice import Advice, AlertKind
+from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.series import Selection, Series
 from rlscale.components.scaling.logs.table import NoValuesYet
+from rlscale.components.scaling.stored_forecast import CheckedForecast
+from rlscale.components.storage.events import mark_sent, unsent
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import prefect_address, prepare_for_prefect
 
 # A large log or a remote one is read less often.
 _PAUSE_FOR_A_SECOND_OF_READING = 5
+
+
+class Watch(Fit):
+    forecasts: list[CheckedForecast]
+    alerts: list[Alert]
+    """All that this run has had."""
+    new_alerts: list[AlertKind]
 
 
 def watch(
@@ -63,9 +74,11 @@ def watch(
     try:
         while True:
             update = watcher.look(may_wait=not once)
-            result = update if isinstance(update, Watch) else result
+            if isinstance(update, Watch):
+                result = update
             if on_update and update != shown:
-                on_update(shown := update)
+                shown = update
+                on_update(update)
             if result and (once or (exit_code and result.advice.action == "stop")):
                 return result
             time.sleep(max(every_seconds, min(60, _PAUSE_FOR_A_SECOND_OF_READING * watcher.seconds_reading)))
@@ -79,63 +92,66 @@ class _Watcher:
     def __init__(
         self, source: str, selection: Selection, relatives: Relatives, at: Sequence[float], goal: float | None
     ) -> None:
-        self._source, self._relatives, self._at, self._goal = source, relatives, at, goal
+        self._source, self._units = source, selection.units
+        self._relatives, self._at, self._goal = relatives, at, goal
         chosen = [selection.x, selection.y, list(selection.where), selection.pattern]
-        self._id = content_id([source, chosen, [float(each) for each in selection.score_range or (0, 1)]])
-        self._store, prefix = open_store(None, LOGS_STORE, writable=True), f"watches/{self._id}"
-        self._log = GrowingLog(self._store, prefix, source, selection, read_table)
-        self._records = WatchRecords(self._store, prefix)
+        watch_id = content_id([source, chosen, [float(each) for each in selection.score_range or (0, 1)]])
+        self._file = GrowingLog(source, selection, read_table)
+        self._log = LogDriver(open_store(None, LOGS_STORE, writable=True), f"watches/{watch_id}", self._file.read)
         self.seconds_reading = 0.0
         self._last: tuple[object, Watch] | None = None
 
     def look(self, *, may_wait: bool) -> Watch | str:
         """Return the run's present state, or why there is none yet."""
-        started = time.monotonic()
+        started, fault = time.monotonic(), None
         try:
-            series, is_fresh = self._log.read(), True
+            self._log.advance()
         except (UserError, OSError) as error:
-            is_early = isinstance(error, EmptyFile | NoValuesYet | FileNotFoundError)
-            if (earlier := self._log.last_seen()) is None:
-                if may_wait and is_early:
-                    return f"Waiting for the first values. {error}"
-                raise
-            series, is_fresh = earlier, False
-            series.notes.append(f"This is the run as it was last read. {error}")
-        finally:
-            self.seconds_reading = time.monotonic() - started
-        [curve] = series.seeds
-        state = series.y, curve.compute.tobytes(), curve.score.tobytes(), is_fresh
+            fault = error
+        self.seconds_reading = time.monotonic() - started
+        curve = self._log.curve()
+        if fault and len(curve) == 0:
+            if may_wait and isinstance(fault, EmptyFile | NoValuesYet | FileNotFoundError):
+                return f"Waiting for the first values. {fault}"
+            raise fault
+        state = self._log.run.y, curve.compute.tobytes(), curve.score.tobytes(), fault is None
         if self._last is None or self._last[0] != state:
-            self._last = state, self._judge(series, is_fresh=is_fresh)
+            self._last = state, self._judge(fault)
         return self._with_alerts_sent(self._last[1])
 
-    def _judge(self, series: Series, *, is_fresh: bool) -> Watch:
-        fit, [curve] = fit_series(series, self._relatives, self._at, self._goal), series.seeds
-        related = self._relatives.of(series, [curve])
-        if not is_fresh:
+    def _judge(self, fault: Exception | None) -> Watch:
+        log, series = self._log, self._file.series
+        if fault or series is None:
+            curve, note = replace(log.curve(), units=self._units), f"This is the run as it was last read. {fault}"
+            series = Series(log.run.format, log.run.x, log.run.y, [curve], [note])
+        fit = fit_series(series, self._relatives, self._at, self._goal)
+        if fault:
             # The file may be empty because a new run has just begun, and that one must not be stopped.
             fit.advice = Advice(action="continue", reason="There is no advice until the log can be read again.")
-        forecasts = self._records.forecasts(curve, related)
-        new = self._records.raise_alerts(curve, fit.advice.alerts, self._goal)
-        alerts = self._records.alerts(curve)
-        fit.warnings += map(str, self._store.damage.values())
-        return Watch(**dict(fit), forecasts=forecasts, new_alerts=new, alerts=alerts)
+        forecasts = check_forecasts(log, self._relatives.of(series, series.seeds))
+        new_alerts = raise_alerts(log, fit.advice, self._goal)
+        alerts = stored_alerts(log)
+        fit.warnings += map(str, log.store.damage.values())
+        return Watch(**dict(fit), forecasts=forecasts, new_alerts=new_alerts, alerts=alerts)
 
     def _with_alerts_sent(self, result: Watch) -> Watch:
-        address = prefect_address()
-        for index, alert in enumerate(result.alerts):
-            if address and not alert.is_sent:
-                try:
-                    result.alerts[index] = self._send(address, alert)
-                except Exception as error:
-                    # Only the type: the text of a connection error can hold a password.
-                    note = f"Prefect was not told of an alert ({type(error).__name__}). The next look tries again."
-                    return result.model_copy(update={"warnings": [*result.warnings, note]})
-        return result
+        address, warnings = prefect_address(), result.warnings
+        waiting = unsent(self._log.store, result.alerts) if result.alerts else []
+        if address and waiting:
+            try:
+                self._send(address, waiting)
+                waiting = []
+            except Exception as error:
+                # Only the type: the text of a connection error can hold a password.
+                note = f"Prefect was not told of an alert ({type(error).__name__}). The next look tries again."
+                warnings = [*warnings, note]
+        alerts = [each.model_copy(update={"is_sent": each not in waiting}) for each in result.alerts]
+        return result.model_copy(update={"alerts": alerts, "warnings": warnings})
 
-    def _send(self, address: str, alert: Alert) -> Alert:
+    def _send(self, address: str, alerts: Sequence[Alert]) -> None:
         prepare_for_prefect()
         from rlscale.tasks.events import send_alert
 
-        send_alert(address, self._id, self._source, alert)
-        return self._records.mark_sent(alert)
+        for alert in alerts:
+            send_alert(address, self._log.id, self._source, alert)
+            mark_sent(self._log.store, [alert])

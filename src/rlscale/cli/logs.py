@@ -6,11 +6,11 @@ import sys
 from typing import Any
 
 from rlscale.api import importing, watching
+from rlscale.api.watching import Watch
 from rlscale.cli.command import command
 from rlscale.cli.curves import show_fit
 from rlscale.cli.output import Output
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.drivers.log.watching import Watch
 from rlscale.components.scaling.logs.names import metric_of
 
 _EXIT_CODE_FOR_STOP = 3

@@ -3,7 +3,9 @@ import json
 import os
 import signal
 import subprocess
+import tarfile
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,8 +13,12 @@ import pytest
 import rlscale
 from rlscale import UserError
 from rlscale.cli.main import main
+from rlscale.components.core.hashing import digest
+from rlscale.components.drivers.log.driver import LOGS_STORE, LogDriver
 from rlscale.components.results.tracking.connection import open_client
 from rlscale.components.scaling.curve import Curve
+from rlscale.components.storage.events import mark_sent
+from rlscale.components.storage.store import open_store
 from rlscale.components.system.child import free_port
 from support import RLSCALE, simulated_curve, wait_for, write_curve
 
@@ -57,13 +63,12 @@ def test_no_forecast_is_made_after_the_fact(log):
     assert [(each.from_compute, each.score) for each in look(log, HEADER, *ROWS).forecasts] == [(4800, None)]
 
 
-@pytest.mark.long
 def test_a_killed_watch_ends_with_the_forecasts_of_an_undisturbed_one(log, home, tmp_path, monkeypatch):
     def start():
         return subprocess.Popen([*RLSCALE, "watch", log, "--every", "0.01", "--json"], stdout=subprocess.PIPE)
 
     def has_read(count):
-        return any(len(json.loads(file.read_text())["record"]["score"]) == count for file in home.rglob("seen.json"))
+        return any(len(json.loads(file.read_text())["record"]["score"]) == count for file in home.rglob("points.json"))
 
     process = start()
     with log.open("w", buffering=1) as file:
@@ -197,6 +202,45 @@ def test_an_alert_that_prefect_did_not_get_is_kept_for_the_next_look(log, monkey
     monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_port()}/api")
     result = look(log, HEADER, *ROWS, *COLLAPSE)
     assert not result.alerts[0].is_sent and "Prefect was not told" in result.warnings[-1]
+
+
+def test_a_watch_that_a_release_stored_goes_on_and_sends_no_alert_again(log, tmp_path, monkeypatch):
+    release = Path(__file__).parents[2] / "released/af64c3d"
+    with tarfile.open(release / "store.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.setenv("RLSCALE_STORE", str(tmp_path / "store"))
+    [folder] = (tmp_path / "store/imported/watches").iterdir()
+    [file] = folder.glob("alerts/*.json")
+    sent = json.loads(file.read_text())["record"] | {"is_sent": True}
+    file.write_text(json.dumps({"format": 1, "sha256": digest(sent), "record": sent}))
+    # A watch is named after its log's address, which is not where this one is.
+    monkeypatch.setattr("rlscale.api.watching.content_id", lambda _: folder.name)
+    monkeypatch.setenv("PREFECT_API_URL", f"http://127.0.0.1:{free_port()}/api")
+
+    # The file has been rotated since, so the first 39 points and the header are in the store alone.
+    rows = [f"{step},0.09,0.001\n" for step in range(40, 50)]
+    for result in (look(log, *rows), look(log, *rows)):
+        assert (result.points, result.new_alerts, result.advice.action) == (49, [], "stop")
+        assert [(each.id, each.is_sent) for each in result.alerts] == [(sent["id"], True)]
+        assert [each.forecast_held for each in result.forecasts] == [True, True, False, None]
+        assert "Prefect" not in " ".join(result.warnings)
+
+
+def test_an_alert_is_shown_as_sent_once_the_store_says_so(log):
+    [alert] = look(log, HEADER, *ROWS, *COLLAPSE).alerts
+    assert not alert.is_sent and alert.details == {"compute": 5800}
+    mark_sent(open_store(None, LOGS_STORE, writable=True), [alert])
+    assert rlscale.watch(log, once=True).alerts[0].is_sent
+
+
+def test_an_imported_log_and_a_watched_one_are_the_same_kind_of_arm(log):
+    look(log, "step,score,entropy\n", *(row.replace("\n", ",0.5\n") for row in ROWS))
+    rlscale.import_logs([log])
+    store = open_store(None, LOGS_STORE)
+    imported, watched = (LogDriver(store, f"{kind}/{store.backend.children(kind)[0]}") for kind in ("runs", "watches"))
+    assert imported.curve().score.tolist() == watched.curve().score.tolist() == CURVE.score.tolist()
+    assert imported.describe() == watched.describe() and watched.describe().source == str(log)
+    assert watched.signals()["entropy"].values.tolist() == [0.5] * 50
 
 
 def test_a_trainers_folder_is_read_from_the_state_that_was_saved_last(tmp_path):

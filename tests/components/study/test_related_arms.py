@@ -31,8 +31,8 @@ def test_a_forecast_learns_from_earlier_studies_of_the_same_task_only(tmp_path):
     [related] = forecast.related
     assert related.name == f"old: {smaller.arms[0].name}" and related.scores == [point.score for point in theirs]
     # The smaller model's steps are cheaper, and still line up with this one's.
-    assert related.flops[6] == pytest.approx(forecast.input_flops[6], rel=0.1)
-    assert theirs[6].flops < 0.8 * forecast.input_flops[6] and analyse_study(store).damage == []
+    assert related.compute[6] == pytest.approx(forecast.own.compute[6], rel=0.1)
+    assert theirs[6].flops < 0.8 * forecast.own.compute[6] and analyse_study(store).damage == []
 
 
 def test_a_forecast_learns_from_the_studys_own_arms_and_is_shown_as_one_interval(tmp_path):
