@@ -1,156 +1,124 @@
-"""The report's interactive charts, as the traces that Plotly draws."""
+"""The charts of a study's result: its arms' scores against each unit of compute, and the plots of its analyses."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from html import escape
-from itertools import cycle
-from typing import Any
+from typing import Literal
+
+import matplotlib
+import numpy as np
 
 from rlscale.components.core.units import compact
 from rlscale.components.results.analyses.section import Plot
-from rlscale.components.results.axes import AXIS_LABELS, Axis, converted, forecast_ahead, has_axis, position
-from rlscale.components.results.report.plots import COLOURS, PARKED_COLOUR, line_colours
-from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
-from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.results.study_result import ArmResult, CurvePoint, SuiteResult
+from rlscale.components.scaling.chart import COLOURS, Chart, Group, Role, Series
+from rlscale.components.scaling.estimate import Estimate, interpolate
 
-Trace = dict[str, Any]
-Point = tuple[float, float, str]
-"""A place on a chart, and what hovering over it says."""
-_PARKED, _OTHERS = "Parked arms", "Other arms"
-
-
-def scaling_chart(result: StudyResult, suite: int) -> dict[str, Any]:
-    """Describe every arm's score on one suite, against each unit of compute that some arm has."""
-    entries = _legend_entries(result)
-    views = {}
-    for axis, label in AXIS_LABELS.items():
-        traces = [
-            trace
-            for (name, arms), colour in zip(entries.items(), cycle(COLOURS))
-            for trace in _entry_traces(name, [(arm.name, arm.suites[suite]) for arm in arms], axis, colour)
-        ]
-        if traces or axis == result.compute_unit:
-            views[axis] = {"label": label, "traces": traces}
-    return {
-        "views": views,
-        "axis": result.compute_unit,
-        "y_label": f"Score on {result.arms[0].suites[suite].suite}",
-        "log_x": True,
-        "legend": len(entries) > 1,
-    }
+Axis = Literal["flops", "tokens", "device_hours", "money", "steps"]
+AXIS_LABELS: dict[Axis, str] = {
+    "flops": "Training compute (FLOPs)",
+    "tokens": "Training tokens",
+    "device_hours": "Training time (device-hours)",
+    "money": "Cost of training",
+    "steps": "Training steps",
+}
+MOST_GROUPS_PLOTTED = 8
+_GREY = "#c4c4c4"
 
 
-def section_chart(plot: Plot) -> dict[str, Any]:
-    """Describe the plot of an analysis."""
-    traces = []
-    for line, colour in zip(plot.lines, line_colours(plot), strict=True):
-        name = escape(line.name)
-        points = [(x, y.score, f"{name}<br>{y} at {compact(x)}") for x, y in zip(line.x, line.y, strict=True)]
-        style = {"color": colour, "dash": "dash" if line.dashed else "solid"}
-        mode = "lines" if line.dashed else "lines+markers"
-        traces += [
-            _band(name, line.x, line.y, colour),
-            _trace(name, [points], mode=mode, line=style, showlegend=True),
-        ]
-    view = {"label": escape(plot.x_label), "traces": traces}
-    return {"views": {"x": view}, "axis": "x", "y_label": escape(plot.y_label), "log_x": plot.log_x, "legend": True}
-
-
-def _legend_entries(result: StudyResult) -> dict[str, list[ArmResult]]:
-    """Group the arms as the legend shows them: the leading recipes by name, and the rest together."""
-    named: dict[str, list[ArmResult]] = defaultdict(list)
-    rest: dict[str, list[ArmResult]] = defaultdict(list)
-    for arm in result.best_first():
-        if arm.status == "parked" and arm.name != result.best:
-            rest[_PARKED].append(arm)
+def scaling_chart(best_first: Sequence[ArmResult], axis: Axis, suite: int = 0) -> Chart:
+    """Describe the arms' scores on one suite. The leading recipes get a colour and a name, and the rest are faint."""
+    named: dict[str, list[Series]] = defaultdict(list)
+    faint: dict[str, list[Series]] = defaultdict(list)
+    for arm in best_first:
+        series = list(arm_series(arm.name, arm.suites[suite], axis))
+        if not series:
+            continue
+        measured = series[0].model_copy(update={"role": "faint", "low": [], "high": []})
+        if arm.status == "parked" and arm is not best_first[0]:
+            faint["Parked arms"].append(measured)
         elif arm.name_without_seed in named or len(named) < len(COLOURS):
-            named[arm.name_without_seed].append(arm)
+            named[arm.name_without_seed] += series
         else:
-            rest[_OTHERS].append(arm)
-    return named | rest
+            faint["Other arms"].append(measured)
+    groups = [Group(name=name, colour=colour, series=named[name]) for name, colour in zip(named, COLOURS, strict=False)]
+    groups += [Group(name=name, colour=_GREY, series=series) for name, series in faint.items()]
+    return Chart(x_label=AXIS_LABELS[axis], y_label=f"Score on {best_first[0].suites[suite].suite}", groups=groups)
 
 
-def _entry_traces(entry: str, arms: Sequence[tuple[str, SuiteResult]], axis: Axis, colour: str) -> Iterator[Trace]:
-    arms = [(name, each) for name, each in arms if has_axis(each, axis) and any(point.step for point in each.curve)]
-    if not arms:
+def arm_series(name: str, result: SuiteResult, axis: Axis) -> Iterator[Series]:
+    """Yield all that a chart shows of one arm, its measured scores first. That is nothing if it lacks the unit."""
+    trained = [point for point in result.curve if point.step]
+    if not trained or len(_positions(trained, axis)) < len(trained):
         return
-    trained = [[point for point in each.curve if point.step] for _, each in arms]
-    measured = [
-        [(position(point, axis), point.score, f"{name}<br>Step {point.step:,} scores {point}") for point in points]
-        for (name, _), points in zip(arms, trained, strict=True)
-    ]
-    if entry in (_PARKED, _OTHERS):
-        yield _trace(
-            entry, measured, mode="lines", line={"color": PARKED_COLOUR, "width": 1}, showlegend=True, zorder=-1
-        )
-        return
-    for index, ((name, each), points) in enumerate(zip(arms, trained, strict=True)):
-        line = {"color": colour, "width": 1.5}
-        yield _trace(entry, [measured[index]], mode="lines+markers", line=line, showlegend=not index) | _bars(
-            points, colour
-        )
-        yield from _forecasts(entry, name, each, axis, colour)
-        yield from _landmarks(entry, name, each, axis, colour)
 
+    def series_of(role: Role, points: Sequence[CurvePoint], note: str) -> Series:
+        notes = [f"{name}\n{note.format(point=point)}" for point in points]
+        return Series.of(role, _positions(points, axis), points, notes)
 
-def _forecasts(entry: str, name: str, result: SuiteResult, axis: Axis, colour: str) -> Iterator[Trace]:
-    if ahead := forecast_ahead(result):
-        places = converted(result, [each.compute for each in ahead], axis)
-        reaches = (compact(each.compute / result.curve[-1].compute) for each in ahead)
-        points = [
-            (x, each.score, f"{name}<br>Forecast at {reach} times the compute: {each}")
-            for x, each, reach in zip(places, ahead, reaches, strict=True)
-        ]
-        yield _band(entry, places, ahead, colour)
-        yield _trace(entry, [points], mode="lines", line={"color": colour, "dash": "dash"})
+    yield series_of("measured", trained, "Step {point.step:,} scores {point}")
+    if result.outlook:
+        yield from _outlook(name, result, axis)
     if stored := [tier.forecast for tier in result.tiers if tier.forecast and tier.reached]:
-        places = converted(result, [each.compute for each in stored], axis)
-        points = [
-            (x, each.score, f"{name}<br>Forecast made at step {each.from_step:,}: {each}")
-            for x, each in zip(places, stored, strict=True)
-        ]
-        yield _trace(entry, [points], mode="markers", marker=_hollow("diamond", colour))
-
-
-def _landmarks(entry: str, name: str, result: SuiteResult, axis: Axis, colour: str) -> Iterator[Trace]:
-    """Yield the base model's score, the start of each stage, and the end of each decay."""
-    first, *_ = trained = [point for point in result.curve if point.step]
+        notes = [f"{name}\nForecast made at step {each.from_step:,}: {each}" for each in stored]
+        yield Series.of("stored", converted(result, [each.compute for each in stored], axis), stored, notes)
     if (base := result.curve[0]).step == 0:
-        level = [(position(each, axis), base.score, f"The base model scores {base}") for each in (first, trained[-1])]
-        yield _trace(entry, [level], mode="lines", line={"color": colour, "dash": "dot", "width": 1})
+        ends = _positions([trained[0], trained[-1]], axis)
+        yield Series(role="base", x=ends, y=[base.score] * 2, notes=[f"The base model scores {base}"] * 2)
     begun = {stage.step for stage in result.stages}
-    if starts := [(position(p, axis), p.score, f"{name}<br>A stage begins") for p in trained if p.step in begun]:
-        marker = {"symbol": "line-ns-open", "size": 28, "color": colour}
-        yield _trace(entry, [starts], mode="markers", marker=marker)
-    if ends := [(position(d, axis), d.score, f"{name}<br>After learning-rate decay: {d}") for d in result.decays]:
-        yield _trace(entry, [ends], mode="markers", marker=_hollow("triangle-up", colour))
+    if starts := [point for point in trained if point.step in begun]:
+        yield series_of("stage", starts, "A stage begins")
+    if result.decays:
+        yield series_of("decay", result.decays, "After learning-rate decay: {point}")
 
 
-def _trace(entry: str, lines: Sequence[Sequence[Point]], **style: Any) -> Trace:
-    # Plotly breaks a line at a point with no value.
-    points = [each for line in lines for each in (*line, (None, None, None))][:-1]
-    x, y, text = map(list, zip(*points, strict=True))
-    return {
-        "name": entry,
-        "legendgroup": entry,
-        "showlegend": False,
-        "x": x,
-        "y": y,
-        "hovertext": text,
-        "hoverinfo": "text",
-    } | style
+def _outlook(name: str, result: SuiteResult, axis: Axis) -> Iterator[Series]:
+    """Yield the fit and the forecast, which meet exactly at the last checkpoint."""
+    now = result.curve[-1].compute
+    levels: dict[float, Estimate] = {each.compute: each for each in result.outlook}
+    meeting = {now: interpolate(now, list(levels), result.outlook) or result.outlook[0]}
+    behind = {compute: level for compute, level in levels.items() if compute < now} | meeting
+    ahead = meeting | {compute: level for compute, level in levels.items() if compute > now}
+    yield Series.of("fit", converted(result, list(behind), axis), list(behind.values()))
+    notes = [f"{name}\nForecast at {compact(at / now)} times the compute: {level}" for at, level in ahead.items()]
+    yield Series.of("forecast", converted(result, list(ahead), axis), list(ahead.values()), notes)
 
 
-def _band(entry: str, x: Sequence[float], levels: Sequence[Estimate], colour: str) -> Trace:
-    outline = [(at, each.high, "") for at, each in zip(x, levels, strict=True)]
-    outline += [(at, each.low, "") for at, each in zip(x, levels, strict=True)][::-1]
-    return _trace(entry, [outline], mode="none", fill="toself", fillcolor=colour, opacity=0.13, hoverinfo="skip")
+def _positions(points: Sequence[CurvePoint], axis: Axis) -> list[float]:
+    """Return where points lie on an axis, leaving out those whose trainer did not record its unit."""
+    places = [point.step if axis == "steps" else getattr(point, axis) for point in points]
+    return [place for place in places if place is not None]
 
 
-def _bars(levels: Sequence[Estimate], colour: str) -> Trace:
-    above, below = [each.high - each.score for each in levels], [each.score - each.low for each in levels]
-    return {"error_y": {"array": above, "arrayminus": below, "color": colour, "thickness": 1, "width": 0}}
+def converted(result: SuiteResult, computes: Sequence[float], axis: Axis) -> list[float]:
+    """Turn amounts of an arm's own compute into another unit.
+
+    Past the last checkpoint, that unit is taken to grow at the rate that it had over the run's second half.
+    """
+    if axis == result.compute_unit:
+        return list(computes)
+    trained = [point for point in result.curve if point.step]
+    own = [0.0, *(point.compute for point in trained)]
+    other = [0.0, *_positions(trained, axis)]
+    rate = (other[-1] - np.interp(own[-1] / 2, own, other)) / (own[-1] / 2)
+    return [float(np.interp(at, own, other) + rate * max(at - own[-1], 0)) for at in computes]
 
 
-def _hollow(symbol: str, colour: str) -> dict[str, Any]:
-    return {"symbol": symbol, "size": 9, "color": "white", "line": {"color": colour, "width": 1.5}}
+def section_chart(plot: Plot) -> Chart:
+    """Describe the plot of an analysis."""
+    groups = []
+    for line, colour in zip(plot.lines, _line_colours(plot), strict=True):
+        notes = [f"{line.name}\n{y} at {compact(x)}" for x, y in zip(line.x, line.y, strict=True)]
+        series = Series.of("dashed" if line.dashed else "solid", line.x, line.y, notes)
+        groups.append(Group(name=line.name, colour=colour, series=[series]))
+    return Chart(x_label=plot.x_label, y_label=plot.y_label, groups=groups, log_x=plot.log_x)
+
+
+def _line_colours(plot: Plot) -> list[str]:
+    """Choose a colour for each line of an analysis. A model's vote and its pass@k share one."""
+    names = [line.name.removesuffix(", vote").removesuffix(", pass@k") for line in plot.lines]
+    distinct = list(dict.fromkeys(names))
+    if not plot.ordered:
+        return [COLOURS[distinct.index(name) % len(COLOURS)] for name in names]
+    stages = [name for name in distinct if name != "Guessing"]
+    shades = dict(zip(stages, matplotlib.colormaps["viridis"](np.linspace(0.8, 0, len(stages))), strict=True))
+    return [matplotlib.colors.to_hex(shades.get(name, "#777777")) for name in names]

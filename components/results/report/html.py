@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
@@ -16,12 +17,10 @@ from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.study_file import as_yaml
 from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.results.analyses.section import TITLES, Analyses, Cell, Section
-from rlscale.components.results.report.charts import scaling_chart, section_chart
+from rlscale.components.results.report.charts import AXIS_LABELS, MOST_GROUPS_PLOTTED, scaling_chart, section_chart
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
-from rlscale.components.results.report.plots import MOST_GROUPS_PLOTTED, render, scaling_plot
-from rlscale.components.results.sentences import size_sentences, stages_and_decays
+from rlscale.components.results.report.plots import picture
 from rlscale.components.results.study_result import StudyResult
-from rlscale.components.results.summary import alarms
 from rlscale.components.scaling.estimate import percent
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
@@ -49,7 +48,7 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
     arms = arms_by_id(store, manifest)
     samples = {arm.id: sample_rows(store, arms[arm.id], _SAMPLE_PROBLEMS) for arm in result.arms}
     scripts = [get_plotlyjs(), Path(__file__).with_name("report.js").read_text()]
-    still = render(scaling_plot([(arm.name, arm) for arm in result.arms]), "svg")
+    still = picture(scaling_chart(result.best_first(), result.compute_unit), "svg")
     loader = jinja2.PackageLoader(__package__, ".")
     templates = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -64,17 +63,12 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
         chart=section_chart,
         download=lambda table: f"data:text/csv;base64,{_base64(as_csv(table))}",
     )
-    templates.globals.update(
-        size_sentences=size_sentences,
-        stages_and_decays=stages_and_decays,
-        unit_names=UNIT_NAMES,
-        count_of=units.count_of,
-    )
+    templates.globals.update(unit_names=UNIT_NAMES, count_of=units.count_of)
     return templates.get_template("report.html").render(
         result=result,
         # Reading the samples may have met more damage.
-        alarms=list(dict.fromkeys([*alarms(result), *map(str, list(store.damage.values()))])),
-        scaling_chart=partial(scaling_chart, result),
+        alarms=list(dict.fromkeys([*result.alarms, *map(str, list(store.damage.values()))])),
+        scaling_charts=partial(_scaling_charts, result),
         still_plot=f"data:image/svg+xml;base64,{_base64(still)}",
         questions=_questions(result),
         most_plotted=MOST_GROUPS_PLOTTED,
@@ -85,6 +79,12 @@ def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
             Markup(f"'sha256-{_base64(hashlib.sha256(each.encode()).digest())}'") for each in scripts
         ),
     )
+
+
+def _scaling_charts(result: StudyResult, suite: int) -> dict[str, Any]:
+    """Describe the arms' scores on one suite, against each unit of compute that some arm has."""
+    charts = {axis: scaling_chart(result.best_first(), axis, suite) for axis in AXIS_LABELS}
+    return {axis: chart.model_dump() for axis, chart in charts.items() if chart.groups or axis == result.compute_unit}
 
 
 def _questions(result: StudyResult) -> list[Question]:

@@ -1,29 +1,61 @@
-// Draws each figure from the JSON inside it. A folded one is drawn when it is opened.
+// Draws each figure from the charts inside it, one for each unit. A folded one is drawn when it is opened.
+const hollow = (symbol, color) => ({ mode: "markers", marker: { symbol, size: 9, color: "white", line: { color, width: 1.5 } } });
+const STYLES = {
+  measured: color => ({ mode: "lines+markers", line: { color, width: 1.5 } }),
+  faint: color => ({ mode: "lines", line: { color, width: 1 }, zorder: -1 }),
+  forecast: color => ({ mode: "lines", line: { color, dash: "dash" } }),
+  stored: color => hollow("diamond", color),
+  base: color => ({ mode: "lines", line: { color, dash: "dot", width: 1 } }),
+  stage: color => ({ mode: "markers", marker: { symbol: "line-ns-open", size: 28, color } }),
+  decay: color => hollow("triangle-up", color),
+  solid: color => ({ mode: "lines+markers", line: { color } }),
+  dashed: color => ({ mode: "lines", line: { color, dash: "dash" } }),
+};
+
+// Plotly reads tags in any text.
+const asText = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("\n", "<br>");
+
+function* tracesOf({ name, colour, series }) {
+  const shared = { name: asText(name), legendgroup: name, showlegend: false };
+  for (const [index, { role, x, y, low, high, notes }] of series.entries()) {
+    if (!STYLES[role]) continue;
+    const trace = { ...shared, ...STYLES[role](colour), x, y, hovertext: notes.map(asText), hoverinfo: "text", showlegend: !index };
+    if (role === "measured") {
+      const array = high.map((each, at) => each - y[at]), arrayminus = low.map((each, at) => y[at] - each);
+      trace.error_y = { array, arrayminus, color: colour, thickness: 1, width: 0 };
+    } else if (low.length && trace.line) {
+      const outline = { x: [...x, ...[...x].reverse()], y: [...high, ...[...low].reverse()] };
+      yield { ...shared, ...outline, mode: "none", fill: "toself", fillcolor: colour, opacity: 0.13, hoverinfo: "skip" };
+    }
+    yield trace;
+  }
+}
+
 function draw(figure) {
-  const chart = JSON.parse(figure.querySelector("script").textContent);
+  const charts = JSON.parse(figure.querySelector("script").textContent);
   const canvas = figure.querySelector(".canvas");
   const buttons = figure.querySelectorAll("button");
   const hidden = new Set();
 
   function show(axis) {
-    const view = chart.views[axis];
-    const traces = view.traces.map(trace => ({ ...trace, visible: hidden.has(trace.legendgroup) ? "legendonly" : true }));
+    const chart = charts[axis];
+    const traces = chart.groups.flatMap(group => [...tracesOf(group)]).map(trace => ({ ...trace, visible: hidden.has(trace.legendgroup) ? "legendonly" : true }));
     const frame = { automargin: true, gridcolor: "#e9e9e9", zeroline: false, fixedrange: matchMedia("(hover: none)").matches };
     const layout = {
       margin: { l: 0, r: 8, t: 8, b: 0 },
       font: { family: "system-ui, sans-serif", size: 12 },
       hovermode: "closest",
-      showlegend: chart.legend,
+      showlegend: figure.classList.contains("with-legend"),
       legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", maxheight: 0.25, tracegroupgap: 0 },
-      xaxis: { ...frame, title: { text: view.label, standoff: 6 }, type: chart.log_x ? "log" : "linear", ...ticks(traces) },
-      yaxis: { ...frame, title: { text: chart.y_label, standoff: 12 }, rangemode: "tozero" },
+      xaxis: { ...frame, title: { text: asText(chart.x_label), standoff: 6 }, type: chart.log_x ? "log" : "linear", ...ticks(chart, traces) },
+      yaxis: { ...frame, title: { text: asText(chart.y_label), standoff: 12 }, rangemode: "tozero" },
     };
     buttons.forEach(button => button.setAttribute("aria-pressed", button.value === axis));
     return Plotly.react(canvas, traces, layout, { displayModeBar: false, responsive: true });
   }
 
   // Plotly's own log axis marks 2e14 as a bare 2.
-  function ticks(traces) {
+  function ticks(chart, traces) {
     const places = traces.flatMap(trace => trace.x).filter(x => x > 0).map(Math.log10);
     if (!chart.log_x || !places.length) return {};
     const low = places.reduce((a, b) => Math.min(a, b)), high = places.reduce((a, b) => Math.max(a, b));
@@ -36,7 +68,7 @@ function draw(figure) {
   }
 
   buttons.forEach(button => button.addEventListener("click", () => show(button.value)));
-  show(chart.axis).then(() => canvas.on("plotly_restyle", () => {
+  show(figure.dataset.axis).then(() => canvas.on("plotly_restyle", () => {
     for (const trace of canvas.data) trace.visible === "legendonly" ? hidden.add(trace.legendgroup) : hidden.delete(trace.legendgroup);
   }));
 }

@@ -7,7 +7,6 @@ from pathlib import Path
 from threading import Lock, Thread
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.results.reading import analyse_arm
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.study.scheduling.runner import StudyRun
@@ -28,12 +27,11 @@ class MlflowUpdater:
 
     def update_arm_if_due(self, arm: Arm) -> None:
         """Update an arm's run in the background. A skipped update is no loss, since the next one catches up."""
-        store, study = self._run.store, self._run.study
 
         def update() -> None:
             started = time.monotonic()
             try:
-                self._in_mlflow(lambda view: view.sync_arm(arm, study, analyse_arm(store, arm, study)))
+                self._in_mlflow(lambda view: view.sync_running_arm(arm))
             finally:
                 pause = min(_MOST_SECONDS_BETWEEN_UPDATES, _WORK_PER_UPDATE * (time.monotonic() - started))
                 self._next_update = time.monotonic() + max(_LEAST_SECONDS_BETWEEN_UPDATES, pause)

@@ -1,20 +1,22 @@
 """Finding, opening and serving MLflow."""
 
+import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from filelock import FileLock
 
 from rlscale.components.core.errors import UserError, suggest
-from rlscale.components.results.tracking.saved_view import VIEW_KEY, VIEW_TAG
 from rlscale.components.runtime.services import local_mlflow_uri, mlflow_server, require_free
 from rlscale.components.system.child import LOOPBACK, Child
 from rlscale.components.system.home import home_folder
 
 DEFAULT_UI_PORT = 5000
+VIEW_TAG_PREFIX, VIEW_KEY, OVERLAY_KEY = "mlflow.sharedViewState.", "rlscale", "rlscale-with-logs"
+VIEW_TAG = VIEW_TAG_PREFIX + VIEW_KEY
 _EXPERIMENTS_PER_SEARCH = 100
 # Folders and databases, which have no UI until `rlscale ui` serves one.
 _LOCAL_SCHEMES = ("", "file", "sqlite", "postgresql", "mysql", "mssql")
@@ -49,12 +51,23 @@ def runs_url(experiment_id: str, port: int = DEFAULT_UI_PORT, *, has_view: bool 
 
         workspace = os.environ.get("RLSCALE_MLFLOW_UI_URL") or get_databricks_host_creds(tracking_uri()).host
         return f"{without_credentials(workspace)}/ml/experiments/{experiment_id}"
-    base = without_credentials(tracking_uri()) if is_remote() else f"http://{LOOPBACK}:{port}"
-    # Inside a container, the address that reaches the server is not the one that a browser needs.
-    base = without_credentials(public) if (public := os.environ.get("RLSCALE_MLFLOW_UI_URL")) else base
     view = f"viewStateShareKey={VIEW_KEY}&" if has_view else ""
+    return _page_url(f"experiments/{experiment_id}/runs?{view}", port)
+
+
+def overlay_url(experiment_ids: Sequence[str]) -> str | None:
+    """Return the link to several experiments' runs, in the view saved in the first. Databricks is given none."""
+    listed = quote(json.dumps(experiment_ids, separators=(",", ":")))
+    page = f"compare-experiments/s?experiments={listed}&viewStateShareKey={OVERLAY_KEY}&"
+    return None if _is_databricks() else _page_url(page, DEFAULT_UI_PORT)
+
+
+def _page_url(page: str, port: int) -> str:
+    server = tracking_uri() if is_remote() else f"http://{LOOPBACK}:{port}"
+    # Inside a container, the address that reaches the server is not the one that a browser needs.
+    base = without_credentials(os.environ.get("RLSCALE_MLFLOW_UI_URL") or server)
     # Without the workflow's type, MLflow opens its GenAI overview, which shows no runs.
-    return f"{base}/#/experiments/{experiment_id}/runs?{view}workflowType=machine_learning"
+    return f"{base}/#/{page}workflowType=machine_learning"
 
 
 def open_client() -> Any:
@@ -92,20 +105,20 @@ def _experiment_id(study: str | None) -> str:
     if study:
         names = [each.name.removeprefix(experiment_name("")) for each in experiments]
         raise UserError(f"MLflow has no study '{study}'; run it first. {suggest(study, names)}")
-    ids = [each.experiment_id for each in experiments]
-    newest = [
-        run.info
-        for start in range(0, len(ids), _EXPERIMENTS_PER_SEARCH)
-        for run in client.search_runs(
-            ids[start : start + _EXPERIMENTS_PER_SEARCH], max_results=1, order_by=["start_time DESC"]
-        )
-    ]
-    return str(max(newest, key=lambda run: run.start_time or 0).experiment_id) if newest else "0"
+    return with_newest_run(client, [each.experiment_id for each in experiments]) or "0"
 
 
-def every_page(search: Callable[..., Any]) -> Iterator[Any]:
-    page = search()
+def with_newest_run(client: Any, experiment_ids: Sequence[str]) -> str | None:
+    newest = []
+    for start in range(0, len(experiment_ids), _EXPERIMENTS_PER_SEARCH):
+        some = experiment_ids[start : start + _EXPERIMENTS_PER_SEARCH]
+        newest += client.search_runs(some, max_results=1, order_by=["start_time DESC"])
+    return str(max(newest, key=lambda run: run.info.start_time or 0).info.experiment_id) if newest else None
+
+
+def every_page(search: Callable[..., Any], *arguments: object, **options: object) -> Iterator[Any]:
+    page = search(*arguments, **options)
     yield from page
     while page.token:
-        page = search(page_token=page.token)
+        page = search(*arguments, **options, page_token=page.token)
         yield from page

@@ -1,47 +1,150 @@
-"""The columns and the chart that a link to MLflow opens on.
+"""The table and the charts that a link to MLflow opens on, made from the runs that it shows.
 
 MLflow keeps a shared view as JSON in a tag of the experiment. Its keys are those that MLflow's own Share button writes.
+It draws one metric against another by matching their steps, so the step of a chart's metric stands for the compute.
 """
 
 import json
+import math
+import re
+import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-VIEW_KEY = "rlscale"
-VIEW_TAG = f"mlflow.sharedViewState.{VIEW_KEY}"
+from mlflow.entities import Metric
+
+from rlscale.components.core.hashing import content_id
+from rlscale.components.results.tracking.connection import VIEW_TAG_PREFIX, every_page
+from rlscale.components.results.tracking.experiment import Experiment, metrics_at
+from rlscale.components.scaling.chart import Series
+
 CURRENT_TAG = "rlscale.current"
-"""It is `yes` on the arms of the study as it was last run, and the view shows only those."""
+"""It is `yes` on imported logs and on the arms of a study as it was last run, and a view shows only those."""
+DRIVER_TAG, OUTLOOK_TAG = "rlscale.driver", "rlscale.outlook"
+# MLflow's side panels leave room for only the first three.
+_WIDTHS = {"tags.`status`": 150, "metrics.`score`": 90, "tags.`forecast at 10x`": 180}
+_WIDTHS |= {"metrics.`flops`": 140, "tags.`ceiling`": 180}
 _MOST_SETTINGS = 6
 
 
-def arms_view(settings: Sequence[str], chart: Mapping[str, Any]) -> str:
-    """Describe a table of a study's arms, best first, with the settings in which they differ."""
-    # MLflow's side panels leave room for only the first three.
-    widths = {"tags.`status`": 115, "metrics.`score`": 90, "tags.`forecast at 10x`": 180}
-    widths |= {"metrics.`flops`": 140, "tags.`ceiling`": 180}
-    widths |= {f"params.`{name}`": max(90, 9 * len(name)) for name in settings[:_MOST_SETTINGS]}
-    return _view(widths, chart, f"tags.`{CURRENT_TAG}` = 'yes'")
+def _folder(unit: str) -> str:
+    return "scaling" if unit == "flops" else f"scaling_by_{unit.removesuffix('s')}"
 
 
-def imported_view() -> str:
-    """Describe a table of imported logs, best first."""
-    metrics = ("score", "fit/score_at_2x", "fit/score_at_10x", "fit/ceiling", "fit/collapse_risk_at_10x")
-    return _view({f"metrics.`{name}`": 170 for name in metrics}, line_chart("Score against step", ["score"]), "")
+def chart_point(unit: str, compute: float, values: Mapping[str, float]) -> list[Metric]:
+    """Place values on a unit's chart. Each unit has metrics of its own, so that no two ever share an axis."""
+    if unit == "flops":
+        step = min(round(compute / 1e6), 2**63 - 1)
+    elif unit == "steps":
+        step = compute = max(1, round(compute))
+    else:
+        step = round(1e6 * math.log10(compute))
+    # The place comes first, so that a sync cut short leaves no value without one.
+    placed = {f"log10_{unit}": math.log10(compute), **values}
+    return metrics_at({f"{_folder(unit)}/{name}": value for name, value in placed.items()}, step, time.time())
 
 
-def line_chart(title: str, metrics: Sequence[str], x_metric: str | None = None) -> dict[str, Any]:
-    """Describe a chart of some metrics against another, or against the step."""
+def outlook_tag(charts: Mapping[str, Sequence[Series]]) -> str:
+    """Write a run's forecast in each unit as rows. It is a tag, since a metric can be neither changed nor deleted."""
+    rows = {
+        unit: [
+            [float(f"{value:.7g}") for value in row] for row in zip(each.x, each.y, each.low, each.high, strict=True)
+        ]
+        for unit, series in charts.items()
+        for each in series
+        if each.role == "forecast"
+    }
+    return json.dumps(rows, separators=(",", ":"))
+
+
+def save_view(writer: Experiment, key: str, experiment_ids: Sequence[str]) -> None:
+    """Save, in the first of some experiments, a view of all their current runs."""
+    client, search = writer.client, f"tags.`{CURRENT_TAG}` = 'yes'"
+    runs = list(every_page(client.search_runs, experiment_ids, search))
+    units = _units_to_chart(runs)
+    outlooks = {run.info.run_id: json.loads(run.data.tags.get(OUTLOOK_TAG, "{}")) for run in runs}
+
+    drawn_tag, content = f"rlscale.forecasts.{key}", content_id([outlooks, units])
+    drawn, _, forecast = client.get_experiment(experiment_ids[0]).tags.get(drawn_tag, "").partition(" ")
+    if drawn != content:
+        forecast = _draw_forecasts(writer, runs, outlooks, units)
+        client.set_experiment_tag(experiment_ids[0], drawn_tag, f"{content} {forecast}")
+
+    widths = _WIDTHS | {f"params.`{name}`": max(90, 9 * len(name)) for name in _differing_settings(runs)}
+    charts = [_line_chart(unit, forecast) for unit in units]
+    # MLflow ignores the title of a chart with several metrics, so its section carries it.
+    section = {"display": True, "isReordered": True, "columns": 1, "cardHeight": 480}
+    view = {
+        # With a filter or an order, MLflow lists child runs by themselves instead of folded under their parent.
+        "searchFilter": search,
+        "orderByKey": "metrics.`score`",
+        "orderByAsc": False,
+        "selectedColumns": list(widths),
+        "columnOrder": list(widths),
+        "columnWidths": widths,
+        "runsHiddenMode": "SHOW_ALL",
+        "compareRunCharts": charts,
+        "compareRunSections": [{"uuid": c["metricSectionId"], "name": c["displayName"], **section} for c in charts],
+        "isAccordionReordered": True,
+    }
+    client.set_experiment_tag(experiment_ids[0], VIEW_TAG_PREFIX + key, json.dumps(view))
+
+
+def _units_to_chart(runs: Sequence[Any]) -> list[str]:
+    """Choose the unit that most runs have, and then another for as long as any run is on no chart."""
+    left = [set(re.findall(r"^scaling\w*/log10_(\w+)$", "\n".join(run.data.metrics), re.MULTILINE)) for run in runs]
+    units = []
+    while candidates := sorted(set().union(*left), key=lambda unit: (unit != "flops", unit != "steps", unit)):
+        units.append(max(candidates, key=lambda unit: sum(unit in own for own in left)))
+        left = [own for own in left if units[-1] not in own]
+    return units
+
+
+def _draw_forecasts(writer: Experiment, runs: Sequence[Any], outlooks: Mapping[str, Any], units: list[str]) -> str:
+    """Log the runs' forecasts under a name that none of them has had. Return it, or nothing if they have none."""
+    if not any(outlooks.values()):
+        return ""
+    numbers = re.findall(r"/forecast_v(\d+)", " ".join(name for run in runs for name in run.data.metrics))
+    name = f"forecast_v{max(map(int, numbers), default=0) + 1}"
+    for run in runs:
+        points = []
+        for unit in units:
+            for compute, score, low, high in outlooks[run.info.run_id].get(unit, []):
+                points += chart_point(unit, compute, {name: score, f"{name}_low": low, f"{name}_high": high})
+        writer.log_new(run, points)
+    return name
+
+
+def _differing_settings(runs: Sequence[Any]) -> list[str]:
+    """List settings in which runs of one driver differ. Another's have other names, and would all seem to."""
+    by_driver = defaultdict(list)
+    for run in runs:
+        by_driver[run.data.tags.get(DRIVER_TAG)].append(run.data.params)
+    differing = {
+        name
+        for settings in by_driver.values()
+        for name in set().union(*settings)
+        if len({each.get(name) for each in settings}) > 1
+    }
+    return sorted(differing - {"arm_id", "external", "models.revision"})[:_MOST_SETTINGS]
+
+
+def _line_chart(unit: str, forecast: str) -> dict[str, Any]:
+    names = ["score", forecast, f"{forecast}_low", f"{forecast}_high"] if forecast else ["score"]
+    metrics = [f"{_folder(unit)}/{name}" for name in names]
+    shown = "Score and forecast" if forecast else "Score"
     return {
         "type": "LINE",
-        "uuid": "rlscale-chart",
-        "metricSectionId": "rlscale-section",
+        "uuid": f"rlscale-chart-{unit}",
+        "metricSectionId": f"rlscale-section-{unit}",
         "isGenerated": False,
         "deleted": False,
-        "displayName": title,
+        "displayName": f"{shown} against log10 {'FLOPs' if unit == 'flops' else unit}",
         "metricKey": metrics[0],
-        "selectedMetricKeys": list(metrics),
-        "xAxisKey": "metric" if x_metric else "step",
-        "selectedXAxisMetricKey": x_metric or "",
+        "selectedMetricKeys": metrics,
+        "xAxisKey": "metric",
+        "selectedXAxisMetricKey": f"{_folder(unit)}/log10_{unit}",
         "useGlobalXaxisKey": False,
         "xAxisScaleType": "linear",
         "scaleType": "linear",
@@ -51,22 +154,3 @@ def line_chart(title: str, metrics: Sequence[str], x_metric: str | None = None) 
         "displayPoints": False,
         "range": {},
     }
-
-
-def _view(widths: Mapping[str, int], chart: Mapping[str, Any], search: str) -> str:
-    # MLflow ignores the title of a chart with several metrics, so its section carries it.
-    section = {"uuid": "rlscale-section", "name": chart["displayName"], "display": True, "isReordered": True}
-    state = {
-        # With a filter or an order, MLflow lists child runs by themselves instead of folded under their parent.
-        "searchFilter": search,
-        "orderByKey": "metrics.`score`",
-        "orderByAsc": False,
-        "selectedColumns": list(widths),
-        "columnOrder": list(widths),
-        "columnWidths": dict(widths),
-        "runsHiddenMode": "SHOW_ALL",
-        "compareRunCharts": [chart],
-        "compareRunSections": [section | {"columns": 1, "cardHeight": 480}],
-        "isAccordionReordered": True,
-    }
-    return json.dumps(state)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -12,8 +13,10 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Unit
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.backtest import Section, backtest_runs
+from rlscale.components.scaling.chart import COLOURS, Chart, Group, curve_series
 from rlscale.components.scaling.compare import Comparison, compare_entries
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
+from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.counts import read_counts
 from rlscale.components.scaling.logs.formats import HowToRead, read_log
@@ -185,7 +188,7 @@ def _compare_study(
 ) -> Comparison:
     from rlscale.api.studies import store_of
     from rlscale.components.drivers.registry import driver_of, with_all_arms
-    from rlscale.components.results.axes import AXIS_LABELS
+    from rlscale.components.results.report.charts import AXIS_LABELS
     from rlscale.components.storage.history import ArmHistory
     from rlscale.components.storage.manifest import load_manifest
     from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
@@ -292,7 +295,13 @@ def _image_path(plot: str | Path | None) -> Path | None:
 def _draw(image: Path | None, entries: Sequence[Entry], x: str, y: str, up_to: float) -> str | None:
     if image is None:
         return None
-    from rlscale.components.results.report.plots import write_curve_plot
+    from rlscale.components.results.report.plots import picture
 
-    write_curve_plot(image, entries, x, y, up_to)
+    groups = []
+    for entry, colour in zip(entries, cycle(COLOURS)):
+        series = curve_series(entry.curve, diagnose(entry.curve, entry.related).forecaster, up_to)
+        groups.append(Group(name=entry.name, colour=colour, series=series))
+    chart = Chart(x_label=x, y_label=y, groups=groups, from_zero=False)
+    image.parent.mkdir(parents=True, exist_ok=True)
+    image.write_bytes(picture(chart, "svg" if image.suffix.lower() == ".svg" else "png"))
     return str(image)

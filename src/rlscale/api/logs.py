@@ -9,6 +9,7 @@ from pathlib import Path
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.drivers.log.imported import LOGS_STORE, ImportedRuns
+from rlscale.components.scaling.chart import sketch
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.fit import Fit, summarise_fit
@@ -19,7 +20,6 @@ from rlscale.components.scaling.logs.runs import read_related
 from rlscale.components.scaling.logs.series import Selection, Series
 from rlscale.components.scaling.logs.table import Table
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
-from rlscale.components.scaling.sketch import sketch
 from rlscale.components.storage.store import open_store
 
 _FARTHEST_REACH = 1e30

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rlscale.components.results.axes import converted
 from rlscale.components.results.reading import analyse_study
+from rlscale.components.results.report.charts import converted
 from rlscale.components.results.summary import next_step
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.store import store_at

@@ -1,29 +1,38 @@
 """The MLflow view, in MLflow's own local database."""
 
 import json
+import math
 import shutil
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 import mlflow
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.exceptions import MlflowException
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import rlscale
 from other_trainers import base_model, save_like_trl, score, unseen_study
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.results.analyses.section import TITLES
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import write_report
+from rlscale.components.results.study_result import Collapse
 from rlscale.components.results.tracking import connection
-from rlscale.components.results.tracking.connection import experiment_name, tracking_uri
+from rlscale.components.results.tracking.connection import (
+    OVERLAY_KEY,
+    VIEW_TAG,
+    VIEW_TAG_PREFIX,
+    experiment_name,
+    tracking_uri,
+)
 from rlscale.components.results.tracking.metric_log import read_run
-from rlscale.components.results.tracking.metrics import ends_block, training_metrics
-from rlscale.components.results.tracking.saved_view import VIEW_TAG
+from rlscale.components.results.tracking.runs import ends_block, training_metrics
 from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.storage.history import ArmHistory
@@ -62,8 +71,8 @@ def test_a_long_history_is_thinned_to_means_whose_ledger_is_exact(store):
         for after, last in ((0, 3001), (3001, 20_000))
     ]
 
-    def history(name, after_step=0):
-        return [(each.step, each.value) for each in training_metrics(line, after_step) if each.key == name]
+    def history(name, checkpoints=line):
+        return [(each.step, each.value) for each in training_metrics(checkpoints) if each.key == name]
 
     rewards = history("train/reward")
     steps = [step for step, _ in rewards]
@@ -72,7 +81,7 @@ def test_a_long_history_is_thinned_to_means_whose_ledger_is_exact(store):
         fmean(range(a + 1, b + 1)) for a, b in zip([0, *steps], steps, strict=False)
     ]
     assert history("ledger/flops") == [(step, 7 * step) for step in steps]
-    assert history("train/reward", after_step=3001) == [each for each in rewards if each[0] > 3001]
+    assert history("train/reward", line[:2]) == [each for each in rewards if each[0] <= 3001]
 
 
 @given(st.integers(8, 17))
@@ -99,11 +108,97 @@ def test_the_view_charts_only_the_latest_forecast_and_lists_only_current_arms(st
     assert chart["selectedMetricKeys"][:2] == ["scaling/score", "scaling/forecast_v2"]
     forecast = sorted((p.step, p.value) for p in client.get_metric_history(best.info.run_id, "scaling/forecast_v2"))
     now, far = result.best_arm.curve[-1], result.best_arm.outlook[-1]
-    assert (forecast[0][0], forecast[-1]) == (round(now.flops / 1e6), (round(far.flops / 1e6), far.score))
+    assert (forecast[0][0], forecast[-1][0]) == pytest.approx((now.flops / 1e6, far.flops / 1e6), abs=1)
+    assert forecast[-1][1] == pytest.approx(far.score) and best.data.metrics["fit/score_at_10x"] == far.score
     assert len(forecast) == len(dict(forecast)) and best.data.tags["forecast at 10x"] == str(far)
     assert len(client.search_logged_models([parent.info.experiment_id])) <= 3
+    model = client.get_logged_model(parent.data.tags["rlscale.best_model"].removeprefix("models:/"))
+    assert [each.value for each in model.metrics] == [result.best_checkpoint.score]
+    assert not [name for name in parent.data.metrics if name.startswith("score/")]
     table = client.load_table(parent.info.experiment_id, "analyses.json", run_ids=[parent.info.run_id])
     assert TITLES["cost"] in set(table["Question"])
+
+
+def write_log(path, scores, x="step", every=1):
+    path.write_text(f"{x},reward\n" + "".join(f"{every * at},{level}\n" for at, level in enumerate(scores, 1)))
+    return path
+
+
+def levelling(steps):
+    return 0.7 - 0.6 / (1 + (np.arange(1, steps + 1) / 20) ** 2) + np.random.default_rng(0).normal(0, 0.01, steps)
+
+
+def charts_in(client, experiment_id, key):
+    return json.loads(client.get_experiment(experiment_id).tags[VIEW_TAG_PREFIX + key])["compareRunCharts"]
+
+
+def test_a_log_that_grows_and_collapses_loses_its_ceiling_and_its_old_forecast_in_every_view(store, tmp_path):
+    synced(store, "tiers.budgets=[2]")
+    client, parent, _ = mlflow_runs(tracking_uri(), "smoke")
+
+    def imported(scores):
+        [log] = rlscale.import_logs([write_log(tmp_path / "a.csv", scores)]).runs
+        run = client.get_run(log.mlflow_run_id)
+        views = (run.info.experiment_id, "rlscale"), (parent.info.experiment_id, OVERLAY_KEY)
+        names = [charts_in(client, *view)[0]["selectedMetricKeys"][1] for view in views]
+        return run, [run.data.metrics[name] for name in names]
+
+    run, charted = imported(levelling(200))
+    assert [run.data.metrics["fit/ceiling"], *charted] == pytest.approx([0.7] * 3, abs=0.05)
+    run, charted = imported([*levelling(200), *[0.03] * 60])
+    assert math.isnan(run.data.metrics["fit/ceiling"]) and max(charted) < 0.2
+    assert (run.info.status, run.data.tags["ceiling"]) == ("FAILED", "not identified")
+    for name in ("score", "scaling_by_step/score", "scaling_by_step/log10_steps"):
+        steps = [point.step for point in client.get_metric_history(run.info.run_id, name)]
+        assert len(steps) == len(set(steps)) and max(steps) > 250
+
+
+@pytest.mark.parametrize(
+    ("x", "every", "axes"),
+    [
+        ("global_step", 1, ["scaling_by_step/log10_steps"]),
+        ("total_flops", 1e20, ["scaling/log10_flops"]),
+        ("epoch", 0.01, ["scaling/log10_flops", "scaling_by_epoch/log10_epoch"]),
+    ],
+)
+def test_a_log_shares_a_chart_with_an_arm_only_in_a_unit_that_both_have(store, tmp_path, x, every, axes):
+    rlscale.import_logs([write_log(tmp_path / "a.csv", levelling(30), x, every)])
+    manifest = climb(store, small_study("tiers.budgets=[1]"))
+    [note] = MlflowView(store, manifest).sync_study(analyse_study(store, manifest), tmp_path / "a.csv")
+    client, parent, _ = mlflow_runs(tracking_uri(), "smoke")
+    charts = charts_in(client, parent.info.experiment_id, OVERLAY_KEY)
+    assert [chart["selectedXAxisMetricKey"] for chart in charts] == axes
+    assert note.endswith(rlscale.import_logs([tmp_path / "a.csv"]).mlflow_overlay_url)
+
+
+def test_a_log_that_a_release_put_into_mlflow_is_brought_up_to_date_and_not_doubled(tmp_path):
+    [old] = rlscale.import_logs([write_log(tmp_path / "old.csv", levelling(30))]).runs
+    client = connection.open_client()
+    experiment_id = client.get_run(old.mlflow_run_id).info.experiment_id
+    client.delete_run(old.mlflow_run_id)
+    released = client.create_run(experiment_id, tags={"rlscale.key": old.id, "rlscale.synced": "30.0"}).info.run_id
+    for step, level in enumerate(levelling(30), 1):
+        client.log_metric(released, "score", level, step=step)
+
+    [new] = rlscale.import_logs([write_log(tmp_path / "new.csv", levelling(30) / 2)]).runs
+
+    shown = client.search_runs([experiment_id], "tags.`rlscale.current` = 'yes'")
+    assert {run.info.run_id for run in shown} == {released, new.mlflow_run_id}
+    assert [len(client.get_metric_history(released, name)) for name in ("score", "scaling_by_step/score")] == [30, 30]
+
+
+def test_neither_a_collapsed_arm_nor_a_parked_one_looks_finished(store):
+    manifest = climb(store, small_study("tiers.budgets=[1]"))
+    [arm], [result], view = manifest.arms, analyse_study(store, manifest).arms, MlflowView(store, manifest)
+
+    def shown(**fields):
+        run_id = view.sync_arm(arm, manifest.study, result.model_copy(update=fields))
+        run = connection.open_client().get_run(run_id)
+        return run.info.status, run.data.tags["status"], run.data.tags["mlflow.note.content"].partition(".")[0]
+
+    assert shown()[:2] == ("FINISHED", "finished")
+    assert shown(status="parked", status_in_words="It is parked.") == ("KILLED", "parked", "It is parked")
+    assert shown(collapsed=True, collapse=Collapse(step=1, peak=0.5, score=0))[:2] == ("FAILED", "finished, collapsed")
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

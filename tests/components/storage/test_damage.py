@@ -11,7 +11,7 @@ from rlscale.components.core.errors import RlscaleError
 from rlscale.components.evaluation.measurements import evaluation_key
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
-from rlscale.components.results.tracking.metrics import training_metrics
+from rlscale.components.results.tracking.runs import training_metrics
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import load_manifest
@@ -98,7 +98,7 @@ def test_a_lost_record_is_named_and_leaves_the_ledger_and_the_tiers_right(root):
     assert (arm.tiers[0].score, arm.gain, arm.ledger.flops) == (None, whole.gain, whole.ledger.flops)
     flops = {
         m.step: m.value
-        for m in training_metrics(ArmHistory(opened(root), arm.id).checkpoints(), 0)
+        for m in training_metrics(ArmHistory(opened(root), arm.id).checkpoints())
         if m.key == "ledger/flops"
     }
     assert flops == {point.step: point.flops for point in whole.curve if point.step not in (0, 2)}

@@ -3,7 +3,7 @@ from safetensors.torch import load_file
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.results.reading import analyse_study
-from rlscale.components.results.report.plots import scaling_plot
+from rlscale.components.results.report.charts import arm_series
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.retention import collect_garbage
 from rlscale.components.storage.store import store_at
@@ -53,8 +53,8 @@ def test_a_staged_arm_is_the_plain_one_up_to_the_change_which_is_trained_once(st
     result = analyse_study(store)
     assert [(each.step, each.changes["lr"]) for each in result.arms[staged].stages] == [(5, 0.01)]
     assert "staged" in result.arms[staged].diagnoses and "staged" not in result.arms[plain].diagnoses
-    [mark] = [line for line in scaling_plot([("a", result.arms[staged])]).axes[0].lines if line.get_gid()]
-    assert list(mark.get_xdata()) == pytest.approx([sum(step.cost.flops for step in steps_of(run, staged)[:5])] * 2)
+    [mark] = [each for each in arm_series("a", result.arms[staged], "flops") if each.role == "stage"]
+    assert mark.x == pytest.approx([sum(step.cost.flops for step in steps_of(run, staged)[:5])])
     trained = sum(step.cost.flops for step in steps_of(run, plain) + steps_of(run, staged)[5:])
     assert trained <= plan.flops_left < 1.05 * trained
 
