@@ -25,8 +25,8 @@ from rlscale.components.evaluation.measurements import (
 )
 from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
-from rlscale.components.results.analyses.inference import ks_up_to
 from rlscale.components.results.analyses.questions import run_analyses
+from rlscale.components.results.analyses.samples import ks_up_to
 from rlscale.components.results.sentences import answer_for, warnings_for, warnings_for_external
 from rlscale.components.results.spending import study_spending
 from rlscale.components.results.study_result import (
@@ -49,13 +49,14 @@ from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
+from rlscale.components.scaling.stored_forecast import StoredForecast
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store
 from rlscale.components.study.best import best_arm
 from rlscale.components.study.collapse import collapse_of
 from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
-from rlscale.components.study.forecasting.forecasts import StoredForecast, stored_forecasts
+from rlscale.components.study.forecasting.forecasts import stored_forecasts
 from rlscale.components.study.forecasting.model_sizes import size_laws
 from rlscale.components.study.forecasting.related import StoredRuns
 from rlscale.components.study.ladder import work_called_for

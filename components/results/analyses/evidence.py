@@ -33,8 +33,9 @@ from rlscale.components.evaluation.measurements import (
 )
 from rlscale.components.models.locking import WarmStarted, warm_start_key
 from rlscale.components.results.analyses.hacking import TwoVerifiers
-from rlscale.components.results.analyses.inference import Budgets, Samples, constant_answer, ks_up_to, majority_votes
-from rlscale.components.results.analyses.uncertainty import resample, surely_positive
+from rlscale.components.results.analyses.samples import Samples, constant_answer, ks_up_to, majority_votes
+from rlscale.components.results.analyses.section import resample, surely_positive
+from rlscale.components.results.analyses.thinking import Budgets
 from rlscale.components.scaling.curve import mean_of_seeds
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Floats

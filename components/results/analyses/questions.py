@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.spending import Prices
-from rlscale.components.results.analyses.ability import ability
-from rlscale.components.results.analyses.cost import cost
+from rlscale.components.results.analyses.cost import Mix, TargetPlan, cheapest, cost, forecast_mix, measured_mixes
 from rlscale.components.results.analyses.evidence import Evidence
 from rlscale.components.results.analyses.hacking import format_gain, hacking, in_all_environments
 from rlscale.components.results.analyses.health import health, health_in_logs
-from rlscale.components.results.analyses.inference import sampling, thinking
-from rlscale.components.results.analyses.rl_or_inference import split_gain
-from rlscale.components.results.analyses.section import Analyses, Section, lacking, signed
-from rlscale.components.results.analyses.target import Mix, TargetPlan, cheapest, forecast_mix, measured_mixes
+from rlscale.components.results.analyses.samples import ability, sampling
+from rlscale.components.results.analyses.section import (
+    Analyses,
+    Section,
+    estimate,
+    lacking,
+    resample,
+    signed,
+    surely_positive,
+)
+from rlscale.components.results.analyses.thinking import more_turns, split_gain, thinking
 from rlscale.components.results.analyses.transfer import transfer
-from rlscale.components.results.analyses.turns import more_turns
-from rlscale.components.results.analyses.uncertainty import estimate, resample, surely_positive
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 

@@ -94,7 +94,9 @@ def describe_log(driver: LogDriver, charted_to: float) -> Run:
     forecast = str(levels.get("score_at_10x", "none: too few points"))
     charts = {unit: curve_series(replace(curve, units=FRACTIONS), diagnosed.forecaster, most=_MOST_ON_A_CHART)}
 
-    columns = {f"train/{name}": (each.compute, each.values) for name, each in signals.items()}
+    columns: dict[str, tuple[Floats, Floats]] = {
+        f"train/{name}": (each.compute, each.values) for name, each in signals.items()
+    }
     columns["score"] = curve.compute, curve.score
     if unit == "flops":
         columns["flops"] = curve.compute, curve.compute

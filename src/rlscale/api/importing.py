@@ -49,6 +49,8 @@ class Import(BaseModel):
     store: str
     mlflow_url: str | None
     """None if MLflow could not be updated."""
+    mlflow_overlay_url: str | None = None
+    """Shows these runs beside the arms of the study that was last run."""
     warnings: list[str]
 
 
@@ -90,13 +92,11 @@ def import_logs(
         result.warnings += [f"{reading.name}: {note}" for note in reading.series.notes]
     quiet_libraries()
     try:
-        from rlscale.components.results.tracking.experiment import Experiment
-        from rlscale.components.results.tracking.logged_runs import sync_imported
+        from rlscale.components.results.tracking.view import sync_logs
 
-        experiment = Experiment(LOGS_STORE)
-        for shown, log in zip(result.runs, logs, strict=True):
-            shown.mlflow_run_id = sync_imported(experiment, log)
-        result.mlflow_url = experiment.url
+        run_ids, result.mlflow_url, result.mlflow_overlay_url = sync_logs(logs, imported.logs.values())
+        for shown in result.runs:
+            shown.mlflow_run_id = run_ids[shown.id]
     except Exception as error:
         fix = "Install the whole product" if isinstance(error, ImportError) else "Check MLFLOW_TRACKING_URI"
         result.warnings.append(

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.drivers.log.imported import LOGS_STORE, ImportedRuns
+from rlscale.components.drivers.log.driver import LOGS_STORE
+from rlscale.components.drivers.log.imported import ImportedRuns
 from rlscale.components.scaling.chart import sketch
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose

@@ -18,7 +18,7 @@ from rlscale.components.system.home import prepare_for_prefect, quiet_libraries
 from rlscale.presets import TEMPLATE, find_study_file, preset_names
 
 if TYPE_CHECKING:
-    from rlscale.components.results.analyses.target import PlanWithTarget
+    from rlscale.components.results.analyses.cost import PlanWithTarget
     from rlscale.components.results.study_result import StudyResult
     from rlscale.components.study.exporting.export import Export
 
@@ -65,8 +65,8 @@ def plan(
         )
     loaded = load_study(study, overrides)
     quiet_libraries()
+    from rlscale.components.results.analyses.cost import PlanWithTarget
     from rlscale.components.results.analyses.questions import plan_for_target
-    from rlscale.components.results.analyses.target import PlanWithTarget
     from rlscale.components.study.planning.plan import plan_study
 
     store = open_store(loaded.store, loaded.name)

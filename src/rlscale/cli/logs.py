@@ -88,4 +88,6 @@ def import_logs(out: Output, **options: Any) -> int:
     out.warnings(result.warnings)
     if result.mlflow_url:
         out.line(f"MLflow: {result.mlflow_url} (`rlscale ui imported` opens it)")
+    if result.mlflow_overlay_url:
+        out.line(f"Beside the arms of your latest study: {result.mlflow_overlay_url}")
     return 0 if result.mlflow_url else 1

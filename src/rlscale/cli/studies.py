@@ -13,7 +13,7 @@ from rlscale.components.system.home import quiet_libraries
 
 if TYPE_CHECKING:
     from rlscale.components.core.records import Reading
-    from rlscale.components.results.analyses.target import TargetPlan
+    from rlscale.components.results.analyses.cost import TargetPlan
     from rlscale.components.results.study_result import StudyResult
     from rlscale.components.study.planning.plan import PlannedArm
     from rlscale.components.study.preparing.preview import Preview

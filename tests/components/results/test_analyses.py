@@ -9,23 +9,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlscale.components.core.settings.spending import Prices
-from rlscale.components.results.analyses.ability import ability
-from rlscale.components.results.analyses.cost import cost
+from rlscale.components.results.analyses.cost import cheapest, cost, forecast_mix, measured_mixes
 from rlscale.components.results.analyses.hacking import TwoVerifiers, format_gain, hacking
 from rlscale.components.results.analyses.health import health
-from rlscale.components.results.analyses.inference import (
-    Budgets,
+from rlscale.components.results.analyses.samples import (
     Samples,
+    ability,
     constant_answer,
     ks_up_to,
     majority_votes,
     sampling,
-    thinking,
 )
-from rlscale.components.results.analyses.rl_or_inference import split_gain
-from rlscale.components.results.analyses.target import cheapest, forecast_mix, measured_mixes
+from rlscale.components.results.analyses.section import estimate, resample
+from rlscale.components.results.analyses.thinking import Budgets, split_gain, thinking
 from rlscale.components.results.analyses.transfer import transfer
-from rlscale.components.results.analyses.uncertainty import estimate, resample
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
 from support import simulated_curve

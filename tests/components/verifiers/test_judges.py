@@ -25,8 +25,8 @@ from rlscale.components.core.settings.judges import Judge
 from rlscale.components.core.settings.recipe import ALGORITHMS, Recipe
 from rlscale.components.core.settings.schema import Grading
 from rlscale.components.evaluation.measurements import find_evaluation, read_samples
-from rlscale.components.results.analyses.parting import parting_point
-from rlscale.components.results.analyses.uncertainty import resample
+from rlscale.components.results.analyses.hacking import parting_point
+from rlscale.components.results.analyses.section import resample
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import store_at
@@ -35,8 +35,9 @@ from rlscale.components.system.child import Child, free_port
 from rlscale.components.training.advantages import batch_std, group_mean, group_std, leave_one_out, of_groups
 from rlscale.components.training.loop import estimate_advantages
 from rlscale.components.verifiers.judging import endpoint
-from rlscale.components.verifiers.judging.endpoint import Unusable, as_data, read_verdict
 from rlscale.components.verifiers.judging.judged import Case
+from rlscale.components.verifiers.judging.replies import Unusable, read_verdict
+from rlscale.components.verifiers.judging.request import as_data
 from rlscale.components.verifiers.judging.verdicts import judge_identity
 from rlscale.components.verifiers.pool import GradingPool
 from support import chat_model, climb, last_checkpoint, prepare, small_study, wait_for
