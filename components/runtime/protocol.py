@@ -12,6 +12,7 @@ from rlscale.components.core.settings.schema import Checkpoints, Grading
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import Checkpoint, LeaseLost
 from rlscale.components.system.preemption import Preempted
+from rlscale.components.training.schedule import Limit
 
 GIVE_WAY = "give way"
 """This line, sent during a command, has the effect of SIGTERM."""
@@ -36,14 +37,11 @@ class Train(_Command):
     kind: Literal["train"] = "train"
     lease: str
     budget: Budget
+    """The end of the tier."""
+    limit: Limit
+    """Where the scheduler wants the arm back, if that comes sooner."""
     checkpoints: Checkpoints
-    pause_after: float | None = None
-    """Device-hours after which to save and return, wherever the arm then is."""
     branch_points: list[Budget] = []
-    allowance: Budget | None = None
-    """Where the study's budget runs out, on the arm's own ledger."""
-    pause_at: Budget | None = None
-    """Where its share of that budget does, while other arms train beside it."""
 
 
 class Evaluate(_Command):

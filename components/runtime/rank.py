@@ -181,16 +181,7 @@ class Rank:
         writer = self._writer = self._writer or CheckpointWriter(
             trainer, history, command.lease, command.checkpoints, start
         )
-        train_until(
-            budget,
-            trainer,
-            writer,
-            report,
-            branch_points=command.branch_points,
-            allowance=command.allowance,
-            pause_at=command.pause_at,
-            pause_after=command.pause_after,
-        )
+        train_until(budget, command.limit, command.branch_points, trainer, writer, report)
         loaded.checkpoint_id = writer.latest.id
         self._on_progress(Progress(done=1, total=1, uploading=writer.latest))
 

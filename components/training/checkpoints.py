@@ -29,7 +29,7 @@ from rlscale.components.system.preemption import Preempted
 from rlscale.components.system.ranks import Ranks
 from rlscale.components.training.batches import OutOfProblems, Position
 from rlscale.components.training.loop import Trainer
-from rlscale.components.training.schedule import next_grid_step
+from rlscale.components.training.schedule import Limit, next_grid_step
 
 _SECONDS_BETWEEN_NOTES = 1.0
 # One thread changes the head, so that a note of unsaved work cannot overtake the commit that outdates it.
@@ -40,22 +40,18 @@ _POSITION = TypeAdapter(Position)
 
 def train_until(
     budget: Budget,
+    limit: Limit,
+    branch_points: Sequence[Budget],
     trainer: Trainer,
     writer: "CheckpointWriter",
     on_step: Callable[[StepRecord], None],
-    *,
-    branch_points: Sequence[Budget] = (),
-    allowance: Budget | None = None,
-    pause_at: Budget | None = None,
-    pause_after: float | None = None,
 ) -> None:
     """Train to the next step that is to be evaluated, and start storing it.
 
-    That step is on the grid, or it reaches the tier's budget, a branch point or the last of the study's allowance.
-    Training pauses sooner, with a checkpoint to resume from, at `pause_at`, once it has used `pause_after`
-    device-hours, or when it is preempted.
+    That step is on the grid, or it reaches the tier's budget, a branch point or a limit that is scored.
+    Training pauses sooner, with a checkpoint to resume from, at any other limit or when it is preempted.
     """
-    grid_step, hours = next_grid_step(writer.settings, trainer.ledger.steps), 0.0
+    grid_step = next_grid_step(writer.settings, trainer.ledger.steps)
     while True:
         try:
             step = trainer.step()
@@ -63,16 +59,14 @@ def train_until(
             writer.save(evaluated=isinstance(end, OutOfProblems))
             writer.wait_until_stored()
             raise
-        hours += step.cost.device_hours
         writer.add(step)
         on_step(step)
-        branches = any(point.is_reached_by(trainer.ledger) for point in branch_points)
-        ends = any(end.is_reached_by(trainer.ledger) for end in (budget, allowance) if end)
-        evaluated = trainer.ledger.steps >= grid_step or branches or ends
-        pauses = (pause_at and pause_at.is_reached_by(trainer.ledger)) or (
-            pause_after is not None and hours >= pause_after
-        )
-        if evaluated or pauses:
+        ledger = trainer.ledger
+        branches = any(point.is_reached_by(ledger) for point in branch_points)
+        at_limit = limit.is_reached_by(ledger)
+        ends = budget.is_reached_by(ledger) or (at_limit and limit.is_scored)
+        evaluated = ledger.steps >= grid_step or branches or ends
+        if evaluated or at_limit:
             writer.save(evaluated=evaluated, is_branch_point=branches)
             return
         writer.save_if_due()

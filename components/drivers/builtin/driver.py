@@ -53,8 +53,7 @@ class BuiltinDriver(CheckpointDriver):
             **self.commands.fields(line[-1], tier),
             lease=self.lease,
             budget=budget_of(tiers, tier),
-            allowance=limit if limit.is_scored else None,
-            pause_at=limit,
+            limit=limit,
             branch_points=branch_points,
             checkpoints=self.study.checkpoints,
         )

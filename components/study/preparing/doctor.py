@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from rlscale.components.core.errors import RlscaleError
-from rlscale.components.core.ledger import Budget
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.runtime.protocol import FinishStoring, Inspect, Progress, Train
@@ -18,6 +17,7 @@ from rlscale.components.sampling.sampler import uses_vllm
 from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.store import Store, open_store
 from rlscale.components.study.preparing.prepare import prepare_arms
+from rlscale.components.training.schedule import Limit
 from rlscale.components.verifiers.code.sandbox import require_sandbox
 from rlscale.components.verifiers.pool import limits_of
 
@@ -98,7 +98,8 @@ def _checks(store: Store, study: Study, worker: Worker) -> Iterator[Check]:
     history = ArmHistory(store, arm.id)
     with hold_lease(history) as lease:
         history.begin(lease, arm.start_id)
-        train = Train(**fields, lease=lease, budget=Budget("steps", 1), checkpoints=study.checkpoints)
+        one_step = Limit("steps", 1)
+        train = Train(**fields, lease=lease, budget=one_step, limit=one_step, checkpoints=study.checkpoints)
         worker.call(train, reports.append)
         worker.call(FinishStoring(**fields), reports.append)
     metrics = history.checkpoints()[-1].steps[0].metrics
