@@ -6,13 +6,13 @@ from contextlib import suppress
 import pytest
 
 from rlscale.components.budget.account import Account
+from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.storage.store import store_at
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.scheduling.decisions import stored_decisions
 from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.study.scheduling.scheduler import Bounds, StudyState, next_assignment
-from rlscale.components.results.reading import analyse_study
 from scripted import (
     FLOPS_A_SECOND,
     Killed,
