@@ -10,7 +10,7 @@ from rlscale.components.models.locking import warm_start_key
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest, stored_arms
 from rlscale.components.storage.store import Store
-from rlscale.components.verifiers.judging.bills import Bill, total_bill
+from rlscale.components.verifiers.judging.verdicts import Bill, total_bill
 
 
 class StoredCost(Record):

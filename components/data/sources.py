@@ -1,22 +1,24 @@
-"""Reading problems from local files, a hub data set or a function of the user's."""
+"""Reading problems from local files and folders, a hub data set or a function of the user's."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 from typing import Any, cast
 
-from rlscale.components.core.errors import UserError, first_line
-from rlscale.components.core.hashing import content_id
+from rlscale.components.core.errors import UserError, first_line, suggest
+from rlscale.components.core.hashing import content_id, file_digest
 from rlscale.components.core.plugins import is_plugin, load_plugin
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import Record
-from rlscale.components.core.rows import Row
+from rlscale.components.core.rows import HeaderTest, Row, is_parquet, open_parquet, read_rows
 from rlscale.components.core.settings.schema import Source
-from rlscale.components.data.containers import describe_local, local_rows, most_local_rows
+from rlscale.components.core.text_files import check_file, count_lines
 from rlscale.components.data.readers.columns import names_a_problem
 from rlscale.components.data.readers.problems import RowReader
 from rlscale.components.storage.store import Store
 
 MAX_PROBLEMS = 5_000_000
+MAX_DATA_BYTES = 2_000_000_000
 
 
 class LockedRevision(Record):
@@ -25,7 +27,10 @@ class LockedRevision(Record):
 
 
 def describe_data_set(store: Store, source: Source) -> dict[str, Any]:
-    """Return everything that decides which problems a data set gives, without reading its rows."""
+    """Return everything that decides which problems a data set gives, without reading its rows.
+
+    A local one is known by its content, and is refused if it is missing or too large.
+    """
     common: dict[str, Any] = {"columns": source.columns.model_dump(exclude_none=True), "limit": source.limit}
     if source.reader:
         common["reader"] = load_plugin(source.reader).identity
@@ -34,7 +39,11 @@ def describe_data_set(store: Store, source: Source) -> dict[str, Any]:
     if source.options:
         raise UserError(f"{source.source} is not a generator, so it takes no options. Set options to {{}}.")
     if source.source.startswith("/"):
-        return describe_local(source) | common | source.model_dump(include={"encoding"}, exclude_none=True)
+        files = _files(source)
+        common |= source.model_dump(include={"encoding"}, exclude_none=True)
+        if Path(source.source).is_dir():
+            return {"files": [file_digest(file) for file in files], **common}
+        return {"file": file_digest(files[0]), "parquet": is_parquet(files[0]), "split": source.split, **common}
     place = {"dataset": source.source, "subset": source.subset, "split": source.split}
     return {**place, "revision": _locked_revision(store, source), **common}
 
@@ -51,10 +60,10 @@ def read_data_set(store: Store, source: Source, reader: RowReader) -> Iterator[P
     if is_plugin(source.source):
         rows = _function_rows(source)
     elif source.source.startswith("/"):
-        if is_counted_first and most_local_rows(source) > MAX_PROBLEMS:
-            for _ in _within_limit(local_rows(source, is_header), source):
+        if is_counted_first and _most_local_rows(source) > MAX_PROBLEMS:
+            for _ in _within_limit(_local_rows(source, is_header), source):
                 pass
-        rows = local_rows(source, is_header)
+        rows = _local_rows(source, is_header)
     else:
         rows = _hub_rows(store, source)
         if is_counted_first:
@@ -128,3 +137,80 @@ def _hub_error(source: Source, error: Exception) -> UserError:
         f"Cannot load the data set '{source.source}' from the Hugging Face Hub ({first_line(error)}). "
         "Check its name, subset and split, set HF_TOKEN if it is private, or set source to a local file."
     )
+
+
+def _local_rows(source: Source, is_header: HeaderTest) -> Iterator[Row]:
+    for file in _files(source):
+        if file.suffix == ".arrow":
+            yield from _arrow_rows(file)
+        else:
+            found = read_rows(file, is_header, MAX_DATA_BYTES, encoding=source.encoding)
+            yield from _unwrapped((row for _, row in found), source)
+
+
+def _most_local_rows(source: Source) -> int:
+    """Count a data set's rows without reading them. Text counts as one row a line, which is seldom too few."""
+    count = 0
+    for file in _files(source):
+        if file.suffix == ".arrow":
+            count += len(_arrow_rows(file))
+        elif is_parquet(file):
+            with open_parquet(file) as opened:
+                count += opened.metadata.num_rows
+        else:
+            count += count_lines(file, MAX_DATA_BYTES)
+    return count
+
+
+def _files(source: Source) -> list[Path]:
+    path = Path(source.source)
+    files = _split_files(path, source) if path.is_dir() else [path]
+    for file in files:
+        check_file(file, MAX_DATA_BYTES)
+    return files
+
+
+def _split_files(folder: Path, source: Source) -> list[Path]:
+    """Let `datasets` say which of a folder's files make up the subset and split, as it does for a hub data set."""
+    import datasets
+
+    try:
+        if any((folder / name).is_file() for name in ("state.json", "dataset_dict.json")):
+            saved = datasets.load_from_disk(str(folder))
+            parts = saved if isinstance(saved, dict) else {source.split: saved}
+            splits = {name: [each["filename"] for each in part.cache_files] for name, part in parts.items()}
+        else:
+            splits = dict(datasets.load_dataset_builder(str(folder), source.subset).config.data_files)
+    except Exception as error:
+        raise UserError(
+            f"Cannot read the folder {folder} as a data set ({first_line(error)}). "
+            "Check its subset, or name a file in it."
+        ) from error
+    if source.split not in splits:
+        raise UserError(f"{folder} has no split '{source.split}'. {suggest(source.split, list(map(str, splits)))}")
+    return [Path(name) for name in splits[source.split]]
+
+
+def _arrow_rows(file: Path) -> Sequence[Row]:
+    import datasets
+
+    try:
+        return cast(Sequence[Row], datasets.Dataset.from_file(str(file)))
+    except (OSError, ValueError) as error:
+        raise UserError(f"{file} is not readable Arrow ({first_line(error)}). Save the data set again.") from error
+
+
+def _unwrapped(rows: Iterator[Row], source: Source) -> Iterator[Row]:
+    """Reach the rows of a JSON file that keeps them under a key, as BIG-Bench Hard does under `examples`."""
+    first = list(islice(rows, 2))
+    lists = {
+        key: cell
+        for key, cell in (first[0].items() if len(first) == 1 else ())
+        if isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell)
+        if names_a_problem(list(cell[0]), source.columns, needs_answer=False)
+    }
+    if not lists or first[0].keys() & {"question", "problem", "prompt"}:
+        return chain(first, rows)
+    if len(lists) > 1 and source.split not in lists:
+        raise UserError(f"{source.source} holds several lists of rows. Set split to one of: {', '.join(lists)}.")
+    return iter(lists.get(source.split) or next(iter(lists.values())))

@@ -10,14 +10,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from rlscale.components.core.errors import UserError, first_line, suggest
-from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.hashing import content_id, seed_for
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.settings.fields import Count, NonNegative, OneOrMore, Settings, Whole, explain
-from rlscale.components.environments.tools.treasure_hunt import BOXES, draw_hunt
 from rlscale.components.verifiers.puzzles import PUZZLE_PREFIX, puzzle_dataset
 
 GENERATOR_PREFIX = "generator:"
 DEFAULT_DRAWS = 10_000
+# Letters that are nowhere else in the prompt, which a tiny model learns to copy far sooner.
+BOXES = "ABCDEGHJKLMN"
 
 
 class Generator(Settings):
@@ -91,7 +92,25 @@ class TreasureHunts(Generator):
     give_up: Annotated[NonNegative, Field(le=1)] = 0.3
 
     def draw(self, rng: random.Random) -> Problem:
-        return draw_hunt(rng, self.most_boxes, self.give_up)
+        """Draw a trail of boxes. Its worked trace is by a player who, before each box, may give up."""
+        trail, digit = rng.sample(BOXES, rng.randint(1, self.most_boxes)), str(rng.randrange(10))
+        boxes = dict(zip(trail, [*trail[1:], digit], strict=True))
+        turns: list[dict[str, Any]] = []
+        answer = digit
+        for box in trail:
+            if rng.random() < self.give_up:
+                answer = "?"
+                break
+            call = {"name": "open", "arguments": {"box": box}}
+            turns += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": boxes[box]}]
+        facts = {"row": {"boxes": boxes}, "conversation": [*turns, {"role": "assistant", "content": answer}]}
+        return Problem(
+            f"Follow the boxes to a digit. Start at {trail[0]}",
+            digit,
+            details=json.dumps(facts),
+            trace=answer,
+            context=json.dumps({"state": content_id(boxes)}),
+        )
 
 
 class Episodes(Generator):

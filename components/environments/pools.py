@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from statistics import fmean
@@ -68,20 +68,15 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
     toolboxes = {each.name: describe_tools(each, study.grading) for each in study.environments if each.has_tools}
     for each in [*study.environments, *(_environment_for(study, suite) for suite in study.suites)]:
         _require_readable_state(each, toolboxes.get(each.name))
-    routes = {name: list(toolbox.routes) for name, toolbox in toolboxes.items()}
     splits = {
-        each.name: split_source(
-            store, each, each.verifiers, each.prompt, each.held_out, _needs_of(each), routes.get(each.name, ())
-        )
-        for each in study.environments
+        each.name: _split(store, each, each.held_out, each, toolboxes.get(each.name)) for each in study.environments
     }
     candidates = []
     for suite in study.suites:
         environment = _environment_for(study, suite)
         split = trained = splits[environment.name]
         if suite.data:
-            needs, chosen_from = _needs_of(environment), routes.get(environment.name, ())
-            split = split_source(store, suite.data, environment.verifiers, environment.prompt, 0, needs, chosen_from)
+            split = _split(store, suite.data, 0, environment, toolboxes.get(environment.name))
             candidates.append((suite.data.source, split.rows_read, split, split.rest))
         else:
             candidates.append((environment.source, split.held_out.count, split, split.held_out))
@@ -105,12 +100,11 @@ def prepare_pools(store: Store, study: Study) -> list[Pool]:
         pool = Pool("suite", suite.name, environment, source, rows, 0, dropped, problems.flagged, kept, chance)
         pools.append(replace(pool, reading=split.reading if suite.data else None, solutions=split.solutions))
     pools = [replace(pool, toolbox=toolboxes.get(pool.environment.name)) for pool in pools]
-    scored = [(each.name, splits[each.name].held_out) for each in study.environments if each.has_state]
+    scored = [(toolboxes[each.name], splits[each.name].held_out) for each in study.environments if each.has_state]
     for suite, pool in zip(study.suites, pools[len(study.environments) :], strict=True):
         if suite.data and pool.environment.has_state:
-            scored.append((pool.environment.name, pool.problems))
-    drawn = [(toolboxes[name], problems) for name, problems in scored]
-    return [_off_held_out(store, study, pool, drawn) for pool in pools]
+            scored.append((toolboxes[pool.environment.name], pool.problems))
+    return [_off_held_out(store, study, pool, scored) for pool in pools]
 
 
 def _off_held_out(store: Store, study: Study, pool: Pool, scored: Sequence[tuple[Toolbox, ProblemSet]]) -> Pool:
@@ -126,11 +120,6 @@ def _off_held_out(store: Store, study: Study, pool: Pool, scored: Sequence[tuple
         flagged=pool.flagged + apart.flagged,
         toolbox=pool.toolbox.model_copy(update={"held_out": apart.held_out}),
     )
-
-
-def _needs_of(environment: Environment) -> list[Need]:
-    """Return what an environment's tools need read from each row."""
-    return ["conversation", "row", "state"] if environment.has_state else ["conversation"] if environment.tools else []
 
 
 def _require_readable_state(environment: Environment, toolbox: Toolbox | None) -> None:
@@ -162,23 +151,28 @@ class Split(Record):
     """The rows' own solutions, by problem id, for the problems on which the verifier is checked."""
 
 
-def split_source(
-    store: Store,
-    source: Source,
-    verifiers: Sequence[str],
-    prompt: str,
-    held_out: int,
-    needs: Collection[Need] = (),
-    routes: Sequence[str] = (),
-) -> Split:
+def _split(store: Store, source: Source, held_out: int, environment: Environment, toolbox: Toolbox | None) -> Split:
     """Clean a source and hold some problems out. They are ordered by hash, so the order of rows does not matter."""
+    verifiers, prompt = environment.verifiers, environment.prompt
+    if is_generated(source) and "{question}" not in prompt:
+        raise UserError(f"{source.source} has no columns. Put {{question}} in its prompt.")
+    routes = list(toolbox.routes) if toolbox else []
+    needs: list[Need] = ["conversation"] if environment.has_tools else []
+    if environment.has_state:
+        needs += ["row", "state"]
+    identities = [verifier_identity(name) for name in verifiers]
+    described = describe_source(store, source)
 
     def make() -> Split:
         dropped, flagged, checkers = DropTally(), DropTally(), [find_verifier(name) for name in verifiers]
         reader = RowReader(checkers, source.columns, prompt, needs)
-        earlier = _earlier_split(store, source, verifiers, prompt, held_out, needs)
-        if earlier and _is_unrepeatable(store, source, reader):
-            return earlier
+        if is_generated(source) or is_plugin(source.source):
+            # If it cannot give the same problems twice, the split that an earlier release locked stands.
+            known_as = [[verifier_identity(name), *former_identities(name)] for name in verifiers]
+            keys = former_split_keys(described, known_as, placeholders(prompt), held_out, needs, is_generated(source))
+            earlier = next(filter(None, (store.find(key, Split) for key in keys)), None)
+            if earlier and _is_unrepeatable(store, source, reader):
+                return earlier
         read = read_problems(store, source, reader)
         problems = clean(_apart_by_state(list(read), source, routes) if "state" in needs else read, checkers, dropped)
         for problem in problems:
@@ -199,23 +193,8 @@ def split_source(
             solutions={problem.id: list(problem.solutions) for problem in checked if problem.solutions},
         )
 
-    if is_generated(source) and "{question}" not in prompt:
-        raise UserError(f"{source.source} has no columns. Put {{question}} in its prompt.")
-    identities = [verifier_identity(name) for name in verifiers]
-    inputs = [DATA_VERSION, describe_source(store, source), identities, placeholders(prompt), held_out, *needs, *routes]
+    inputs = [DATA_VERSION, described, identities, placeholders(prompt), held_out, *needs, *routes]
     return store.get_or_create(f"data/split-{content_id(inputs)}.json", Split, make)
-
-
-def _earlier_split(
-    store: Store, source: Source, verifiers: Sequence[str], prompt: str, held_out: int, needs: Collection[Need]
-) -> Split | None:
-    """Return the split that an earlier release locked for a generator or a function."""
-    if not (is_generated(source) or is_plugin(source.source)):
-        return None
-    identities = [[verifier_identity(name), *former_identities(name)] for name in verifiers]
-    described = describe_source(store, source)
-    keys = former_split_keys(described, identities, placeholders(prompt), held_out, needs, is_generated(source))
-    return next(filter(None, (store.find(key, Split) for key in keys)), None)
 
 
 def _is_unrepeatable(store: Store, source: Source, reader: RowReader) -> bool:
@@ -300,16 +279,15 @@ def clean(problems: Iterable[Problem], verifiers: Sequence[Verifier], dropped: D
         else:
             chats.setdefault(problem.id, {}).setdefault(problem.history, []).append(problem)
     kept = []
-    for same, has_twin in (
-        (same, len(by_history) > 1) for by_history in chats.values() for same in by_history.values()
-    ):
-        agree = len({problem.answer for problem in same}) == 1
-        if agree:
-            same.sort(key=lambda problem: (problem.question, problem.details, problem.trace))
-            first = same.pop(0)
-            kept.append(_told_apart(first, chat=content_id(first.history)) if has_twin else first)
-        for problem in same:
-            dropped.add("a duplicate" if agree else "the same question with different answers", problem)
+    for by_history in chats.values():
+        for same in by_history.values():
+            agree = len({problem.answer for problem in same}) == 1
+            if agree:
+                same.sort(key=lambda problem: (problem.question, problem.details, problem.trace))
+                first = same.pop(0)
+                kept.append(_told_apart(first, chat=content_id(first.history)) if len(by_history) > 1 else first)
+            for problem in same:
+                dropped.add("a duplicate" if agree else "the same question with different answers", problem)
     return sorted(kept, key=lambda problem: problem.id)
 
 

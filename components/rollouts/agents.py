@@ -16,7 +16,7 @@ from rlscale.components.environments.calls import Call
 from rlscale.components.environments.conversation import Conversation, Message, Turn, tool_messages
 from rlscale.components.environments.held_out import reset_for_training
 from rlscale.components.environments.tools.host import Crashed, Session, ToolHosts, TooSlow
-from rlscale.components.rollouts.episodes import Assignment, Course, Interruption, Played, Wording
+from rlscale.components.rollouts.episodes import Assignment, Conditions, Course, Interruption, Played, Wording
 from rlscale.components.sampling.sampler import Sampler, Turns
 from rlscale.components.system.preemption import give_way
 from rlscale.components.verifiers.pool import GradingPool
@@ -85,7 +85,8 @@ class AgentEpisode:
         text = self._sample_turn()
         self.course.turns += 1
         turn = self.conversation.read(text)
-        if (is_cut_off := self.episode.finish_reason == "length") and turn.calls:
+        is_cut_off = self.episode.finish_reason == "length"
+        if is_cut_off and turn.calls:
             self._messages.append(Turn("", text).message())
             return "tokens"
         self._messages.append(turn.message())
@@ -158,11 +159,7 @@ class AgentPlayer:
         sampler: Sampler,
         wording: Wording,
         pool: GradingPool,
-        *,
-        max_new_tokens: int,
-        temperature: float,
-        interruption: Interruption | None,
-        progress: Progress,
+        conditions: Conditions,
     ) -> list[list[Played]]:
         """Return each assignment's episodes, with their grading begun."""
         agents = {each.source.name: each.source.agent for each in assignments if each.source.agent}
@@ -175,15 +172,16 @@ class AgentPlayer:
         def play_one(number: int, turns: Turns) -> Played:
             assignment, seed = jobs[number]
             name = assignment.source.name
-            limits = (max_new_tokens, interruption)
+            limits = (conditions.max_new_tokens, conditions.interruption)
             conversation = conversations[name].about(assignment.problem)
             game = AgentEpisode(number, seed, assignment, agents[name], conversation, wording, turns, *limits)
             with gates[name], hosts[name].session() as session:
                 if stopped.is_set():
                     session.kill()
-                return _graded(game, session, pool, replace(progress, max_steps=assignment.source.max_steps))
+                return _graded(game, session, pool, replace(conditions.progress, max_steps=assignment.source.max_steps))
 
         at_once = min(self._at_once, len(jobs))
+        temperature = conditions.temperature
         with ThreadPoolExecutor(at_once, "rlscale-episode") as threads, sampler.turns(at_once, temperature) as turns:
             futures = [threads.submit(play_one, number, turns) for number in range(len(jobs))]
             try:
@@ -223,7 +221,9 @@ def _graded(game: AgentEpisode, session: Session, pool: GradingPool, progress: P
     """Play an episode, and ask the verifiers that read its environment while the session still holds that."""
     response, problem = game.play(session), game.assignment.problem
     played = Played(game.episode, response, course=game.course)
-    for name in game.assignment.source.verifiers if not game.course.failure else ():
+    if game.course.failure:
+        return played
+    for name in game.assignment.source.verifiers:
         if (verifier := pool.verifier(name)).reads_environment and game.assignment.source.has_state:
             played.grades[name] = session.grade(name, problem, response, progress)
         elif not verifier.takes_batches:

@@ -14,7 +14,7 @@ from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.problem import Grade, Progress, Response
 from rlscale.components.rollouts.agents import AgentPlayer
-from rlscale.components.rollouts.episodes import Assignment, Group, Interruption, Played, Wording
+from rlscale.components.rollouts.episodes import Assignment, Conditions, Group, Interruption, Played, Wording
 from rlscale.components.sampling.sampler import Request, Sample, Sampler
 from rlscale.components.system.preemption import give_way
 from rlscale.components.system.ranks import ONE_RANK, Ranks
@@ -52,8 +52,10 @@ class RolloutCollector:
     ) -> list[Group]:
         """Return a graded group for each assignment. The ranks share the work, and each gets every group."""
         ranks, progress = self.ranks, Progress(step, epoch)
-        mine = assignments[ranks.rank :: ranks.size]
-        shares = ranks.from_each(partial(self._roll_out, mine, max_new_tokens, temperature, interruption, progress))
+        if interruption and not 0 < interruption.after < max_new_tokens:
+            interruption = None
+        conditions = Conditions(max_new_tokens, temperature, interruption, progress)
+        shares = ranks.from_each(partial(self._roll_out, assignments[ranks.rank :: ranks.size], conditions))
         groups = [shares[index % ranks.size][index // ranks.size] for index in range(len(assignments))]
         started = time.perf_counter()
         self._grade_in_batches(assignments, groups, progress)
@@ -64,42 +66,29 @@ class RolloutCollector:
         paid: set[int] = set()
         return [_rewarded(assignment, group, paid) for assignment, group in zip(assignments, groups, strict=True)]
 
-    def _roll_out(
-        self,
-        assignments: Sequence[Assignment],
-        max_new_tokens: int,
-        temperature: float,
-        interruption: Interruption | None,
-        progress: Progress,
-    ) -> list[list[Played]]:
+    def _roll_out(self, assignments: Sequence[Assignment], conditions: Conditions) -> list[list[Played]]:
         started = time.perf_counter()
         self.pool.forget()
         for name in {name for each in assignments for name in each.source.verifiers}:
             # Before sampling, since loading a reward model changes torch's settings for a moment.
             self.pool.verifier(name)
-        interruption = interruption if interruption and 0 < interruption.after < max_new_tokens else None
         # Episodes with no tool to wait for are sampled as one batch, in which equal beginnings are computed once.
-        lone = [each for each in assignments if not each.source.agent]
-        played = {False: self._sample_one_turn(lone, max_new_tokens, temperature, interruption), True: []}
+        lone = self._sample_one_turn([each for each in assignments if not each.source.agent], conditions)
+        played = []
         if with_tools := [each for each in assignments if each.source.agent]:
             assert self.agents
-            settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature}
-            settings |= {"interruption": interruption, "progress": progress}
-            played[True] = self.agents.play(with_tools, self.sampler, self.wording, self.pool, **settings)
-        groups, sampled = [played[bool(each.source.agent)].pop(0) for each in assignments], time.perf_counter()
+            played = self.agents.play(with_tools, self.sampler, self.wording, self.pool, conditions)
+        groups = [played.pop(0) if each.source.agent else lone.pop(0) for each in assignments]
+        sampled = time.perf_counter()
         for each in (each for group in groups for each in group):
             each.grades.update({name: _finished(future) for name, future in each.pending.items()})
             each.pending.clear()
         self.seconds = {"sampling": sampled - started, "grading": time.perf_counter() - sampled}
         return groups
 
-    def _sample_one_turn(
-        self,
-        assignments: Sequence[Assignment],
-        max_new_tokens: int,
-        temperature: float,
-        interruption: Interruption | None,
-    ) -> list[list[Played]]:
+    def _sample_one_turn(self, assignments: Sequence[Assignment], conditions: Conditions) -> list[list[Played]]:
+        max_new_tokens, temperature = conditions.max_new_tokens, conditions.temperature
+        interruption = conditions.interruption
         wording, requests = self.wording, [each.request for each in assignments]
         openings = [
             wording.opening(each.request.prompt[: len(each.request.prompt) - len(each.begun)]) for each in assignments
@@ -165,7 +154,7 @@ class RolloutCollector:
         for assignment, group in zip(assignments, groups, strict=True):
             by_environment[assignment.source.name] += [each.course.failure or _SOUND for each in group if each.course]
         for name, outcomes in by_environment.items():
-            self.watch.check_environment(name, outcomes)
+            self.watch.check(name, outcomes, is_environment=True)
         for name in dict.fromkeys(name for assignment in assignments for name in assignment.source.verifiers):
             self.watch.check(name, [each.grades[name] for group in groups for each in group if name in each.grades])
 

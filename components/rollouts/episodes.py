@@ -7,7 +7,7 @@ from typing import Any
 from rlscale.components.core.arm import GradedProblems
 from rlscale.components.core.episode import Ending, Episode
 from rlscale.components.core.ledger import Ledger
-from rlscale.components.core.problem import Grade, Problem, Response, Verdict
+from rlscale.components.core.problem import Grade, Problem, Progress, Response, Verdict
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.verifiers.markup import open_thinking
 
@@ -33,6 +33,16 @@ class Interruption:
 
     after: int
     text: str
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What all the episodes of one rollout have in common."""
+
+    max_new_tokens: int
+    temperature: float
+    interruption: Interruption | None
+    progress: Progress
 
 
 @dataclass

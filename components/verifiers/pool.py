@@ -120,10 +120,7 @@ class GradingPool:
         if not (verifier.takes_batches and batch):
             futures = [self.submit(name, problem=problem, response=response) for problem, response in batch]
             return [future.result() for future in futures]
-
-        def call(samples: Sequence[Answered]) -> list[Grade]:
-            return self._process().grade(name, verifier, samples, progress or Progress(), self._limits)
-
+        call = partial(self._in_process, name, verifier, progress or Progress())
         grades = self._threads.submit(call, batch).result()
         if len(batch) == 1 or not grades[0].failure:
             return grades
@@ -158,15 +155,13 @@ class GradingPool:
         except Exception as error:
             grade = Grade.of_error(error)
         if grade is None:
-            alone = [(problem, response)]
-            return self._threads.submit(
-                lambda: self._process().grade(name, verifier, alone, Progress(), self._limits)[0]
-            )
+            return self._threads.submit(lambda: self._in_process(name, verifier, Progress(), [(problem, response)])[0])
         done: Future[Grade] = Future()
         done.set_result(grade)
         return done
 
-    def _process(self) -> GradingProcess:
+    def _in_process(self, name: str, verifier: Verifier, progress: Progress, batch: Sequence[Answered]) -> list[Grade]:
+        """Grade in the calling thread's own process, which is started again if it has died."""
         with self._lock:
             if self._closed:
                 raise RlscaleError("Grading was stopped.")
@@ -175,7 +170,7 @@ class GradingPool:
                 if process:
                     process.close()
                 process = self._processes[threading.get_ident()] = GradingProcess()
-            return process
+        return process.grade(name, verifier, batch, progress, self._limits)
 
 
 class FailureWatch:
@@ -185,34 +180,28 @@ class FailureWatch:
         self.most_share = most_share
         self._recent: dict[str, deque[Grade]] = {}
 
-    def check(self, verifier: str, grades: Sequence[Grade]) -> None:
-        self._check(f"verifier {verifier}", grades, partial(_verifier_fix, verifier))
-
-    def check_environment(self, name: str, grades: Sequence[Grade]) -> None:
-        """Watch an environment's crashes and its tools' timeouts in the same way."""
-
-        def fix(error: str | None) -> str:
-            return f"The last error: {error}. Correct it" if error else "Raise tool_seconds, which starts a new arm"
-
-        self._check(f"environment '{name}'", grades, fix)
-
-    def _check(self, watched: str, grades: Sequence[Grade], fix: Callable[[str | None], str]) -> None:
+    def check(self, name: str, grades: Sequence[Grade], *, is_environment: bool = False) -> None:
+        """Watch a verifier's failures, or an environment's crashes and its tools' timeouts."""
+        watched = f"environment '{name}'" if is_environment else f"verifier {name}"
         recent = self._recent[watched] = deque([*self._recent.get(watched, ()), *grades], max(_WINDOW, len(grades)))
         failed = [grade for grade in recent if grade.failure]
         errors = [grade.cause for grade in failed if grade.failure != "timeout"]
         all_crashed = bool(recent) and len(errors) == len(recent) and self.most_share < 1
         if all_crashed or len(failed) > self.most_share * max(len(recent), _FEWEST_TO_JUDGE):
             self._recent.clear()
+            fix = _fix(name, errors[-1] if errors else None, is_environment)
             raise RlscaleError(
                 f"The {watched} failed on {len(failed)} of the last {len(recent)} samples "
                 f"({len(failed) - len(errors)} timeouts, {len(errors)} errors), so the run stopped before using them. "
-                f"{fix(errors[-1] if errors else None)}, or raise grading.max_failure_share, and run again."
+                f"{fix}, or raise grading.max_failure_share, and run again."
             )
 
 
-def _verifier_fix(verifier: str, error: str | None) -> str:
+def _fix(name: str, error: str | None, is_environment: bool) -> str:
+    if is_environment:
+        return f"The last error: {error}. Correct it" if error else "Raise tool_seconds, which starts a new arm"
     if error:
-        return f"The last error: {error}. Correct the {'judge' if is_judge(verifier) else 'verifier'}"
-    if find_verifier(verifier).runs_programs:
+        return f"The last error: {error}. Correct the {'judge' if is_judge(name) else 'verifier'}"
+    if find_verifier(name).runs_programs:
         return "Raise grading.seconds, which changes rewards and so starts a new arm"
     return "Raise grading.seconds"

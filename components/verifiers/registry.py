@@ -9,9 +9,8 @@ from rlscale.components.core.settings.tools import OWN_REWARD
 from rlscale.components.verifiers.code.programs import Code
 from rlscale.components.verifiers.custom import OwnReward, load_custom
 from rlscale.components.verifiers.judging.judged import Judged
-from rlscale.components.verifiers.matching import Contains, Exact, Format, LastNumber, ThinkFormat
+from rlscale.components.verifiers.matching import Choice, Contains, Exact, Format, LastNumber, ThinkFormat
 from rlscale.components.verifiers.math.answers import Math
-from rlscale.components.verifiers.multiple_choice import Choice
 from rlscale.components.verifiers.puzzles import Puzzle
 from rlscale.components.verifiers.verifier import Limits, Verifier
 
@@ -48,21 +47,17 @@ def verifier_identity(name: str, limits: Limits | None = None) -> str:
 
     Limits decide what a program earns, so those given are part of the identity of a verifier that runs programs.
     """
-    return _identity(name, find_verifier(name).version) + _within(name, limits)
+    return _identity(name, find_verifier(name).version, limits)
 
 
 def former_identities(name: str, limits: Limits | None = None) -> list[str]:
     """Return the identities that a verifier had in earlier releases, newest first."""
     # Limits were no part of the identity of version 1.
-    return [
-        _identity(name, version) + _within(name, None if version == "1" else limits)
-        for version in find_verifier(name).former_versions
-    ]
+    return [_identity(name, each, None if each == "1" else limits) for each in find_verifier(name).former_versions]
 
 
-def _within(name: str, limits: Limits | None) -> str:
-    return f", {limits.seconds:.12g} s, {limits.memory_mb} MB" if limits and find_verifier(name).runs_programs else ""
-
-
-def _identity(name: str, version: str) -> str:
-    return version if is_plugin(name) else f"{name} v{version}"
+def _identity(name: str, version: str, limits: Limits | None) -> str:
+    identity = version if is_plugin(name) else f"{name} v{version}"
+    if limits and find_verifier(name).runs_programs:
+        return f"{identity}, {limits.seconds:.12g} s, {limits.memory_mb} MB"
+    return identity

@@ -10,7 +10,7 @@ from rlscale.components.core.hashing import digest
 from rlscale.components.core.rows import structured, text_of
 from rlscale.components.data.readers.columns import Cells, Draft
 from rlscale.components.verifiers.markup import final_gold
-from rlscale.components.verifiers.multiple_choice import LISTED
+from rlscale.components.verifiers.matching import LISTED
 
 _DISTRACTOR = re.compile(r"(?:(?:incorrect|wrong)_answer|distractor)(?:s|_?\d+)")
 

@@ -26,7 +26,6 @@ from rlscale.components.data.readers.columns import (
     choose_layout,
     column_names,
 )
-from rlscale.components.data.readers.tasks import question_for, task_of
 from rlscale.components.verifiers.code.python_tests import UnusableTests
 from rlscale.components.verifiers.markup import final_gold
 from rlscale.components.verifiers.verifier import Need, Verifier
@@ -200,14 +199,14 @@ class RowReader:
         try:
             with _long_integers():
                 self._run(CODE_READERS, cells, draft)
-                task = task_of(draft)
+                task = code.task_of(draft)
         except UnusableTests as reason:
             return {"unusable": str(reason)}
         except (SyntaxError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return {"unusable": "no tests that can be run, since they are malformed"}
         code.solutions(cells, draft)
         if draft.question:
-            draft.question = question_for(draft, task, is_chat=is_chat)
+            draft.question = code.question_for(draft, task, is_chat=is_chat)
         draft.trace = f"```python\n{draft.reference.strip()}\n```" if draft.reference else ""
         return task.facts()
 

@@ -16,7 +16,7 @@ from rlscale.components.drivers.builtin.full_length import full_length_evaluatio
 from rlscale.components.evaluation.measurements import Regrade, measurements, regrade_key
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
-from rlscale.components.verifiers.judging.request import request_for
+from rlscale.components.verifiers.judging.messages import request_for
 from rlscale.components.verifiers.judging.verdicts import reply_tokens
 
 _CHARACTERS_A_TOKEN = 4

@@ -199,7 +199,7 @@ class ToolHosts:
 
     def of(self, toolbox: Toolbox) -> ToolHost:
         key = toolbox.model_dump_json(exclude={"held_out"})
-        if (host := self._hosts.get(key)) and not host.alive:
+        if key in self._hosts and not self._hosts[key].alive:
             self._hosts.pop(key).close()
         if key not in self._hosts:
             self._hosts[key] = ToolHost(toolbox, self._grading)

@@ -3,15 +3,25 @@
 A worker keeps its environment from one episode to the next, as TRL does.
 """
 
+import hashlib
 import inspect
 import os
 import random
+import re
 import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from datetime import date
+from enum import Enum
+from functools import cache
+from itertools import islice
+from numbers import Number
+from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 from rlscale.components.core.agent import ROUTE, Toolbox, ToolSchema
@@ -19,18 +29,21 @@ from rlscale.components.core.errors import RlscaleError, first_line
 from rlscale.components.core.plugins import Plugin, is_plugin, load_factories, load_plugin, result_of
 from rlscale.components.core.problem import Grade, Problem, Progress, Response
 from rlscale.components.core.settings.tools import OWN_REWARD, ToolUse
-from rlscale.components.environments.tools.calculator import calculator
+from rlscale.components.environments.tools.built_in import OutOfTime, TreasureHunt, calculator, python_tool
 from rlscale.components.environments.tools.openenv import EnvironmentLost, OpenEnvClient
-from rlscale.components.environments.tools.python import OutOfTime, python_tool
-from rlscale.components.environments.tools.state import state_of
-from rlscale.components.environments.tools.treasure_hunt import TreasureHunt
 from rlscale.components.system.child import Channel, channel_to_parent
 from rlscale.components.verifiers.code.sandbox import require_sandbox
 from rlscale.components.verifiers.registry import find_verifier
-from rlscale.components.verifiers.verifier import Limits, Verifier
+from rlscale.components.verifiers.verifier import Limits
 
 # No tokenizer has tokens this long on average, so text past it is surely over the limit, and need not be sent.
 _MOST_CHARACTERS_A_TOKEN = 64
+# These differ between two draws of the same problem.
+_LABEL = re.compile(r"(?:^|_)(?:seed|uuid|episode_id)$", re.IGNORECASE)
+_PLAIN = (str, bytes, bytearray, Number, Enum, date, PurePath, range, type(None))
+# An attribute may be a whole data set, or refer to itself.
+_MOST_VALUES = 5000
+_DEEPEST = 8
 
 
 def code_identities(settings: ToolUse, limits: Limits) -> list[str]:
@@ -88,7 +101,7 @@ class Worker:
         built_in: dict[str, Callable[..., Any]] = {"calculator": calculator, "python": python_tool(limits)}
         self._functions = [built_in.get(name) or load_plugin(name).function for name in self._settings.tools]
         self._factories = _factories(self._settings)
-        self._verifiers: dict[str, Verifier] = {}
+        self._find_verifier = cache(find_verifier)
         self._made: dict[str, tuple[Any, list[Callable[..., Any]]]] = {}
         self._environment: Any = None
         self._own_tools: list[Callable[..., Any]] = []
@@ -125,6 +138,7 @@ class Worker:
         }
 
     def state(self) -> dict[str, Any]:
+        """Tell what the environment holds after its reset, by which two of its problems can be compared."""
         environment = self._environment
         return {"parts": state_of(environment.state() if isinstance(environment, OpenEnvClient) else environment)}
 
@@ -150,10 +164,8 @@ class Worker:
     ) -> dict[str, Any]:
         if name == OWN_REWARD and not hasattr(self._environment, "get_reward"):
             return asdict(Grade(0.0, applies=False))
-        if name not in self._verifiers:
-            self._verifiers[name] = find_verifier(name)
         sample = Problem(*problem), Response(**response), Progress(**progress)
-        return asdict(self._verifiers[name].grade_episode(self._environment, *sample))
+        return asdict(self._find_verifier(name).grade_episode(self._environment, *sample))
 
     def finish(self) -> dict[str, Any]:
         if isinstance(self._environment, OpenEnvClient):
@@ -198,6 +210,50 @@ class Worker:
         is_text = is_parts and result and all(part["type"] == "text" for part in result)
         text = "".join(part["text"] for part in result) if is_text else str(result)
         return text[: _MOST_CHARACTERS_A_TOKEN * (self._settings.max_tool_tokens + 1)]
+
+
+def state_of(environment: object) -> dict[str, str]:
+    """Return a hash of each attribute, by its dotted name. Generators, files and connections have none."""
+    found: dict[str, Any] = defaultdict(hashlib.sha256)
+    for name, attribute in _named_parts(environment):
+        for path, text in islice(_values(attribute, name, _DEEPEST), _MOST_VALUES):
+            found[path].update(text.encode(errors="replace") + b"\0")
+    return {path: each.hexdigest()[:20] for path, each in found.items()}
+
+
+def _values(value: Any, path: str, depth: int) -> Iterator[tuple[str, str]]:
+    if hasattr(type(value), "reshape") and hasattr(type(value), "tolist"):
+        yield path, repr(value.reshape(-1)[:_MOST_VALUES].tolist())
+    elif isinstance(value, _PLAIN):
+        yield path, repr(value)
+    elif not depth or callable(value) or isinstance(value, ModuleType):
+        yield path, ""
+    elif isinstance(value, set | frozenset):
+        yield path, repr(sorted(_whole(each, depth - 1) for each in islice(value, _MOST_VALUES)))
+    elif isinstance(value, list | tuple | deque):
+        yield path, str(len(value))
+        for each in value:
+            yield from ((path, inner + text) for inner, text in _values(each, "", depth - 1))
+    else:
+        parts = sorted(_named_parts(value), key=lambda part: part[0])
+        yield path, repr([name for name, _ in parts])
+        for name, each in parts:
+            yield from _values(each, f"{path}.{name}", depth - 1)
+
+
+def _whole(value: Any, depth: int) -> str:
+    return repr(list(islice(_values(value, "", depth), _MOST_VALUES)))
+
+
+def _named_parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, Mapping):
+        parts = dict(islice(value.items(), _MOST_VALUES))
+    else:
+        # Not the class's own method, which may refuse, or hand over a generator's state.
+        state: Any = object.__getstate__(value)
+        attributes, slots = state if isinstance(state, tuple) else (state, None)
+        parts = (attributes or {}) | (slots or {})
+    return [(str(name), each) for name, each in parts.items() if not _LABEL.search(str(name))]
 
 
 def _cause(error: BaseException) -> str:

@@ -26,7 +26,7 @@ from rlscale.components.study.preparing.preview import (
     unused_rewards,
 )
 from rlscale.components.training.memory import trained_parameters
-from rlscale.components.verifiers.judging.bills import total_bill
+from rlscale.components.verifiers.judging.verdicts import total_bill
 
 _WEIGHT_BYTES = 4
 _OPTIMIZER_BYTES = 8

@@ -6,6 +6,7 @@ rebuilt from JSON. So nothing that the program prints, patches or returns can pa
 
 from __future__ import annotations
 
+import _operator
 import builtins
 import json
 import os
@@ -23,14 +24,8 @@ TOLERANCE = 1e-6
 _PR_SET_DUMPABLE = 4
 
 
-def _call(function: Any, /, *arguments: Any, **options: Any) -> Any:
-    return function(*arguments, **options)
-
-
 def serve(sources: list[str], requests: int, replies: int) -> None:
     """Run the program, and answer the tests' requests to it."""
-    import _operator
-
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(os.open("output", os.O_WRONLY | os.O_CREAT), 1)
     names: dict[str, Any] = run_sources(sources, "solution")
@@ -41,7 +36,7 @@ def serve(sources: list[str], requests: int, replies: int) -> None:
     def share(classes: list[str]) -> None:
         channel.classes = classes
 
-    own = {"find": names.__getitem__, "method": method, "share": share, "call": _call}
+    own = {"find": names.__getitem__, "method": method, "share": share}
     channel = Channel(requests, replies, {**vars(_operator), **vars(builtins), **own}, names)
     channel.serve()
 
@@ -51,7 +46,7 @@ class Tests(Channel):
 
     def __init__(self, replies: int, requests: int, verdict: int) -> None:
         self.module = type(sys)("tests")
-        super().__init__(replies, requests, {"call": _call, "iter": iter, "next": next}, vars(self.module))
+        super().__init__(replies, requests, {"call": _operator.call, "iter": iter, "next": next}, vars(self.module))
         self._verdict = verdict
         self._used_program = self._checked = False
         self._undefined: list[str] = []
@@ -182,6 +177,9 @@ def judge(sources: list[str]) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     job = json.loads(sys.stdin.buffer.read())
     try:
-        tests.run_cases(**job) if "cases" in job else tests.run_python(job)
+        if "cases" in job:
+            tests.run_cases(**job)
+        else:
+            tests.run_python(job)
     except BaseException as error:
         tests.fail(error)

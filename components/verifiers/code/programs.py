@@ -52,7 +52,7 @@ class Code(Verifier):
         return None if "tests" in facts else str(facts.get("unusable", "no tests that can be run"))
 
     def references(self, problem: Problem) -> list[str]:
-        return [solution for solution in problem.solutions if holds_python(solution)]
+        return [text for text in problem.solutions if any(block.acts or block.declarations for block in _blocks(text))]
 
     def blank(self, problem: Problem) -> str:
         task = Task.of(problem.facts)
@@ -165,10 +165,6 @@ def program_in(text: str, task: Task) -> list[str]:
         whole = Block(task.stub + main.code)
         return [_helpers(whole, others, []), whole.code]
     return [task.prefix, task.stub, _helpers(main, others, task.names), textwrap.dedent(main.code)]
-
-
-def holds_python(text: str) -> bool:
-    return any(block.acts or block.declarations for block in _blocks(text))
 
 
 def _script(blocks: list[Block]) -> Block:

@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -111,24 +112,20 @@ def _stream(mode: str, *, is_named: bool) -> IO[bytes]:
 
 def _wait(process: subprocess.Popen[bytes], seconds: float) -> bool:
     """Wait for a process, kill its group afterwards, and say whether the time ran out."""
-    late = threading.Event()
 
     def end_group() -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
 
-    def time_is_up() -> None:
-        late.set()
-        end_group()
-
-    timer = threading.Timer(seconds, time_is_up)
+    deadline = time.monotonic() + seconds
+    timer = threading.Timer(seconds, end_group)
     timer.start()
     try:
         process.wait()
     finally:
         timer.cancel()
         end_group()
-    return late.is_set()
+    return time.monotonic() >= deadline
 
 
 @cache

@@ -15,8 +15,7 @@ import openai
 from anyio.from_thread import start_blocking_portal
 
 from rlscale.components.core.errors import first_line
-from rlscale.components.verifiers.judging.replies import Unusable
-from rlscale.components.verifiers.judging.request import Request
+from rlscale.components.verifiers.judging.messages import Request, Unusable
 
 T = TypeVar("T")
 

@@ -12,11 +12,14 @@ from typing import Any
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.judges import Judge
 from rlscale.components.verifiers.judging.judged import Case, Ruling
-from rlscale.components.verifiers.judging.replies import Completion, Unusable, estimated_tokens, read_verdict
-from rlscale.components.verifiers.judging.request import (
+from rlscale.components.verifiers.judging.messages import (
+    Completion,
     Request,
+    Unusable,
     as_data,
+    estimated_tokens,
     first_request,
+    read_verdict,
     request_for,
     token_limit,
     with_more_room,
@@ -57,6 +60,7 @@ class EndpointJudge:
         self._failures_in_a_row = 0
 
     def inputs(self, case: Case) -> str:
+        """Return all that the judge reads of a case."""
         return as_data(case, show_answer=self._settings.show_answer)
 
     def rule(self, case: Case) -> Ruling:

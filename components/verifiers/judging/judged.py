@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from rlscale.components.core.problem import Grade, Problem, Response
 from rlscale.components.verifiers.markup import after_thinking
@@ -36,7 +36,6 @@ class Case:
     @classmethod
     def of(cls, problem: Problem, response: Response) -> "Case":
         turns = json.loads(response.conversation or "[]")
-
         shown = [text for text in problem.prompt_columns.values() if text not in problem.question]
         return cls(
             history=json.loads(problem.history or "[]"),
@@ -64,12 +63,3 @@ class Ruling:
     """The calls whose tokens the endpoint did not report."""
     model: str = ""
     """What the endpoint called the model that gave the verdict."""
-
-
-class Judging(Protocol):
-    def inputs(self, case: Case) -> Any:
-        """Return all that the judge reads of a case, as JSON values."""
-
-    def rule(self, case: Case) -> Ruling: ...
-
-    def close(self) -> None: ...

@@ -1,7 +1,10 @@
-"""A study's judge, whose verdicts are kept in the store so that no sample is judged or paid for twice."""
+"""A study's judge, whose verdicts and bill are kept in the store so that no sample is judged or paid for twice."""
 
+import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import Self
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id, digest
@@ -9,15 +12,60 @@ from rlscale.components.core.problem import Grade, Problem, Response
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.judges import ANY_REVISION, Judge
 from rlscale.components.storage.store import Store
-from rlscale.components.verifiers.judging.bills import Bill, RunningBill, bill_of
 from rlscale.components.verifiers.judging.endpoint import EndpointJudge
-from rlscale.components.verifiers.judging.judged import Case, Judged, Judging, Ruling
-from rlscale.components.verifiers.judging.request import request_for, token_limit
+from rlscale.components.verifiers.judging.judged import Case, Judged, Ruling
+from rlscale.components.verifiers.judging.messages import request_for, token_limit
 from rlscale.components.verifiers.judging.reward_model import RewardModel, reward_model_version
 
 # Raise this when the same settings would show a judge something else, or give another reward for a reply that was read.
 JUDGE_VERSION = 1
 _LONGEST_REASON = 2000
+_SECONDS_BETWEEN_WRITES = 5.0
+
+
+class Bill(Record):
+    """What a judge has been paid. A ledger lacks the calls for work that failed or was lost, and a bill has them."""
+
+    calls: int = 0
+    estimated_calls: int = 0
+    """The calls whose tokens the endpoint did not report."""
+    output_tokens: int = 0
+    money: float = 0.0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: value + getattr(other, name) for name, value in self})
+
+
+def _bill_of(store: Store, folder: str) -> Bill:
+    return store.find(f"{folder}/bill.json", Bill) or Bill()
+
+
+def total_bill(store: Store) -> Bill:
+    """Add up the bills of all the judges that a store has had."""
+    return sum((_bill_of(store, f"verdicts/{name}") for name in store.backend.children("verdicts")), Bill())
+
+
+class RunningBill:
+    """Adds to a judge's stored bill every few seconds, and whenever no sample is waiting for a verdict."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self._store, self._key = store, f"{folder}/bill.json"
+        self._lock = threading.Lock()
+        self._unwritten, self._waiting, self._written_at = Bill(), 0, time.monotonic()
+
+    def open_sample(self) -> None:
+        with self._lock:
+            self._waiting += 1
+
+    def close_sample(self, cost: Bill) -> None:
+        with self._lock:
+            self._waiting -= 1
+            self._unwritten += cost
+            is_due = not self._waiting or time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES
+            if not (is_due and self._unwritten.calls):
+                return
+            due, self._unwritten, self._written_at = self._unwritten, Bill(), time.monotonic()
+        self._store.update(self._key, Bill, lambda so_far: (so_far or Bill()) + due)
 
 
 class StoredVerdict(Record):
@@ -40,7 +88,7 @@ def judge_identity(store: Store, settings: Judge) -> str:
 
 def reply_tokens(store: Store, settings: Judge) -> float:
     """Return the length to price an endpoint's reply at: its limit, or what it has averaged if it thinks for longer."""
-    bill = bill_of(store, _folder(judge_identity(store, settings)))
+    bill = _bill_of(store, _folder(judge_identity(store, settings)))
     return max(token_limit(request_for(settings)), bill.output_tokens / max(bill.calls, 1))
 
 
@@ -55,7 +103,7 @@ class StudyJudge(Judged):
         self._folder = _folder(self.version)
         self._bill = RunningBill(store, self._folder)
         self._locked: LockedVersion | None = None
-        self._judge: Judging = RewardModel(store, settings) if settings.reward_model else EndpointJudge(settings)
+        self._judge = RewardModel(store, settings) if settings.reward_model else EndpointJudge(settings)
         at_once = 1 if settings.reward_model else max(1, settings.concurrency // ranks)
         self._threads = ThreadPoolExecutor(at_once, "rlscale-judging")
 

@@ -10,7 +10,7 @@ import pytest
 from rlscale import UserError
 from rlscale.components.core.problem import Response
 from rlscale.components.core.settings.template import fill
-from rlscale.components.data import containers, sources
+from rlscale.components.data import sources
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.environments.prompts import Prompting
@@ -77,7 +77,7 @@ def test_containers_that_cannot_be_read_say_what_they_are(problems, tmp_path, mo
     ]:
         with pytest.raises(UserError, match=message):
             problems(source)
-    monkeypatch.setattr(containers, "MAX_DATA_BYTES", 1000)
+    monkeypatch.setattr(sources, "MAX_DATA_BYTES", 1000)
     with pytest.raises(UserError, match="unpacks to over"):
         problems("large.jsonl.gz")
 

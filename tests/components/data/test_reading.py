@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from rlscale import UserError
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.settings.schema import Source
-from rlscale.components.data.containers import MAX_DATA_BYTES
 from rlscale.components.data.readers.problems import RowReader
+from rlscale.components.data.sources import MAX_DATA_BYTES
 from rlscale.components.environments.pools import read_problems
 from rlscale.components.verifiers.matching import Contains
 from support import write_jsonl

@@ -94,7 +94,7 @@ def test_a_single_fixed_task_is_said_to_be_scored_on_what_it_trains_on(store, mo
 
 
 def test_a_state_is_told_by_its_values_wherever_they_lie():
-    from rlscale.components.environments.tools.state import state_of
+    from rlscale.components.environments.tools.worker import state_of
 
     @dataclass(slots=True)
     class Board:

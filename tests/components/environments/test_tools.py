@@ -13,8 +13,8 @@ import rlscale
 from agents import TALLY, Scripted, agent_study, assignments, calling_model, collecting, play
 from rlscale.components.core.errors import UserError
 from rlscale.components.data.problem_sets import ProblemTable
-from rlscale.components.environments.tools.calculator import calculator
-from rlscale.components.environments.tools.treasure_hunt import TreasureHunt, draw_hunt
+from rlscale.components.environments.generators import TreasureHunts
+from rlscale.components.environments.tools.built_in import TreasureHunt, calculator
 from rlscale.components.models.locking import WarmStarted, load_tokenizer, warm_start_key
 from rlscale.components.study.planning.plan import plan_study
 from support import climb, prepare, write_jsonl
@@ -61,7 +61,7 @@ def test_the_python_tool_runs_in_the_sandbox(store, model, tmp_path):
 
 @given(st.integers())
 def test_a_treasure_is_at_the_end_of_its_trail_and_in_no_question(seed):
-    problem, game = draw_hunt(random.Random(seed), 4, 0.5), TreasureHunt()
+    problem, game = TreasureHunts(give_up=0.5).draw(random.Random(seed)), TreasureHunt()
     game.reset(**problem.facts["row"])
     found = problem.question[-1]
     while found.isalpha():

@@ -36,8 +36,7 @@ from rlscale.components.training.advantages import batch_std, group_mean, group_
 from rlscale.components.training.loop import estimate_advantages
 from rlscale.components.verifiers.judging import endpoint
 from rlscale.components.verifiers.judging.judged import Case
-from rlscale.components.verifiers.judging.replies import Unusable, read_verdict
-from rlscale.components.verifiers.judging.request import as_data
+from rlscale.components.verifiers.judging.messages import Unusable, as_data, read_verdict
 from rlscale.components.verifiers.judging.verdicts import judge_identity
 from rlscale.components.verifiers.pool import GradingPool
 from support import chat_model, climb, last_checkpoint, prepare, small_study, wait_for

@@ -13,7 +13,7 @@ from rlscale.components.evaluation.screening import find_screening, rows_to_trai
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.verifiers import puzzles
-from rlscale.components.verifiers.multiple_choice import Choice
+from rlscale.components.verifiers.matching import Choice
 from support import climb, prepare, small_study, write_jsonl
 
 DOCS = Path(__file__).parents[3] / "docs/environments.md"

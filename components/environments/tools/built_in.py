@@ -1,16 +1,36 @@
-"""The built-in calculator. It works through an expression's tree, and runs no code."""
+"""The built-in tools, a calculator and Python, and the built-in game."""
 
 import ast
 import math
 import operator
+import random
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
+
+from rlscale.components.verifiers.code.sandbox import run_program
+from rlscale.components.verifiers.verifier import Limits
 
 Number = Fraction | float
 _MOST_BITS = 10_000
 _MOST_FACTORIAL = 1000
 _CONSTANTS = {"pi": math.pi, "e": math.e}
+
+# As in a notebook, a last expression is shown. An error is shown without the frames of this script.
+_PYTHON_SCRIPT = """
+import ast, random, sys, traceback
+random.seed({seed})
+sys.stderr, names = sys.stdout, {{"__name__": "__main__"}}
+try:
+    tree = ast.parse({code!r}, "<code>")
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    exec(compile(tree, "<code>", "exec"), names)
+    if last and (value := eval(compile(ast.Expression(last.value), "<code>", "eval"), names)) is not None:
+        print(repr(value))
+except Exception as error:
+    lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if each.filename == "<code>"]
+    print(*(f"Line {{line}}:" for line in lines[-1:]), "".join(traceback.format_exception_only(error)))
+"""
 
 
 def _power(base: Number, exponent: Number) -> Number:
@@ -66,7 +86,7 @@ def calculator(expression: str) -> str:
 
 
 def _value(node: ast.expr) -> Number:
-    """Work out a node. Decimals are kept as fractions, so that 0.1 + 0.2 is 0.3."""
+    """Work out a node of the expression's tree, and run no code. Decimals are fractions, so that 0.1 + 0.2 is 0.3."""
     match node:
         case ast.Constant(value=int() | float() as number) if not isinstance(number, bool):
             return Fraction(repr(number))
@@ -81,3 +101,43 @@ def _value(node: ast.expr) -> Number:
         case _:
             raise ValueError(f"{ast.unparse(node)[:40]} is not arithmetic")
     return result if isinstance(result, float) else Fraction(result)
+
+
+class OutOfTime(BaseException):
+    """A tool was stopped at its time limit. It is no `Exception`, since those are shown to the model."""
+
+
+def python_tool(limits: Limits) -> Callable[[str], str]:
+    """Make the tool that runs the model's code, in the sandbox that grades programs."""
+
+    def python(code: str) -> str:
+        """Runs a Python program, and returns what it prints. Nothing is kept between calls, and there is no network.
+
+        Args:
+            code: The whole program. It may import the standard library and numpy.
+        """
+        script = _PYTHON_SCRIPT.format(code=str(code), seed=random.getrandbits(32))
+        outcome = run_program([script], "", limits, as_script=True)
+        if outcome.timed_out:
+            raise OutOfTime
+        return outcome.output.decode(errors="replace").rstrip() or ("" if outcome.clean_exit else "The program died.")
+
+    return python
+
+
+class TreasureHunt:
+    """A game for tiny models: each box holds the letter of the next, and the last holds the answer, a digit.
+
+    It is written as an environment for TRL is. The digit is in no prompt, so only `open` can give it.
+    """
+
+    def reset(self, boxes: dict[str, str], **row: Any) -> None:
+        self._boxes = boxes
+
+    def open(self, box: str) -> str:
+        """Opens a box.
+
+        Args:
+            box: Its letter.
+        """
+        return self._boxes.get(str(box), "empty")
