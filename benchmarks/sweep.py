@@ -17,8 +17,8 @@ from rlscale.components.budget.account import Account
 from rlscale.components.drivers.checkpoints import tier_ends
 from rlscale.components.evaluation.measurements import measurements, problem_scores
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.best import best_arm
 from rlscale.components.study.scheduling.runner import StudyRun
+from rlscale.components.study.standing import best_arm
 
 NEAR = 0.02
 SEEDS = range(5)

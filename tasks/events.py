@@ -6,23 +6,20 @@ from collections.abc import Iterable, Sequence
 from threading import Lock
 from uuid import NAMESPACE_URL, uuid5
 
-from prefect.events import Event, RelatedResource, Resource
+from prefect.events import Event as PrefectEvent
+from prefect.events import RelatedResource, Resource
 from prefect.events.clients import get_events_client
 from prefect.runtime import deployment, flow_run
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.records import Record
 from rlscale.components.drivers.log.watching import Alert
-from rlscale.components.results.milestones import Milestone, milestones_of, parkings
+from rlscale.components.results.milestones import milestones_of, parking_events
+from rlscale.components.storage.events import Event, mark_sent, unsent
 from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.tasks.prefect_client import pointed_at
 
 _SECONDS_TO_SEND, _SECONDS_BEFORE_ANOTHER_TRY = 20, 600
-
-
-class Announced(Record):
-    message: str
 
 
 class Announcer:
@@ -30,7 +27,6 @@ class Announcer:
 
     def __init__(self, run: StudyRun) -> None:
         self._run, self._lock, self._next_try = run, Lock(), 0.0
-        self._sent = {name.removesuffix(".json") for name in run.store.backend.children("events")}
         # Noted now, since an arm's subflow belongs to no deployment.
         related = {"flow-run": flow_run.id, "deployment": deployment.id}
         self._related = [
@@ -43,16 +39,14 @@ class Announcer:
         self._announce(milestones_of(self._run.store, self._run.study, arm))
 
     def announce_parkings(self) -> None:
-        self._announce(parkings(self._run.store, self._run.manifest.arms))
+        self._announce(parking_events(self._run.store, self._run.manifest.arms))
 
-    def _announce(self, milestones: Iterable[Milestone]) -> None:
+    def _announce(self, milestones: Iterable[Event]) -> None:
         with self._lock:
-            if time.monotonic() < self._next_try or not (
-                new := {each.id: each for each in milestones if each.id not in self._sent}
-            ):
+            if time.monotonic() < self._next_try or not (new := unsent(self._run.store, milestones)):
                 return
             try:
-                _send([self._event(each) for each in new.values()])
+                _send([self._event(each) for each in new])
             except Exception as error:
                 self._next_try = time.monotonic() + _SECONDS_BEFORE_ANOTHER_TRY
                 self._run.display.note(
@@ -60,13 +54,11 @@ class Announcer:
                     "It will be sent again. Check that websockets reach the server."
                 )
                 return
-            for each in new.values():
-                self._run.store.create(f"events/{each.id}.json", Announced(message=each.message))
-            self._sent |= new.keys()
+            mark_sent(self._run.store, new)
 
-    def _event(self, milestone: Milestone) -> Event:
+    def _event(self, milestone: Event) -> PrefectEvent:
         study = self._run.study.name
-        return Event(
+        return PrefectEvent(
             id=uuid5(NAMESPACE_URL, f"rlscale:{self._run.store.address}:{milestone.id}"),
             event=f"rlscale.study.{milestone.kind}",
             resource=Resource({"prefect.resource.id": f"rlscale.study.{study}", "prefect.resource.name": study}),
@@ -76,7 +68,7 @@ class Announcer:
 
 
 def send_alert(address: str, watch: str, source: str, alert: Alert) -> None:
-    event = Event(
+    event = PrefectEvent(
         id=uuid5(NAMESPACE_URL, f"rlscale:{alert.id}"),
         event=f"rlscale.watch.{alert.kind.replace('_', '-')}",
         resource=Resource({"prefect.resource.id": f"rlscale.watch.{watch}", "prefect.resource.name": source[-500:]}),
@@ -86,7 +78,7 @@ def send_alert(address: str, watch: str, source: str, alert: Alert) -> None:
         _send([event])
 
 
-def _send(events: Sequence[Event]) -> None:
+def _send(events: Sequence[PrefectEvent]) -> None:
     """Send events, or raise. Prefect's own emit_event would drop them in silence if the server were away."""
 
     async def send() -> None:

@@ -17,7 +17,6 @@ from rlscale.components.core.units import compact
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import REPORT_KEY, write_report
 from rlscale.components.results.study_result import StudyResult
-from rlscale.components.results.summary import alarms
 from rlscale.components.results.tracking.background import MlflowUpdater
 from rlscale.components.results.tracking.connection import tracking_uri, without_credentials
 from rlscale.components.study.scheduling.runner import StudyRun
@@ -46,7 +45,7 @@ def publish(run: StudyRun, mlflow: MlflowUpdater) -> StudyResult:
         publish_artifacts(result)
         if url:
             run.store.update(_PUBLISHED_KEY, Published, lambda _: Published(state=state, mlflow_url=url))
-    result.steps_trained, result.notes = sum(run.steps_trained), run.display.notes
+    result.steps_trained, result.notes = run.steps_trained, run.display.notes
     return result
 
 
@@ -92,10 +91,10 @@ def markdown_summary(result: StudyResult) -> str:
     lines = [f"# {result.study}", ""]
     if result.mlflow_url:
         lines += [f"[Curves and the report in MLflow]({result.mlflow_url})", ""]
-    for paragraph in [*alarms(result), f"**{result.answer}**", result.next_step, result.spending.answer]:
+    for paragraph in [*result.alarms, f"**{result.answer}**", result.next_step, result.spending.answer]:
         lines += [paragraph, ""]
     for arm in result.best_first():
-        lines += [f"## {arm.name}: {arm.status}", "", " ".join(filter(None, [arm.answer, arm.reason])), ""]
+        lines += [f"## {arm.name}: {arm.label}", "", f"{arm.status_in_words} {arm.answer}".strip(), ""]
         lines += [f"| Tier ({arm.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]
         for tier in arm.tiers:
             score = "" if tier.score is None else f"{tier.score:.3f}"

@@ -125,3 +125,27 @@ def page():
         )
         yield browser.new_page(viewport={"width": 1400, "height": 900})
         browser.close()
+
+
+@pytest.fixture(scope="session")
+def scripted_sweep(tmp_path_factory):
+    from scripted import SWEEP
+    from support import prepare, small_study
+
+    store = store_at(str(tmp_path_factory.mktemp("scripted") / "prepared"))
+    return store, prepare(store, small_study(*SWEEP, "seeds=[0, 1]"))
+
+
+@pytest.fixture
+def start(scripted_sweep, tmp_path):
+    """Make a run of the scripted sweep under some settings, in a store that goes by a name."""
+    from scripted import SWEEP, copy_of, scripted_run
+    from support import small_study
+
+    def start(*settings, name="store"):
+        prepared, manifest = scripted_sweep
+        if not (folder := tmp_path / name / "alone").exists():
+            copy_of(prepared, folder)
+        return scripted_run(store_at(str(folder)), manifest, small_study(*SWEEP, *settings))
+
+    return start

@@ -25,6 +25,15 @@ from rlscale.components.training.schedule import next_grid_step
 
 FLOPS_A_SECOND = 1e9
 START = 0.1
+NAMES = "abcd"
+RECIPES = [{"name": name, "lr": 10**-n, "prompts_per_step": 32, "max_new_tokens": 1} for n, name in enumerate(NAMES)]
+SWEEP = [
+    f"recipes={RECIPES}",
+    "suites.samples=32",
+    "checkpoints={first_step: 1, per_doubling: 2}",
+    "tiers.budgets=[11, 23, 45]",
+    f"prices={{gpu_hour: 7200, training_flops_per_second: {FLOPS_A_SECOND}}}",
+]
 
 
 @dataclass(frozen=True)
@@ -133,12 +142,12 @@ def copy_of(prepared, folder):
     return shutil.copytree(prepared.address, folder, ignore=shutil.ignore_patterns("arms", "study.json"))
 
 
-def scripted_run(store, manifest, study, kind=StudyRun):
+def scripted_run(store, manifest, study):
     """Register those of a prepared study's arms that have a script, under other settings, and return their run."""
     wanted = [arm for arm in manifest.arms if arm.recipe.name in ScriptedDriver.scripts and arm.seed in study.seeds]
     arms = [arm.model_copy(update={"driver": "scripted"}) for arm in wanted]
     register(store, manifest := manifest.model_copy(update={"study": study, "arms": arms}))
-    return kind(store, manifest, Display(), None)
+    return StudyRun(store, manifest, Display(), None)
 
 
 class Killed(BaseException):

@@ -1,8 +1,9 @@
 """What a study has spent."""
 
-from threading import RLock
+import math
+from threading import Lock
 
-from rlscale.components.budget.prices import OVERHEAD_KEY, Overhead
+from rlscale.components.budget.prices import OVERHEAD_KEY, Overhead, amount_in
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.spending import BudgetUnit
@@ -27,30 +28,28 @@ class Account:
         self._counted: set[str] = set()
         self._lost: dict[str, Ledger] = {}
         self._overhead = Overhead()
-        self._hours = self._judge_money = 0.0
+        self._hours = self._fees = 0.0
         self.flops = 0
         self.bill = Bill()
-        self.lock = RLock()
+        self._lock = Lock()
 
     @property
     def device_hours(self) -> float:
         return self._hours + sum(each.device_hours for each in self._lost.values()) + self._overhead.device_hours
 
     @property
-    def judge_money(self) -> float:
+    def fees(self) -> float:
         # The bill has every call, but none from before the store kept one.
-        return max(self.bill.money, self._judge_money + sum(each.judge_money for each in self._lost.values()))
+        return max(self.bill.money, self._fees + sum(each.fees for each in self._lost.values()))
 
     def spent(self, unit: BudgetUnit) -> float:
-        return (
-            self.flops
-            if unit == "flops"
-            else self.device_hours * self.price(unit) + self.judge_money * (unit == "money")
-        )
+        return amount_in(unit, self._manifest.study.prices, self.flops, self.device_hours, self.fees)
 
-    def price(self, unit: BudgetUnit) -> float:
-        """Return what a device-hour comes to in a unit of time or money."""
-        return (self._manifest.study.prices.gpu_hour or 0.0) if unit == "money" else 1.0
+    @property
+    def left(self) -> float:
+        """What remains of the study's budget, in its unit. No budget is an endless one."""
+        budget = self._manifest.study.budget
+        return budget.total - self.spent(budget.unit) if budget else math.inf
 
     def read_store(self) -> "Account":
         backend, current = self._store.backend, self._manifest.arms
@@ -59,7 +58,7 @@ class Account:
         results = {warm_start_key(arm) for arm in arms if arm.warm_start}
         for folder in (f"evaluations/{name}" for name in backend.children("evaluations")):
             results |= {f"{folder}/{name}" for name in backend.children(folder) if name.endswith(".json")}
-        with self.lock:
+        with self._lock:
             for arm_id in backend.children("arms"):
                 self._count_training(ArmHistory(self._store, arm_id))
             self.bill = total_bill(self._store)
@@ -70,7 +69,7 @@ class Account:
 
     def charge(self, history: ArmHistory, key: str, device_hours: float) -> None:
         """Count a piece of work that held devices for so long. The time that no ledger shows is overhead."""
-        with self.lock:
+        with self._lock:
             before = self.device_hours
             self.bill = total_bill(self._store)
             self._count_training(history)
@@ -102,8 +101,4 @@ class Account:
         self._counted.add(name)
         self.flops += ledger.flops
         self._hours += ledger.device_hours
-        self._judge_money += ledger.judge_money
-
-    @property
-    def overhead_factor(self) -> float:
-        return self._overhead.factor
+        self._fees += ledger.fees

@@ -14,7 +14,6 @@ from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.settings.spending import BudgetUnit, Prices
 from rlscale.components.core.units import compact, duration
-from rlscale.components.drivers.builtin.usage import Usage, UsageRates, has_tools_or_judges
 from rlscale.components.evaluation.measurements import measurements
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
@@ -27,15 +26,14 @@ _LEAST_DOUBT, _DOUBT_FOR_ANOTHER_MODEL = 1.15, 2.0
 _ARMS_MEASURED = 16
 
 
-def money_for(prices: Prices, device_hours: float, resources: Mapping[str, float]) -> float | None:
-    """Return what some device time and resources cost, or None without a price for a device-hour."""
-    if prices.gpu_hour is None:
-        return None
-    return device_hours * prices.gpu_hour + fees_in(resources)
+def money_for(prices: Prices, device_hours: float, fees: float = 0.0) -> float | None:
+    """Return what some device time and fees come to, or None without a price for a device-hour."""
+    return device_hours * prices.gpu_hour + fees if prices.gpu_hour else None
 
 
-def fees_in(resources: Mapping[str, float]) -> float:
-    return sum(amount for name, amount in resources.items() if name.endswith("_money"))
+def amount_in(unit: BudgetUnit, prices: Prices, flops: float, device_hours: float, fees: float) -> float:
+    """Return what some work takes of a budget."""
+    return {"flops": flops, "device_hours": device_hours, "money": money_for(prices, device_hours, fees) or 0.0}[unit]
 
 
 class Overhead(Record):
@@ -66,6 +64,7 @@ class Cost(BaseModel):
     money: Range | None
     """None without a price for a device-hour. It includes `judge_money`."""
     judge_money: float = 0.0
+    """All fees, of which judges are the only kind so far."""
 
     def in_unit(self, unit: BudgetUnit) -> float:
         amount: float | Range = getattr(self, unit)
@@ -74,8 +73,9 @@ class Cost(BaseModel):
     def __str__(self) -> str:
         time = f"{duration(3600 * self.device_hours.low)} to {duration(3600 * self.device_hours.high)} of device time"
         money = f", costing {compact(self.money.low)} to {compact(self.money.high)}" if self.money else ""
-        judges = f"{', of which' if money else ', and'} {compact(self.judge_money)} for judges" * bool(self.judge_money)
-        return f"{compact(self.flops)} FLOPs ({time}{money}{judges})"
+        if self.judge_money:
+            money += f", {'of which' if money else 'and'} {compact(self.judge_money)} for judges"
+        return f"{compact(self.flops)} FLOPs ({time}{money})"
 
 
 @dataclass(frozen=True)
@@ -92,31 +92,21 @@ class Throughput:
         self._store, self._study, self._lines = store, study, lines
         self._trained = [arm for arm in arms if len(lines[arm.id]) > 1]
         self._by_model: dict[str, _Speeds] = {}
-        self._rates: dict[str, UsageRates] = {}
         # Most overhead does not grow with the work, so only a budget, which must not be passed, is priced as if it did.
         overhead = store.find(OVERHEAD_KEY, Overhead) if study.budget else None
         self._overhead = overhead.factor if overhead else 1.0
 
-    def cost(self, work: Iterable[tuple[Arm, float, float]]) -> Cost:
+    def cost(self, work: Iterable[tuple[Arm, float, float]], fees: float = 0.0) -> Cost:
         """Price some arms' FLOPs of training and of sampling."""
-        flops = low = high = judges = 0.0
+        flops = low = high = 0.0
         for arm, training, sampling in work:
             speeds = self._speeds(arm)
             flops += training + sampling
-            judges += usage.judge_money if (usage := self.usage(arm, training, sampling)) else 0.0
             low += self._overhead * (training * speeds.training[0] + sampling * speeds.sampling[0])
             high += self._overhead * (training * speeds.training[1] + sampling * speeds.sampling[1])
-        price = self._study.prices.gpu_hour
-        money = Range(low=low * price + judges, high=high * price + judges) if price else None
-        return Cost(flops=flops, device_hours=Range(low=low, high=high), money=money, judge_money=judges)
-
-    def usage(self, arm: Arm, training: float, sampling: float) -> Usage | None:
-        """Return what an arm's tools and judges would use in these FLOPs, if it has any."""
-        if not has_tools_or_judges(arm):
-            return None
-        if arm.id not in self._rates:
-            self._rates[arm.id] = UsageRates(self._store, self._study.grading, arm, self._lines.get(arm.id, ()))
-        return self._rates[arm.id].of(training, sampling)
+        least, most = (money_for(self._study.prices, hours, fees) for hours in (low, high))
+        money = None if least is None or most is None else Range(low=least, high=most)
+        return Cost(flops=flops, device_hours=Range(low=low, high=high), money=money, judge_money=fees)
 
     def basis(self, arms: Iterable[Arm]) -> str:
         """Say what the hours of these arms rest on."""

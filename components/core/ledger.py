@@ -80,8 +80,8 @@ class Ledger(Record):
         return Amounts(self.resources, model_tokens=self.completion_tokens, environment_tokens=self.environment_tokens)
 
     @property
-    def judge_money(self) -> float:
-        return self.usage["judge_money"]
+    def fees(self) -> float:
+        return fees_in(self.resources)
 
     def spent(self, unit: Unit) -> float:
         return float(getattr(self, unit))
@@ -110,7 +110,10 @@ class Ledger(Record):
 
 
 _TOTALS = [name for name in Ledger.model_fields if name not in ("flops_by_pass", "resources")]
-USAGE = ["environment_tokens"]
+
+
+def fees_in(resources: Mapping[str, float]) -> float:
+    return sum(amount for name, amount in resources.items() if name.endswith("_money"))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What the drivers of a study's arms share: a line of checkpoints, its tiers, and the scoring of each."""
 
-from abc import abstractmethod
+import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,16 +14,17 @@ from rlscale.components.core.ledger import Budget, Ledger
 from rlscale.components.core.records import Files
 from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.units import count_of
-from rlscale.components.drivers.builtin.pace import Pace
 from rlscale.components.drivers.commands import Commands
 from rlscale.components.drivers.driver import Driver
+from rlscale.components.drivers.pace import Pace
 from rlscale.components.evaluation.measurements import curve_of, find_evaluation, measurements
 from rlscale.components.evaluation.regrade import regrade
 from rlscale.components.evaluation.screening import rows_to_train_on
+from rlscale.components.models.locking import WarmStarted, warm_start_key
 from rlscale.components.runtime.protocol import Evaluate, Probe, TrainOnTraces
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.storage.history import ArmHistory, Checkpoint, hold_lease
-from rlscale.components.storage.manifest import Manifest
+from rlscale.components.storage.manifest import Manifest, arm_entry_key
 from rlscale.components.storage.store import Store
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 
@@ -160,17 +161,31 @@ class CheckpointDriver(Driver):
         """Say whether the weights of a checkpoint that is to be evaluated are still there."""
         return True
 
-    @abstractmethod
     def weights_address(self, checkpoint: Checkpoint) -> str | None:
         """Say where a checkpoint's weights were saved, or return None if they were not."""
+        return self.store.backend.address(checkpoint.weights.prefix) if checkpoint.weights else None
 
-    @abstractmethod
     def write_weights(self, checkpoint: Checkpoint, folder: Path) -> None:
         """Write a checkpoint into a folder, as transformers loads it."""
+        assert checkpoint.weights
+        if not self.arm.recipe.lora:
+            shutil.copytree(self.store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
+            return
+        from rlscale.components.models.weights import load_policy, merged, save_model, whole_state
 
-    @abstractmethod
+        model = load_policy(self.store, self.arm, checkpoint).model
+        save_model(model, merged(model, whole_state(model)), folder, self.arm.model.end_tokens)
+
     def needed_for(self, checkpoint: Checkpoint) -> tuple[list[str], list[Files | None]]:
         """List the records and the files of the store that `write_weights` reads, besides the arm's history."""
+        arm = self.arm
+        keys, files = [arm_entry_key(arm.parent or arm.id)], [checkpoint.weights]
+        if arm.recipe.lora:
+            files += arm.model.stored_weights
+        if arm.recipe.lora and arm.warm_start:
+            keys.append(warm_start_key(arm))
+            files.append(self.store.get(warm_start_key(arm), WarmStarted).weights)
+        return keys, files
 
 
 def budget_of(tiers: Tiers, tier: int) -> Budget:

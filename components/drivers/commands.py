@@ -51,6 +51,7 @@ class Commands:
         self.micro_batch_tokens: int | None = None
         """A smaller size than the study's, once that has run out of memory."""
         self.has_lost_a_checkpoint = False
+        self.has_rolled_back = False
         self._arm, self._history = arm, history
         self._last: Command | None = None
 

@@ -6,19 +6,19 @@ from typing import Any
 import numpy as np
 
 from rlscale.components.budget.account import StoredCost
+from rlscale.components.budget.prices import money_for
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Budget, ComputeUnit, Ledger, shared_unit
 from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.stages import start_of
-from rlscale.components.drivers.builtin.usage import Usage, has_tools_or_judges
 from rlscale.components.drivers.checkpoints import CheckpointDriver, tier_ends
 from rlscale.components.drivers.registry import driver_of, with_all_arms
+from rlscale.components.drivers.usage import Usage, has_tools_or_judges
 from rlscale.components.evaluation.measurements import (
     Evaluation,
     Measured,
     as_graded_so_far,
     as_rewarded,
-    best_checkpoint,
     curve_of,
     measurements,
     problem_scores,
@@ -27,7 +27,7 @@ from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.results.analyses.questions import run_analyses
 from rlscale.components.results.analyses.samples import ks_up_to
-from rlscale.components.results.sentences import answer_for, warnings_for, warnings_for_external
+from rlscale.components.results.sentences import answer_for, stages_and_decays, warnings_for, warnings_for_external
 from rlscale.components.results.spending import study_spending
 from rlscale.components.results.study_result import (
     ArmResult,
@@ -39,11 +39,13 @@ from rlscale.components.results.study_result import (
     Rewarded,
     Spending,
     StageResult,
+    Status,
     StudyResult,
     SuiteResult,
     TierResult,
 )
 from rlscale.components.results.summary import next_step, study_answer
+from rlscale.components.scaling.advice import advise
 from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
@@ -53,48 +55,48 @@ from rlscale.components.scaling.stored_forecast import StoredForecast
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store
-from rlscale.components.study.best import best_arm
-from rlscale.components.study.collapse import collapse_of
+from rlscale.components.study.decisions import Parking, current_parkings, stored_decisions
 from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
-from rlscale.components.study.forecasting.forecasts import stored_forecasts
+from rlscale.components.study.forecasting.forecasts import StoredRuns, stored_forecasts
 from rlscale.components.study.forecasting.model_sizes import size_laws
-from rlscale.components.study.forecasting.related import StoredRuns
 from rlscale.components.study.ladder import work_called_for
-from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms, stored_decisions
+from rlscale.components.study.standing import best_arm, best_checkpoint_of, branch_ends, collapse_of, has_stopped
 
 _OUTLOOK_POINTS = 40
+_TOKENS_OF_A_BARE_ANSWER = 2
 
 
 def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult:
     """Read and fit everything that a study has measured. By default the study is the one that was last run."""
     manifest = manifest or load_manifest(store)
-    current, stored = {arm.id for arm in manifest.arms}, StoredRuns(store)
-    study, decisions, comparison = manifest.study, stored_decisions(store), None
-    parked = parked_arms(decisions[-1] if decisions else None)
+    study, stored, decisions = manifest.study, StoredRuns(store), stored_decisions(store)
     shown = with_all_arms(store, manifest)
+    parked = current_parkings(study, decisions)
     arms = [analyse_arm(store, arm, study, stored, parked) for arm in shown.arms]
-    (entries, left_out), best = arm_entries(store, shown, stored=stored), best_arm(store, shown)
-    unit = comparison_unit(store, shown.arms)
+    entries, left_out = arm_entries(store, shown, stored=stored)
+    comparison = None
     if entries and len(arms) > 1:
         comparison = compare_entries(entries, next_tier_factor=next_tier_factor(store, shown))
         comparison.warnings = left_out
-    best_listed = best.name if best and best in manifest.arms else None
+    best, unit = best_arm(store, shown), comparison_unit(store, shown.arms)
+    leading = (each for each in entries if best and each.name == best.name_without_seed)
+    diagnosed = next((diagnose(each.curve, each.related) for each in leading), None)
     result = StudyResult(
-        study=manifest.study.name,
+        study=study.name,
         store=store.address,
-        tier_unit=manifest.study.tiers.unit,
+        advice=advise(diagnosed) if diagnosed else None,
+        tier_unit=study.tiers.unit,
         arms=arms,
         compute_unit=unit,
         comparison=comparison,
         best=best.name if best else None,
         decisions=decisions,
-        spending=study_spending(store, manifest, arms, best_listed, entries if unit == "flops" else []),
+        spending=study_spending(store, manifest, arms, best, diagnosed if unit == "flops" else None),
         sizes=size_laws(store, manifest.arms) if len(study.models) > 1 and shown.arms[0] in manifest.arms else [],
         analyses=run_analyses(store, shown),
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)
-            for arm_id, entry in stored_arms(store).items()
-            if arm_id not in current
+            for arm_id, entry in stored_arms(store, but={arm.id for arm in manifest.arms}).items()
         ],
         data=[_with_filter(store, manifest, note) for note in manifest.data],
         damage=[str(damage) for damage in list(store.damage.values())],
@@ -115,28 +117,66 @@ def _with_filter(store: Store, manifest: Manifest, note: DataNote) -> DataNote:
 
 
 def analyse_arm(
-    store: Store, arm: Arm, study: Study, runs: StoredRuns | None = None, parked: Mapping[str, str] | None = None
+    store: Store, arm: Arm, study: Study, runs: StoredRuns | None = None, parked: Mapping[str, Parking] | None = None
 ) -> ArmResult:
+    """Work out all that is shown of one arm. A caller with many arms passes what they share."""
     driver, runs = driver_of(store, study, arm), runs or StoredRuns(store)
-    history, description = driver.history, driver.describe()
-    head, line = history.head(), history.checkpoints()
-    tiers = driver.tiers(line)
+    parked = current_parkings(study, stored_decisions(store)) if parked is None else parked
+    head, line, description = driver.history.head(), driver.history.checkpoints(), driver.describe()
     main, *others = (_suite_result(driver, suite, line, runs) for suite in arm.suites)
-    warm_start, finished = Ledger(), main.tiers[-1].reached
+    spending, is_scored = _spending(driver, line)
+    collapse = collapse_of(measurements(store, arm, arm.suites[0], line))
+    status: Status
+    if driver.trains and main.tiers[-1].reached and is_scored:
+        status = "finished"
+    elif driver.trains and has_stopped(driver.history, study, arm, line):
+        status = "stopped"
+    elif head.lease and head.lease.is_live():
+        status = "running"
+    elif not driver.trains:
+        status = "finished" if description.has_ended else "waiting"
+    elif arm.id in parked:
+        status = "parked"
+    else:
+        status = "paused" if head.checkpoint else "waiting"
+    best = best_checkpoint_of(driver)
+    if description.source:
+        main.remarks.append(f"Another trainer saved its checkpoints, in {description.source}.")
+    return ArmResult(
+        **dict(main),
+        name=arm.name,
+        id=arm.id,
+        status=status,
+        fault=head.stopped if status == "stopped" else None,
+        collapse=collapse,
+        parking=parked[arm.id] if status == "parked" else None,
+        best_checkpoint=best[2] if best else None,
+        external=description.source,
+        is_trained_here=driver.trains,
+        ledger=spending,
+        other_suites=others,
+    )
+
+
+def _spending(driver: CheckpointDriver, line: Sequence[Checkpoint]) -> tuple[Spending, bool]:
+    """Add up an arm's work, and say whether all its checkpoints have their scores."""
+    store, arm = driver.store, driver.arm
+    warm_start, is_scored = Ledger(), True
     paid_for: dict[str, Ledger] = {}
-    for work in work_called_for(arm, tiers, line):
+    for work in work_called_for(arm, driver.tiers(line), line):
         if (stored := store.find(work.key, StoredCost)) is None:
-            finished = finished and work.kind not in ("evaluate", "regrade")
+            is_scored &= work.kind not in ("evaluate", "regrade")
         elif work.kind == "warm_start":
             warm_start = stored.ledger
         else:
             # Checkpoints with equal weights share an evaluation, which was paid for once.
             paid_for[work.key] = stored.ledger
-    training, evaluation = line[-1].ledger if line else Ledger(), sum(paid_for.values(), Ledger())
+    training = line[-1].ledger if line else Ledger()
+    evaluation = sum(paid_for.values(), Ledger())
     spending = Spending(
         **training.model_dump(include={"steps", "flops_by_pass", "flops_saved"}),
         **_recorded(training, driver, line),
-        flops_lost=head.lost.flops,
+        flops_lost=driver.history.head().lost.flops,
         warm_start_flops=warm_start.flops,
         evaluation_flops=evaluation.flops,
         evaluation_device_hours=evaluation.device_hours,
@@ -146,30 +186,7 @@ def analyse_arm(
         spending.evaluation_usage = Usage.of_ledger(evaluation)
     if arm.warm_start and training.steps and not warm_start.steps:
         store.note_missing(warm_start_key(arm))
-    is_running = head.lease and head.lease.is_live()
-    collapse = collapse_of(store, arm, line) if study.stops_on_collapse else None
-    parked = parked_arms(latest_decision(store)) if parked is None else parked
-    status, reason = "running" if is_running else "paused" if head.checkpoint else "waiting", None
-    if not driver.trains:
-        status = "running" if is_running else "finished" if description.has_ended else "waiting"
-    elif finished:
-        status = "finished"
-    elif head.stopped or collapse:
-        status, reason = "stopped", head.stopped or (collapse.sentence() if collapse else None)
-    elif study.budget and arm.id in parked and not is_running:
-        status, reason = "parked", parked[arm.id]
-    best = best_checkpoint(measurements(store, arm, arm.suites[0], line))
-    return ArmResult(
-        **dict(main) | {"status": status, "reason": reason},
-        name=arm.name,
-        id=arm.id,
-        collapsed=status == "stopped" and not head.stopped,
-        best_step=best.step if best else None,
-        external=description.source,
-        is_trained_here=driver.trains,
-        ledger=spending,
-        other_suites=others,
-    )
+    return spending, is_scored
 
 
 def _recorded(ledger: Ledger, driver: CheckpointDriver, line: Sequence[Checkpoint]) -> dict[str, Any]:
@@ -183,17 +200,19 @@ def _recorded(ledger: Ledger, driver: CheckpointDriver, line: Sequence[Checkpoin
 
 
 def _suite_result(
-    driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint], runs: StoredRuns
+    driver: CheckpointDriver, wanted: SuiteProblems, line: Sequence[Checkpoint], runs: StoredRuns
 ) -> SuiteResult:
     store, study, arm = driver.store, driver.study, driver.arm
-    wanted, suite = suite, as_graded_so_far(store, arm, suite)
-    points, unit = measurements(store, arm, suite, line), shared_unit(each.ledger for each in line[-1:])
+    suite = as_graded_so_far(store, arm, wanted)
+    points = measurements(store, arm, suite, line)
+    unit = shared_unit(each.ledger for each in line[-1:])
     curve = [_curve_point(point, driver, line) for point in points]
     has_base_and_more = len(curve) > 1 and curve[0].step == 0
     gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if has_base_and_more else None
     diagnosed = diagnose(curve_of(points, arm.recipe), runs.related_to([arm], suite.name, [points]))
     rose = gain is not None and gain.low > 0 and diagnosed.rose
-    outlook, forecaster = [], diagnosed.forecaster
+    forecaster, is_down = diagnosed.forecaster, diagnosed.is_down
+    outlook = []
     farthest = TESTED_REACH * curve[-1].compute if curve else 0.0
     if rose and forecaster:
         ahead = np.geomspace(curve[1].compute, farthest, _OUTLOOK_POINTS)
@@ -213,7 +232,7 @@ def _suite_result(
         sigmoid=diagnosed.sigmoid if rose else None,
         ceiling=diagnosed.ceiling if rose else None,
         outlook=outlook,
-        collapse_risk=forecaster.collapse_risk(np.array([farthest]))[0] if forecaster else None,
+        collapse_risk=forecaster.collapse_risk(np.array([farthest]))[0] if forecaster and not is_down else None,
         leaned_on=forecaster.leaned_on(farthest) if forecaster and outlook else [],
         diagnoses=list(diagnosed.diagnoses),
         rewarded=_rewarded(driver, as_rewarded(suite), line) if suite.strict else None,
@@ -221,7 +240,8 @@ def _suite_result(
         decays=list(_decays(driver, suite, line, points)),
     )
     result.answer = answer_for(result, diagnosed.diagnoses)
-    result.warnings = warnings_for(result, diagnosed.diagnoses)
+    result.remarks = stages_and_decays(result)
+    result.warnings = warnings_for(result, diagnosed.diagnoses, _cut_short(suite, points[-1][1]) if points else 0.0)
     if wanted.strict and not suite.strict:
         result.warnings.append(
             f"These scores are by {suite.verifier}, since {wanted.strict[0]} has yet to grade the samples. "
@@ -232,6 +252,15 @@ def _suite_result(
         is_held_out = stated.data is None and not stated.unseen
         result.warnings += driver.describe().caveats + warnings_for_external(result, line, is_held_out=is_held_out)
     return result
+
+
+def _cut_short(suite: SuiteProblems, evaluation: Evaluation) -> float:
+    """Return the share of samples that the limit on length may have kept from answering."""
+    cut_off, samples = evaluation.truncated, evaluation.ledger.samples
+    # A limit this low has room for an answer alone, so a sample that gave one lost nothing.
+    if suite.max_new_tokens <= _TOKENS_OF_A_BARE_ANSWER:
+        cut_off = min(cut_off, samples - sum(evaluation.answered))
+    return cut_off / samples
 
 
 def _rewarded(driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint]) -> Rewarded:
@@ -255,33 +284,29 @@ def _stages(arm: Arm, line: Sequence[Checkpoint]) -> Iterator[StageResult]:
 def _decays(
     driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint], points: Sequence[Measured]
 ) -> Iterator[DecayResult]:
-    """Yield the side branches that have been trained to their end and scored."""
-    store = driver.store
-    for branch in driver.branches(line):
-        decay = branch.recipe.stages[-1]
-        for end in measurements(store, branch, suite, ArmHistory(store, branch.id).checkpoints()[-1:]):
-            if end[0].step == decay.at + (decay.decay_steps or 0):
-                start = next((evaluation for each, evaluation in points if each.step == decay.at), None)
-                gain = paired_gain(problem_scores(start), problem_scores(end[1])) if start else None
-                yield DecayResult(
-                    **dict(_curve_point(end, driver, line)),
-                    name=branch.name,
-                    tier=len(driver_of(store, driver.study, branch).tiers([]).ladder),
-                    from_step=int(decay.at),
-                    gain=gain,
-                )
+    for branch, end in branch_ends(driver, suite, line):
+        assert branch.tiers
+        from_step = int(branch.recipe.stages[-1].at)
+        start = next((evaluation for each, evaluation in points if each.step == from_step), None)
+        yield DecayResult(
+            **dict(_curve_point(end, driver, line)),
+            name=branch.name,
+            tier=len(branch.tiers.ladder),
+            from_step=from_step,
+            gain=paired_gain(problem_scores(start), problem_scores(end[1])) if start else None,
+        )
 
 
 def _curve_point(point: Measured, driver: CheckpointDriver, line: Sequence[Checkpoint]) -> CurvePoint:
     checkpoint, evaluation = point
-    ledger, price = checkpoint.ledger, driver.study.prices.gpu_hour if driver.trains else None
+    ledger = checkpoint.ledger
     passes = [_pass_at(k, evaluation) for k in ks_up_to(evaluation.samples_per_problem)]
     return CurvePoint(
         **passes[0].model_dump(exclude={"k"}),
         step=checkpoint.step,
         compute=ledger.flops or checkpoint.step,
         **_recorded(ledger, driver, line),
-        money=ledger.device_hours * price + ledger.judge_money if price else None,
+        money=money_for(driver.study.prices, ledger.device_hours, ledger.fees) if driver.trains else None,
         pass_at_k=passes,
         mean_length=evaluation.ledger.completion_tokens / evaluation.ledger.samples,
         truncation_rate=evaluation.truncated / evaluation.ledger.samples,

@@ -1,27 +1,28 @@
-"""A suite's results in plain words."""
+"""A suite's results, and an agent's episodes, in plain words."""
 
+import json
 from collections.abc import Sequence
 
 from rlscale.components.core.units import compact, count_of
+from rlscale.components.environments.calls import Call, write_call
 from rlscale.components.results.study_result import SuiteResult
-from rlscale.components.results.transcripts import ENDINGS
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import percent
 from rlscale.components.scaling.forecast import describe_leaning
-from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.storage.history import Checkpoint
 
 _WORRYING_TRUNCATION = 0.1
 _WORTH_TELLING_APART = 0.01
-
-
-def size_sentences(law: Sizes) -> list[str]:
-    checks = (
-        f"Before it trained, {check.arm} was forecast from the other sizes at {check.forecast}. It scores "
-        f"{check.score:.3f}, {'inside' if check.held else 'outside'} that interval."
-        for check in law.checks
-    )
-    return [law.sentence(), *checks]
+ENDINGS = {
+    "done": "the environment ended it",
+    "empty": "the model's turn was empty, or only thinking",
+    "turns": "it reached max_turns",
+    "tokens": "it reached max_new_tokens",
+    "tool_time": "a tool ran past tool_seconds",
+    "tool_output": "a tool's output was over max_tool_tokens",
+    "crash": "the environment crashed",
+}
+"""The ways in which an episode can end without the model's final answer."""
 
 
 def answer_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> str:
@@ -76,12 +77,12 @@ def stages_and_decays(result: SuiteResult) -> list[str]:
     return sentences
 
 
-def warnings_for(result: SuiteResult, diagnoses: dict[Kind, str]) -> list[str]:
+def warnings_for(result: SuiteResult, diagnoses: dict[Kind, str], cut_short: float) -> list[str]:
     shown = ("outlier", "dipped", "staged")
     warnings = [text for kind, text in diagnoses.items() if kind in shown and text not in result.answer]
-    if result.curve and (share := result.curve[-1].truncation_rate) > _WORRYING_TRUNCATION:
+    if cut_short > _WORRYING_TRUNCATION:
         warnings.append(
-            f"{share:.0%} of the last checkpoint's samples were cut off at max_new_tokens. "
+            f"{cut_short:.0%} of the last checkpoint's samples were cut off at max_new_tokens. "
             "If they had not answered by then, the score is too low, and you should raise that limit."
         )
     if result.rewarded and result.curve:
@@ -123,3 +124,15 @@ def warnings_for_external(result: SuiteResult, line: Sequence[Checkpoint], *, is
     if unscored := sorted({each.step for each in line if each.evaluated} - {point.step for point in result.curve}):
         warnings.append(f"These steps were saved, and have no score: {', '.join(map(str, unscored))}.")
     return warnings
+
+
+def transcript(conversation: str, ending: str) -> str:
+    lines = []
+    for message in json.loads(conversation):
+        if message["role"] == "tool":
+            lines.append(f"Tool {message['name']}: {message['content']}")
+            continue
+        calls = [f"calls {write_call(Call(**each['function']))}" for each in message.get("tool_calls", [])]
+        parts = [message.get("reasoning_content"), message["content"], *calls]
+        lines.append(f"Model: {' '.join(filter(None, parts))}")
+    return "\n".join(lines + ([f"(The episode ended, since {ENDINGS[ending]}.)"] if ending in ENDINGS else []))

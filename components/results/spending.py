@@ -6,13 +6,13 @@ from contextlib import suppress
 import numpy as np
 
 from rlscale.components.budget.account import Account
+from rlscale.components.budget.prices import money_for
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.ledger import Budget
 from rlscale.components.core.units import compact, count_of, duration
 from rlscale.components.results.study_result import ArmResult, NextTier, StudySpending
-from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate
-from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
@@ -23,9 +23,10 @@ _BUDGET_UNITS = {"flops": " FLOPs", "device_hours": " device-hours", "money": ""
 
 
 def study_spending(
-    store: Store, manifest: Manifest, results: Sequence[ArmResult], best: str | None, entries: Sequence[Entry]
+    store: Store, manifest: Manifest, results: Sequence[ArmResult], best: Arm | None, diagnosed: Diagnosed | None
 ) -> StudySpending:
-    study = manifest.study
+    """Add up the study's spending, and price what is ahead. `diagnosed` is the best recipe's curve, in FLOPs."""
+    study, budget = manifest.study, manifest.study.budget
     account, costs = Account(store, manifest).read_store(), Costs(store, manifest)
     by_status = {result.id: result.status for result in results}
     parked = [arm for arm in manifest.arms if by_status.get(arm.id) == "parked"]
@@ -33,37 +34,33 @@ def study_spending(
     spending = StudySpending(
         flops=account.flops,
         device_hours=account.device_hours,
-        money=account.spent("money") if study.prices.gpu_hour else None,
-        judge_money=account.judge_money,
+        money=money_for(study.prices, account.device_hours, account.fees),
+        judge_money=account.fees,
         estimated_judge_calls=account.bill.estimated_calls,
-        budget=study.budget.total if study.budget else None,
-        budget_unit=study.budget.unit if study.budget else None,
-        left=study.budget.total - account.spent(study.budget.unit) if study.budget else None,
+        budget=budget.total if budget else None,
+        budget_unit=budget.unit if budget else None,
+        left=account.left if budget else None,
     )
     # Pricing a probe reads its text, and damage to that must cost no other result.
     with suppress(DamagedStore):
         if spending.left is not None and "running" not in by_status.values():
             spending.is_exhausted = refuses_all(costs, spending.left, unfinished)
         if parked:
-            spending.saved_by_parking = costs.of(costs.work_left(parked, len(study.tiers.ladder)))
+            spending.saved_by_parking = costs.to_reach(parked, len(study.tiers.ladder))
         work = costs.work_left(unfinished, len(study.tiers.ladder))
         if work and all(each.is_known for each in work):
             spending.to_finish = costs.of(work)
-        if best:
-            name = manifest.arm(best).name_without_seed
-            entry = next((each for each in entries if each.name == name), None)
-            spending.next_tier = _next_tier(store, manifest, costs, manifest.seeds()[name], entry)
+        if best and best in manifest.arms:
+            spending.next_tier = _next_tier(store, costs, manifest.seeds()[best.name_without_seed], diagnosed)
     spending.answer = _in_words(spending, len(parked))
     if any(not result.is_trained_here for result in results):
         spending.answer += " What other trainers spent is not counted."
     return spending
 
 
-def _next_tier(
-    store: Store, manifest: Manifest, costs: Costs, seeds: list[Arm], entry: Entry | None
-) -> NextTier | None:
+def _next_tier(store: Store, costs: Costs, seeds: list[Arm], diagnosed: Diagnosed | None) -> NextTier | None:
     """Price the best recipe's next tier. Past the top, that is one more at the ladder's last ratio."""
-    tiers = manifest.study.tiers
+    manifest, tiers = costs.manifest, costs.manifest.study.tiers
     if not (live := [arm for arm in seeds if not costs.states[arm.id].stopped]):
         return None
     tier, ladder = min(map(costs.tiers_finished, live)) + 1, tiers.ladder
@@ -75,15 +72,15 @@ def _next_tier(
     if not ends:
         return None
     forecast = gain = None
-    if entry and (forecaster := diagnose(entry.curve, entry.related).forecaster):
-        now, forecast = forecaster.predict(np.array([entry.curve.compute[-1], np.mean(ends)]))
+    if diagnosed and not diagnosed.is_down and (forecaster := diagnosed.forecaster):
+        now, forecast = forecaster.predict(np.array([forecaster.trend.curve.compute[-1], np.mean(ends)]))
         gain = Estimate(**{name: value - now.score for name, value in forecast})
     return NextTier(
         name=live[0].name_without_seed,
         tier=tier,
         budget=ladder[tier - 1],
         is_in_study=not is_new,
-        cost=costs.of(costs.work_left(live, tier)),
+        cost=costs.to_reach(live, tier),
         forecast=forecast,
         gain=gain,
     )
@@ -95,7 +92,7 @@ def _in_words(spending: StudySpending, parked: int) -> str:
     used = f"{compact(spending.flops)} FLOPs and {time} of device time{money}"
     sentences = [f"So far, training and evaluation have used {used}."]
     if spending.judge_money:
-        sentences.append(f"Judges cost {compact(spending.judge_money)}{' of that' * bool(money)}.")
+        sentences.append(f"Judges cost {compact(spending.judge_money)}{' of that' if money else ''}.")
     if spending.judge_money and spending.estimated_judge_calls:
         calls = count_of(spending.estimated_judge_calls, "call")
         sentences.append(f"Their cost is an estimate, since no tokens were reported for {calls}.")

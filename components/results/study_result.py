@@ -7,8 +7,9 @@ from pydantic import BaseModel, JsonValue, computed_field
 from rlscale.components.budget.prices import Cost
 from rlscale.components.core.ledger import ComputeUnit
 from rlscale.components.core.settings.spending import BudgetUnit
-from rlscale.components.drivers.builtin.usage import Usage
+from rlscale.components.drivers.usage import Usage
 from rlscale.components.results.analyses.section import Analyses
+from rlscale.components.scaling.advice import Advice
 from rlscale.components.scaling.compare import Comparison
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import Estimate
@@ -16,7 +17,10 @@ from rlscale.components.scaling.forecast import LeanedOn
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.storage.manifest import DataNote
-from rlscale.components.study.scheduling.decisions import Decision
+from rlscale.components.study.decisions import Decision, Parking
+from rlscale.components.study.standing import BestCheckpoint, Collapse
+
+Status = Literal["waiting", "running", "paused", "parked", "finished", "stopped"]
 
 
 class PassAtK(Estimate):
@@ -143,26 +147,6 @@ class SuiteResult(BaseModel):
         return "none: it has fallen" if self.has_fallen else "none: no gain seen"
 
 
-class Collapse(BaseModel):
-    step: int
-    peak: float
-    score: float
-
-
-class Parking(BaseModel):
-    decision: int
-    tier: int
-    leader: str | None
-    reason: str
-
-
-class BestCheckpoint(BaseModel):
-    arm: str
-    step: int
-    score: float
-    expected: Estimate
-
-
 class Spending(BaseModel):
     steps: int
     flops: float | None
@@ -189,19 +173,15 @@ class ArmResult(SuiteResult):
 
     name: str
     id: str
-    status: Literal["waiting", "running", "paused", "parked", "finished", "stopped"]
-    reason: str | None
-    collapsed: bool = False
-    """Whether it was a collapse that stopped the arm, as opposed to a fault."""
+    status: Status
+    fault: str | None = None
+    """What stopped the arm's training for good, if that was no collapse."""
     collapse: Collapse | None = None
     """None unless the score is collapsed now, whether or not that stopped the arm."""
     parking: Parking | None = None
     """The decision that parked the arm, for as long as it is parked."""
-    status_in_words: str = ""
-    """Whole sentences on why the arm is parked or has stopped, or on its collapse. Otherwise it is empty."""
     best_checkpoint: BestCheckpoint | None = None
-    best_step: int | None = None
-    """The trained checkpoint with the highest score."""
+    """The trained one with the highest score, which may be the end of a decay."""
     external: str | None = None
     """The folder of another trainer's run."""
     is_trained_here: bool = True
@@ -209,15 +189,45 @@ class ArmResult(SuiteResult):
     ledger: Spending
     other_suites: list[SuiteResult]
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def collapsed(self) -> bool:
+        return self.collapse is not None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def best_step(self) -> int | None:
+        return self.best_checkpoint.step if self.best_checkpoint else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def reason(self) -> str | None:
+        """Why the arm is parked or has stopped."""
+        if self.parking:
+            return self.parking.reason
+        if self.status == "stopped":
+            return self.fault or f"its score {self.collapse}."
+        return None
+
     @property
     def label(self) -> str:
         """The status for a heading or a table's cell."""
         return f"{self.status}, collapsed" if self.collapsed else self.status
 
     @property
-    def has_failed(self) -> bool:
-        """Whether a fault has stopped the arm."""
-        return self.status == "stopped" and not self.collapsed
+    def status_in_words(self) -> str:
+        """Whole sentences on why the arm is parked or has stopped, and on any collapse."""
+        sentences = []
+        if self.parking:
+            sentences.append(f"It was {self.parking}")
+        if self.fault:
+            sentences.append(f"It has stopped: {self.fault}")
+        if self.collapse:
+            opening = "It has stopped, since its" if self.status == "stopped" and not self.fault else "Its"
+            sentences.append(f"{opening} score {self.collapse}.")
+        if self.collapse and (best := self.best_checkpoint):
+            sentences.append(f"Its best checkpoint is step {best.step}, at {best.score:.3f}.")
+        return " ".join(sentences)
 
     @property
     def name_without_seed(self) -> str:
@@ -244,6 +254,7 @@ class NextTier(BaseModel):
     cost: Cost
     forecast: Estimate | None
     gain: Estimate | None
+    """Over the level of the curve's trend now, which is not quite the last score."""
 
 
 class StudySpending(BaseModel):
@@ -275,6 +286,8 @@ class StudyResult(BaseModel):
     """What the study has found, in a few sentences."""
     next_step: str = ""
     """What to do about it, and what that would cost."""
+    advice: Advice | None = None
+    """On the best recipe's curve, by the rule of `fit` and `watch`."""
     tier_unit: str
     arms: list[ArmResult]
     compute_unit: ComputeUnit

@@ -2,11 +2,12 @@
 
 import math
 
+from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.results.study_result import ArmResult, NextTier, StudyResult
-from rlscale.components.scaling.advice import LEAST_GAIN_OF_A_DOUBLING
-from rlscale.components.scaling.estimate import interpolate, percent
+from rlscale.components.scaling.advice import Advice
+from rlscale.components.scaling.estimate import Estimate, interpolate, percent
 
 _EXPORT = "`rlscale export STUDY FOLDER --step best` writes the best checkpoint."
 _TIER_UNITS = {"flops": "FLOPs", "device_hours": "device-hours"}
@@ -24,16 +25,20 @@ def study_answer(result: StudyResult) -> str:
             f"The score rose from {first.score:.3f} to {last.score:.3f} in {count_of(last.step, 'step')}. "
             f"With ten times the compute, expect {best.outlook[-1].spelt_out()}.{ceiling}"
         )
-    if len(result.arms) == 1:
-        return course
-    so_far = "" if _has_ended(result) else " so far"
-    return " ".join(filter(None, [f"The best arm{so_far} is {best.name}.", course, _chance_of_leading(result, best)]))
+    sentences = [course, _best_checkpoint(best)]
+    if len(result.arms) > 1:
+        so_far = "" if _has_ended(result) else " so far"
+        sentences = [f"The best arm{so_far} is {best.name}.", *sentences, _chance_of_leading(result, best)]
+    return " ".join(filter(None, sentences))
 
 
-def alarms(result: StudyResult) -> list[str]:
-    """Return what must be read beside the answer, since it may make the answer wrong."""
-    hacks = [f"{group.name}: {each}" for group in result.analyses for each in group.sections["hacking"].warnings]
-    return hacks + result.damage
+def _best_checkpoint(arm: ArmResult) -> str | None:
+    """Name the best checkpoint, unless it is the last one, whose score the answer has given."""
+    best = arm.best_checkpoint
+    if best is None or (best.arm, best.step) == (arm.name, arm.curve[-1].step):
+        return None
+    place = f"step {best.step}" if best.arm == arm.name else f"step {best.step} of its branch {best.arm}"
+    return f"The best checkpoint is {place}, which scored {best.score:.3f}."
 
 
 def next_step(result: StudyResult, study: Study) -> str:
@@ -46,23 +51,26 @@ def next_step(result: StudyResult, study: Study) -> str:
     if any(g.name == best.name_without_seed and g.sections["hacking"].verdict == "yes" for g in result.analyses):
         return "Make the verifier stricter before you pay for more training, since the model is exploiting it."
     if not best.is_trained_here:
-        return _for_another_trainer(best)
-    if study.budget and ahead and ahead.is_in_study and ahead.cost.in_unit(study.budget.unit) > _left(result):
+        return _for_another_trainer(best, result.advice)
+    left = result.spending.left or 0.0
+    if study.budget and ahead and ahead.is_in_study and ahead.cost.in_unit(study.budget.unit) > left:
         return f"{_raise_budget(result)} {_offer(ahead, study)}"
     if result.spending.is_exhausted:
         return _raise_budget(result)
     if result.spending.to_finish or not _has_ended(result):
         return _finish(result, f" {_offer(ahead, study)}" if ahead and ahead.is_in_study else "", study)
-    if best.status == "stopped" or _has_fallen(best):
+    if best.status == "stopped" or best.has_fallen:
         return f"Do not train this recipe further as it is. Try a lower learning rate. {_EXPORT}"
     if ahead is None:
         return _EXPORT
     if best.gain is None or best.gain.low <= 0:
         return f"Check the reward and the learning rate before you pay for more. {_offer(ahead, study)}"
-    if ahead.gain and ahead.gain.score < LEAST_GAIN_OF_A_DOUBLING * math.log2(study.tiers.last_ratio):
-        action = "Stop here, since more training should gain little."
+    if result.advice and result.advice.has_grounds_to_stop:
+        action = "More training should gain little, though it is too soon to be sure of that."
+        if result.advice.action == "stop":
+            action = "Stop here, since more training should gain little."
         if rival := _rival(result, best):
-            action = f"The best recipe has little more to gain, so give any more compute to {rival}."
+            action = f"The best recipe should gain little more, so give any more compute to {rival}."
         return f"{action} {_offer(ahead, study)} {_EXPORT}"
     return f"Add a tier to the study and run it again. {_offer(ahead, study)}"
 
@@ -73,14 +81,6 @@ def _raise_budget(result: StudyResult) -> str:
 
 def _has_ended(result: StudyResult) -> bool:
     return all(arm.status in ("finished", "parked", "stopped") for arm in result.arms)
-
-
-def _has_fallen(arm: ArmResult) -> bool:
-    return bool({"peaked", "collapsed"} & set(arm.diagnoses) or (arm.gain and arm.gain.high < 0))
-
-
-def _left(result: StudyResult) -> float:
-    return result.spending.left or 0.0
 
 
 def _chances(result: StudyResult) -> dict[str, float]:
@@ -97,10 +97,14 @@ def _rival(result: StudyResult, best: ArmResult) -> str | None:
 
 
 def _chance_of_leading(result: StudyResult, best: ArmResult) -> str | None:
-    if len(chances := _chances(result)) < 2 or best.name_without_seed not in chances:
+    chances = _chances(result)
+    if not result.comparison or len(chances) < 2 or best.name_without_seed not in chances:
         return None
-    own = f"With more training, its recipe's chance of staying the best is {percent(chances[best.name_without_seed])}"
-    return f"{own}, and {rival} has {percent(chances[rival])}." if (rival := _rival(result, best)) else f"{own}."
+    own = (
+        f"If every recipe trained to {compact(result.comparison.at)} {UNIT_NAMES[result.compute_unit]}, this one's "
+        f"chance of being the best would be {percent(chances[best.name_without_seed])}"
+    )
+    return f"{own}, and that of {rival} {percent(chances[rival])}." if (rival := _rival(result, best)) else f"{own}."
 
 
 def _finish(result: StudyResult, offer: str = "", study: Study | None = None) -> str:
@@ -120,17 +124,24 @@ def _offer(ahead: NextTier, study: Study) -> str:
     unit = _TIER_UNITS.get(study.tiers.unit, study.tiers.unit)
     amount = math.ceil(ahead.budget) if unit == "steps" else ahead.budget
     which = "Training the best recipe" if len(study.models) * len(study.recipes) > 1 else "Training"
-    gain = f", and should change the score by {ahead.gain.spelt_out('+')}" if ahead.gain else ""
+    gain = (
+        f", and {_move(ahead.forecast.score - ahead.gain.score, ahead.forecast)}"
+        if ahead.forecast and ahead.gain
+        else ""
+    )
     return f"{which} to {compact(amount)} {unit} would take {ahead.cost}{gain}."
 
 
-def _for_another_trainer(best: ArmResult) -> str:
-    if _has_fallen(best):
+def _move(now: float, then: Estimate) -> str:
+    return f"should take the score's trend from {now:.3f} to {then.spelt_out()}"
+
+
+def _for_another_trainer(best: ArmResult, advice: Advice | None) -> str:
+    if best.has_fallen:
         return f"Stop the trainer, since the score has fallen. {_EXPORT}"
-    computes, now = [each.compute for each in best.outlook], best.curve[-1].compute
-    levels = [interpolate(at, computes, best.outlook) for at in (now, 2 * now)] if computes else [None, None]
-    if not (levels[0] and levels[1]):
+    computes, spent = [each.compute for each in best.outlook], best.curve[-1].compute
+    now, then = (interpolate(at, computes, best.outlook) if computes else None for at in (spent, 2 * spent))
+    if not (advice and now and then):
         return "Run `rlscale evaluate` again when there are more checkpoints, since these give no forecast of a gain."
-    gain = levels[1].score - levels[0].score
-    action = "Keep training" if gain >= LEAST_GAIN_OF_A_DOUBLING else "More training should gain little"
-    return f"{action}: paying as much again should change the score by {gain:+.3f}, to {levels[1].spelt_out()}."
+    action = "More training should gain little" if advice.has_grounds_to_stop else "Keep training"
+    return f"{action}: paying as much again {_move(now.score, then)}."

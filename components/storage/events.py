@@ -26,7 +26,10 @@ def unsent(store: Store, events: Iterable[E]) -> list[E]:
     """Return those of the events that have yet to be sent, each once."""
     sent = set(store.backend.children("events"))
     waiting = (each for each in events if not each.is_sent and f"{each.id}.json" not in sent)
-    return list({each.id: each for each in waiting}.values())
+    first_of: dict[str, E] = {}
+    for each in waiting:
+        first_of.setdefault(each.id, each)
+    return list(first_of.values())
 
 
 def mark_sent(store: Store, events: Iterable[Event]) -> None:

@@ -13,8 +13,8 @@ from rlscale.components.evaluation.measurements import budget_key, evaluation_ke
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.storage.history import Checkpoint, base_checkpoint
-from rlscale.components.study.collapse import has_stopped
 from rlscale.components.study.forecasting.forecasts import forecast_key
+from rlscale.components.study.standing import has_stopped
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,13 @@ class ArmState:
         return self.checkpoints or [base_checkpoint("", self.arm.start_id)]
 
     @cached_property
+    def tiers_reached(self) -> int:
+        return sum(end is not None for end in tier_ends(self.tiers, self.checkpoints))
+
+    @property
     def tiers_finished(self) -> int:
         """How many tiers need no more training. A stopped arm needs none, and so holds no other arm back."""
-        return sum(self.stopped or end is not None for end in tier_ends(self.tiers, self.checkpoints))
+        return len(self.tiers.ladder) if self.stopped else self.tiers_reached
 
     @cached_property
     def pending(self) -> list[Work]:

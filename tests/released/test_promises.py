@@ -240,11 +240,11 @@ def test_a_stored_study_has_nothing_to_train_until_it_gets_another_tier(name, ne
     budgets = [tier["budget"] for tier in stored["arms"][0]["tiers"]]
     with fake_judge(lambda case, _: verdict(int(case["answer"].isdigit()))) as judge:
         settings = [f"grading.judges.url={judge.url}"] if name == "judged" else UPGRADE_STEPS.get(name, [])
-        assert sum(run_of(store, rlscale.load_study(f"{name}.yaml", settings)).steps_trained) == 0
+        assert run_of(store, rlscale.load_study(f"{name}.yaml", settings)).steps_trained == 0
         settings = [*settings, f"tiers.budgets={[*budgets, budgets[-1] + 1]}"]
         run = run_of(store, rlscale.load_study(f"{name}.yaml", settings))
     result = status_of(f"{name}.yaml", settings)
-    assert sum(run.steps_trained) == sum(new_steps) and result["earlier_arms"] == result["damage"] == []
+    assert run.steps_trained == sum(new_steps) and result["earlier_arms"] == result["damage"] == []
     assert_still_says(result["decisions"][: len(stored["decisions"])], stored["decisions"])
     for now, then, more in zip(result["arms"], stored["arms"], new_steps, strict=True):
         assert (now["id"], now["status"]) == (then["id"], then["status"])

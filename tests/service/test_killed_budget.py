@@ -5,7 +5,7 @@ import sys
 
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
-from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms
+from rlscale.components.study.decisions import latest_decision, parked_arms
 from support import RLSCALE, as_flags, cli_json, wait_for
 
 STUDY = [

@@ -1,19 +1,15 @@
 """The driver of the arms that rlscale trains itself."""
 
-import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.records import Files
 from rlscale.components.drivers.builtin.branching import Siblings, decay_branch, take_over
 from rlscale.components.drivers.checkpoints import CannotAdvance, CheckpointDriver, budget_of, tier_ends
 from rlscale.components.drivers.driver import Description
-from rlscale.components.models.locking import WarmStarted, warm_start_key
 from rlscale.components.runtime.protocol import Train
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import Checkpoint
-from rlscale.components.storage.manifest import arm_entry_key, flatten, training_settings
+from rlscale.components.storage.manifest import flatten, training_settings
 from rlscale.components.storage.repair import roll_back
 from rlscale.components.storage.retention import prune
 from rlscale.components.training.schedule import Limit
@@ -92,26 +88,3 @@ class BuiltinDriver(CheckpointDriver):
 
     def describe(self) -> Description:
         return Description(settings=flatten(training_settings(self.study, self.arm)))
-
-    def weights_address(self, checkpoint: Checkpoint) -> str | None:
-        return self.store.backend.address(checkpoint.weights.prefix) if checkpoint.weights else None
-
-    def write_weights(self, checkpoint: Checkpoint, folder: Path) -> None:
-        assert checkpoint.weights
-        if not self.arm.recipe.lora:
-            shutil.copytree(self.store.open_files(checkpoint.weights), folder, dirs_exist_ok=True)
-            return
-        from rlscale.components.models.weights import load_policy, merged, save_model, whole_state
-
-        model = load_policy(self.store, self.arm, checkpoint).model
-        save_model(model, merged(model, whole_state(model)), folder, self.arm.model.end_tokens)
-
-    def needed_for(self, checkpoint: Checkpoint) -> tuple[list[str], list[Files | None]]:
-        arm = self.arm
-        keys, files = [arm_entry_key(arm.parent or arm.id)], [checkpoint.weights]
-        if arm.recipe.lora:
-            files += arm.model.stored_weights
-        if arm.recipe.lora and arm.warm_start:
-            keys.append(warm_start_key(arm))
-            files.append(self.store.get(warm_start_key(arm), WarmStarted).weights)
-        return keys, files

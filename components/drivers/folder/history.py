@@ -14,8 +14,15 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.text_files import EmptyFile
 from rlscale.components.drivers.driver import TrainerLog
-from rlscale.components.drivers.folder.compute import estimated_ledger, logged_tokens, read_trainer_log
-from rlscale.components.drivers.folder.records import ExternalRun, log_key, run_key, trainer_log
+from rlscale.components.drivers.folder.records import (
+    ExternalRun,
+    estimated_ledger,
+    log_key,
+    logged_tokens,
+    read_trainer_log,
+    run_key,
+    trainer_log,
+)
 from rlscale.components.models import adapters
 from rlscale.components.models.external.finding import CONFIG, Findings, Found, read_json
 from rlscale.components.scaling.logs.signals import plain_settings

@@ -129,7 +129,7 @@ def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices
     for mix in sorted(mixes, key=lambda mix: cost_of(mix.rl_flops, queries * mix.flops_per_query)):
         serving = queries * mix.flops_per_query
         hours = cost_of(mix.rl_flops, serving) if prices.training_flops_per_second else None
-        money = None if hours is None else money_for(prices, hours, {})
+        money = None if hours is None else money_for(prices, hours)
         options.append(mix.model_copy(update={"flops": mix.rl_flops + serving, "gpu_hours": hours, "money": money}))
     plan = TargetPlan(score=target, queries=queries, answer=" ".join(reasons), options=options)
     if not options:

@@ -39,12 +39,12 @@ from rlscale.components.results.analyses.thinking import Budgets
 from rlscale.components.scaling.curve import mean_of_seeds
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.falls import has_surely_collapsed
 from rlscale.components.scaling.health import Signal
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import R, Store
-from rlscale.components.study.forecasting.related import StoredRuns
+from rlscale.components.study.forecasting.forecasts import StoredRuns
+from rlscale.components.study.standing import collapse_of
 
 
 class Evidence:
@@ -140,10 +140,8 @@ class Evidence:
             first, last = problem_scores(points[0][1]), problem_scores(points[-1][1])
             if fault := ArmHistory(self._store, arm.id).head().stopped:
                 sentences.append(f"{arm.name} stopped: {fault}")
-            elif has_surely_collapsed(curve := curve_of(points)):
-                sentences.append(
-                    f"The score of {arm.name} collapsed from {curve.score.max():.3f} to {last.mean():.3f}."
-                )
+            elif collapse := collapse_of(points):
+                sentences.append(f"The score of {arm.name} {collapse}.")
             elif surely_positive(resample((first - last)[None])):
                 sentences.append(f"The score of {arm.name} fell from {first.mean():.3f} to {last.mean():.3f}.")
         return sentences

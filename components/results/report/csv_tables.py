@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.drivers.builtin.usage import Usage
 from rlscale.components.drivers.registry import arms_by_id
+from rlscale.components.drivers.usage import Usage
 from rlscale.components.evaluation.measurements import first_samples, measurements
 from rlscale.components.results.analyses.section import Cell, Table
+from rlscale.components.results.sentences import transcript
 from rlscale.components.results.study_result import Spending, StudyResult
-from rlscale.components.results.transcripts import transcript
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest

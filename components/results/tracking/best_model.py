@@ -14,10 +14,9 @@ from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
 from rlscale.components.core.hashing import content_id
 from rlscale.components.drivers.checkpoints import CheckpointDriver
 from rlscale.components.drivers.registry import driver_of
-from rlscale.components.results.study_result import BestCheckpoint
 from rlscale.components.results.tracking.experiment import KEY_TAG
-from rlscale.components.study.exporting.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE, write_excerpt
-from rlscale.components.study.exporting.export import CheckpointAddress
+from rlscale.components.study.export import EXCERPT_FOLDER, EXCERPT_IS_WHOLE, CheckpointAddress, write_excerpt
+from rlscale.components.study.standing import BestCheckpoint
 
 # Every logged model names this module, so it can never move.
 _LOADER, _ADDRESS_FILE = "rlscale.api.logged_model", "checkpoint.json"
@@ -40,7 +39,10 @@ class BestModel:
     def _find_or_create(self, run_id: str) -> Any:
         client, store, arm, step = self._client, self._driver.store, self._driver.arm, self._checkpoint.step
         address = CheckpointAddress(store=store.address, arm=arm.id, step=step, weights=self._checkpoint.weights_id)
-        experiment_id, key = client.get_run(run_id).info.experiment_id, content_id([address.model_dump(), run_id])
+        if arm.parent:
+            address.arm, address.branch = arm.parent, arm.id
+        key = content_id([address.model_dump(exclude_none=True), run_id])
+        experiment_id = client.get_run(run_id).info.experiment_id
         for found in client.search_logged_models([experiment_id], f"tags.`{KEY_TAG}` = '{key}'"):
             if found.status == "READY":
                 return found

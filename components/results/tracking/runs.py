@@ -53,7 +53,7 @@ _LARGEST_STEP = 2**53
 
 
 def describe_arm(driver: CheckpointDriver, line: Sequence[Checkpoint], result: ArmResult, *, is_best: bool) -> Run:
-    arm, described, best = driver.arm, driver.describe(), result.best_checkpoint
+    arm, described = driver.arm, driver.describe()
     charts = {unit: list(arm_series(arm.name, result, unit)) for unit in ("flops", "steps", "tokens", "device_hours")}
     places = {f"checkpoint/step{each.step}": driver.weights_address(each) for each in line if each.evaluated}
     samples = [list(row.values()) for row in sample_rows(driver.store, arm, _SAMPLE_PROBLEMS, line)]
@@ -67,7 +67,7 @@ def describe_arm(driver: CheckpointDriver, line: Sequence[Checkpoint], result: A
             NOTE_TAG: " ".join(filter(None, [result.status_in_words, result.answer, *result.warnings])),
             **_cells(f"best, {result.label}" if is_best else result.label, result.forecast_in_words, result.ceiling),
             **_facts(arm.driver, result.status, result.compute_unit, is_collapsed=result.collapsed),
-            "rlscale.best_checkpoint": f"{best.arm} at step {best.step}" if best else "none",
+            "rlscale.best_checkpoint": str(result.best_checkpoint or "none"),
             OUTLOOK_TAG: outlook_tag({} if result.status == "parked" else charts),
             **{name: place for name, place in places.items() if place},
         },
@@ -103,7 +103,10 @@ def describe_log(driver: LogDriver, charted_to: float) -> Run:
     # MLflow's steps are whole numbers, so any other compute is a metric beside each point's position.
     if curve.compute[-1] >= _LARGEST_STEP or (curve.compute % 1).any():
         columns["compute"] = curve.compute, curve.compute
-        columns = {name: (np.searchsorted(curve.compute, at) + 1.0, values) for name, (at, values) in columns.items()}
+        columns = {
+            name: (np.searchsorted(curve.compute, at).astype(float) + 1, values)
+            for name, (at, values) in columns.items()
+        }
     note = [f"'{log.y}' against '{log.x}', to {compact(log.last_compute)}.", fit.advice.reason, *fit.warnings]
     return Run(
         status="FAILED" if is_collapsed else "FINISHED",
@@ -148,7 +151,7 @@ def describe_study(result: StudyResult, tags: Mapping[str, str], given_files: Ma
     headings = ["Question", "Model and recipe", "Verdict", "Answer"]
     files |= {"analyses.json": Table(name="Answers", headings=headings, rows=answers), **tables}
     # Parking an arm, or stopping one that has collapsed, is the study working as it should.
-    statuses = {arm.status for arm in result.arms if arm.status != "stopped" or arm.has_failed}
+    statuses = {arm.status for arm in result.arms if arm.status != "stopped" or arm.fault}
     status = next((each for each in ("running", "stopped", "paused", "waiting") if each in statuses), "finished")
     return Run(status=_STATUS.get(status, "SCHEDULED"), tags=tags, scores=figures, files=files)
 

@@ -92,11 +92,10 @@ class MlflowView:
 
         notes, model = self._link_to_logs(), None
         if (winner := result.best_arm) and (best := result.best_checkpoint):
-            answer += f"\n\nThe best checkpoint is step {best.step} of {best.arm}."
             driver = driver_of(self._store, study, arms[winner.id])
             try:
                 model = BestModel(self._client, driver, str(run_ids[winner.id]), best)
-                answer += f" It is the logged model `{model.uri}`."
+                answer += f"\n\nThe best checkpoint, {best}, is the logged model `{model.uri}`."
             except Exception as error:
                 notes.append(_NO_MODEL.format(type(error).__name__))
         tags = {

@@ -15,8 +15,8 @@ from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.collapse import has_stopped
-from rlscale.components.study.forecasting.related import StoredRuns
+from rlscale.components.study.forecasting.forecasts import StoredRuns
+from rlscale.components.study.standing import has_stopped
 
 
 def arm_entries(

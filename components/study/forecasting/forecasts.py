@@ -1,14 +1,34 @@
-"""An arm's forecasts, which are made before the training that they predict and never filled in afterwards."""
+"""An arm's forecasts, and the stored runs that they may learn from: other arms, and earlier work on the same task.
 
-from collections.abc import Sequence
+A forecast is made before the training that it predicts, and never filled in afterwards.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.evaluation.measurements import curve_of, measurements, score_id
+from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.settings.judges import is_judge
+from rlscale.components.core.settings.schema import Study
+from rlscale.components.drivers.registry import arms_by_id
+from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, score_id
 from rlscale.components.scaling.curve import MIN_POINTS
+from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.scaling.stored_forecast import StoredForecast, make_forecast
 from rlscale.components.storage.history import ArmHistory, Checkpoint
-from rlscale.components.storage.store import Store
-from rlscale.components.study.forecasting.related import StoredRuns
+from rlscale.components.storage.manifest import MANIFEST_KEY, Manifest, stored_arms
+from rlscale.components.storage.store import Store, store_at
+
+MOST_RELATED_ARMS = 24
+# What makes two environments the same task. Prompts, and how many problems are held out, may differ.
+_TOOLS = {"tools", "environment_factory", "openenv", "max_turns"}
+_TASK = {"source", "subset", "split", "options", "columns", "reader", "verifier", "strict_verifier", "rewards"}
 
 
 def forecast_key(arm: Arm, suite: SuiteProblems, checkpoint: Checkpoint) -> str:
@@ -29,3 +49,100 @@ def store_forecast(store: Store, arm: Arm, suite: SuiteProblems) -> None:
 def stored_forecasts(store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint]) -> list[StoredForecast]:
     """Return the forecasts that were made from any of these checkpoints, oldest first."""
     return [found for each in line if (found := store.find(forecast_key(arm, suite, each), StoredForecast))]
+
+
+@dataclass
+class _StoredArm:
+    name: str
+    store: Store
+    study: Study
+    arm: Arm
+
+    @cached_property
+    def tokens(self) -> int:
+        return ArmHistory(self.store, self.arm.id).ledger().tokens
+
+    @cached_property
+    def suites(self) -> dict[str, Any]:
+        """Describe what the arm trains on and what each suite scores, in terms that do not depend on the model."""
+        tasks = {each.name: each.model_dump(include=_TASK | _TOOLS) for each in self.study.environments}
+        for each in self.arm.environments:
+            # All judges go by one name, whatever their rubric.
+            tasks[each.name] |= {"judge": each.verifier_id} if is_judge(each.verifier) else {}
+        return {
+            suite.name: [
+                list(tasks.values()),
+                tasks.get(suite.environment or ""),
+                suite.data,
+                suite.verifier,
+                suite.max_turns,
+            ]
+            for suite in self.study.suites
+        }
+
+
+class StoredRuns:
+    """Reads each arm at most once. Another study that cannot be read is passed over, since nothing depends on it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._points: dict[tuple[str, str], list[Measured]] = {}
+
+    def related_to(self, arms: Sequence[Arm], suite: str, seeds: Sequence[Sequence[Measured]]) -> list[RelatedRun]:
+        """Find the runs that went further than the shortest of these seeds on a suite, this study's first."""
+        points = min(seeds, key=lambda each: each[-1][0].ledger.flops if each else 0)
+        if len(points) < MIN_POINTS:
+            return []
+        own, spent = next((each for each in self._own_arms if each.arm.id == arms[0].id), None), points[-1][0].ledger
+        if own is None or suite not in own.suites or not spent.tokens:
+            return []
+        found = self._further(own.suites[suite], LEAST_LEAD * spent.tokens, {arm.id for arm in arms})
+        # Models of different sizes learn by the token, not by the FLOP, so runs are lined up by their tokens.
+        flops_per_token = spent.flops / spent.tokens
+        return [
+            RelatedRun(
+                name,
+                replace(curve_of(theirs), compute=flops_per_token * np.array([c.ledger.tokens for c, _ in theirs])),
+            )
+            for name, theirs in islice(found, MOST_RELATED_ARMS)
+        ]
+
+    def _further(self, task: Any, tokens: float, seen: set[str]) -> Iterator[tuple[str, list[Measured]]]:
+        for each in [*self._own_arms, *self._other_studies_arms]:
+            suite = next((suite for suite in each.arm.suites if each.suites.get(suite.name) == task), None)
+            with suppress(RlscaleError, OSError):
+                if suite and each.arm.id not in seen and each.tokens > tokens:
+                    seen.add(each.arm.id)
+                    if (key := (each.arm.id, suite.name)) not in self._points:
+                        line = ArmHistory(each.store, each.arm.id).checkpoints()
+                        self._points[key] = measurements(each.store, each.arm, suite, line)
+                    if self._points[key]:
+                        yield each.name, self._points[key]
+
+    @cached_property
+    def _own_arms(self) -> list[_StoredArm]:
+        return _arms_in(self._store, "")
+
+    @cached_property
+    def _other_studies_arms(self) -> list[_StoredArm]:
+        root, _, own_name = self._store.address.rstrip("/").rpartition("/")
+        arms: list[_StoredArm] = []
+        # Only a study that is stored under its own name shares its root with other studies.
+        if self._own_arms and self._own_arms[0].study.name == own_name:
+            with suppress(RlscaleError, OSError):
+                for name in store_at(root).backend.children(""):
+                    with suppress(RlscaleError, OSError):
+                        arms += _arms_in(store_at(f"{root}/{name}"), f"{name}: ") if name != own_name else []
+        return arms
+
+
+def _arms_in(store: Store, prefix: str) -> list[_StoredArm]:
+    """List a study's current arms, and then its earlier ones, newest first."""
+    if (manifest := store.find(MANIFEST_KEY, Manifest)) is None:
+        return []
+    current = arms_by_id(store, manifest).values()
+    arms = {arm.id: _StoredArm(prefix + arm.name, store, manifest.study, arm) for arm in current}
+    for arm_id, entry in reversed(stored_arms(store).items()):
+        earlier = _StoredArm(f"{prefix}{entry.name} ({arm_id})", store, entry.manifest.study, entry.manifest.arms[0])
+        arms.setdefault(arm_id, earlier)
+    return list(arms.values())

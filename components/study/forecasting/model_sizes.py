@@ -9,7 +9,7 @@ import numpy as np
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.records import Record
-from rlscale.components.drivers.builtin.full_length import full_length_step
+from rlscale.components.drivers.pace import full_length_step
 from rlscale.components.evaluation.measurements import curve_of, measurements, problem_scores, score_id
 from rlscale.components.scaling.curve import MIN_POINTS, mean_of_seeds
 from rlscale.components.scaling.estimate import Estimate, interpolate

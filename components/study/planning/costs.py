@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
 
-from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, Throughput
+from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, Throughput, amount_in
 from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.core.ledger import Budget, Ledger
+from rlscale.components.core.ledger import Budget, Ledger, fees_in
 from rlscale.components.core.settings.schema import Checkpoints
+from rlscale.components.core.settings.spending import BudgetUnit
 from rlscale.components.core.stages import trunk_id
 from rlscale.components.drivers.builtin.branching import Siblings, decay_steps
-from rlscale.components.drivers.builtin.full_length import full_length_evaluation, probe_flops, warm_start_flops
-from rlscale.components.drivers.builtin.pace import Pace, Span
 from rlscale.components.drivers.checkpoints import Work, budget_of
+from rlscale.components.drivers.pace import Pace, Span, full_length_evaluation, probe_flops, warm_start_flops
 from rlscale.components.drivers.registry import driver_of
+from rlscale.components.drivers.usage import Usage, UsageRates, has_tools_or_judges
 from rlscale.components.evaluation.measurements import evaluation_key, find_evaluation
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest
@@ -45,8 +46,8 @@ class Costs:
     """Reads the store once, so make a new one after any work has been done."""
 
     def __init__(self, store: Store, manifest: Manifest) -> None:
-        self._store, self._manifest, self._study = store, manifest, manifest.study
-        self.manifest, begun = manifest, set(store.backend.children("arms"))
+        self._store, self.manifest, self._study = store, manifest, manifest.study
+        begun = set(store.backend.children("arms"))
         self.states: dict[str, ArmState] = {}
         unbegun: dict[tuple[str, str], ArmState] = {}
         for arm in manifest.arms:
@@ -60,12 +61,13 @@ class Costs:
         self._siblings = Siblings(store, manifest, self._lines)
         self._paces: dict[str, Pace] = {}
         self._shared: dict[str, list[Checkpoint]] = {}
+        self._rates: dict[str, UsageRates] = {}
         self._warm_starts: dict[str, float] = {}
         self._probes: dict[tuple[str, str], dict[str, float]] = {}
 
     @cached_property
     def throughput(self) -> Throughput:
-        return Throughput(self._store, self._study, self._lines, self._manifest.arms)
+        return Throughput(self._store, self._study, self._lines, self.manifest.arms)
 
     def tiers_finished(self, arm: Arm) -> int:
         return self.states[arm.id].tiers_finished
@@ -78,9 +80,25 @@ class Costs:
         return self._paces[arm.id]
 
     def of(self, work: Iterable[WorkLeft]) -> Cost:
-        return self.throughput.cost(
+        flops = [
             (each.arm, each.training + each.warm_start + each.decay, each.evaluation + each.probes) for each in work
-        )
+        ]
+        return self.throughput.cost(flops, sum(self._fees(*each) for each in flops))
+
+    def to_reach(self, arms: Sequence[Arm], tier: int) -> Cost:
+        return self.of(self.work_left(arms, tier))
+
+    def usage(self, arm: Arm, training: float, sampling: float) -> Usage | None:
+        """Return what an arm's tools and judges would use in these FLOPs, if it has any."""
+        if not has_tools_or_judges(arm):
+            return None
+        if arm.id not in self._rates:
+            self._rates[arm.id] = UsageRates(self._store, self._study.grading, arm, self._lines.get(arm.id, ()))
+        return self._rates[arm.id].of(training, sampling)
+
+    def _fees(self, arm: Arm, training: float, sampling: float) -> float:
+        usage = self.usage(arm, training, sampling)
+        return fees_in(dict(usage)) if usage else 0.0
 
     def work_left(self, arms: Sequence[Arm], tier: int, *, with_decay: bool = False) -> list[WorkLeft]:
         """Price each arm's way to the end of a tier. Work that several share is charged to the first."""
@@ -104,20 +122,17 @@ class Costs:
 
     def most_for(self, arm: Arm, work: Work) -> float:
         """Return the most of the budget that a piece of work other than training can take."""
-        return self._sampling_cost(arm, work, self.price_of(arm, work))
+        return self._sampling_cost(arm, work, self._most_flops(arm, work))
 
     def scoring_after(self, arm: Arm, work: Work) -> float:
         """Return the most of the budget that it can take to score the checkpoint which an advance ends at."""
-        probes = sum(self.probe_prices(arm).values())
+        probes = sum(self._probe_flops(arm).values())
         return self._sampling_cost(arm, work, probes + sum(full_length_evaluation(arm, each) for each in arm.suites))
 
     def last_step(self, work: Work) -> float:
         """Return what the last step before a piece of work took of the budget."""
-        assert self._study.budget
-        cost, unit = _last_step_of(work), self._study.budget.unit
-        if unit == "flops":
-            return cost.flops
-        return cost.device_hours * self._price + cost.judge_money * (unit == "money")
+        cost = _last_step_of(work)
+        return self._of_budget(cost.flops, cost.device_hours, cost.fees)
 
     def of_hours(self, work: Work, device_hours: float) -> float:
         """Return what training on for so long would take of the budget, at the rate of the last step."""
@@ -126,34 +141,35 @@ class Costs:
 
     def end_after(self, work: Work, amount: float) -> Budget:
         """Return where an advance will have spent so much of the budget, on its arm's own ledger."""
-        assert self._study.budget
-        ledger, last, unit = work.checkpoint.ledger, _last_step_of(work), self._study.budget.unit
-        if unit == "flops":
+        ledger, last = work.checkpoint.ledger, _last_step_of(work)
+        if self._unit == "flops":
             return Budget("flops", ledger.flops + amount)
-        # A judge is paid by the step, so the last step says what it adds to an hour.
-        judging = last.judge_money / last.device_hours if unit == "money" and last.judge_money else 0.0
+        # Fees are paid by the step, so the last step says what they add to an hour.
+        fees = last.fees / last.device_hours if last.fees else 0.0
         overhead = self._store.find(OVERHEAD_KEY, Overhead) or Overhead()
-        return Budget("device_hours", ledger.device_hours + amount / (self._price * overhead.factor + judging))
+        return Budget("device_hours", ledger.device_hours + amount / self._of_budget(0, overhead.factor, fees))
 
     @property
-    def _price(self) -> float:
+    def _unit(self) -> BudgetUnit:
         assert self._study.budget
-        return (self._study.prices.gpu_hour or 0.0) if self._study.budget.unit == "money" else 1.0
+        return self._study.budget.unit
+
+    def _of_budget(self, flops: float, device_hours: float, fees: float) -> float:
+        return amount_in(self._unit, self._study.prices, flops, device_hours, fees)
 
     def _sampling_cost(self, arm: Arm, work: Work, flops: float) -> float:
         """Put FLOPs in the budget's unit, at the speed of the arm's latest evaluation if it has had one."""
-        assert self._study.budget
-        if (unit := self._study.budget.unit) == "flops" or not flops:
+        if self._unit == "flops" or not flops:
             return flops
         line = [work.checkpoint, *ArmHistory(self._store, arm.id).checkpoints()[:-4:-1]]
         latest = next(filter(None, (find_evaluation(self._store, arm, arm.suites[0], each) for each in line)), None)
         if latest is None:
-            return self.throughput.cost([(arm, 0.0, flops)]).in_unit(unit)
+            return self.of([WorkLeft(arm, evaluation=flops)]).in_unit(self._unit)
         share = flops / full_length_evaluation(arm, arm.suites[0])
-        judges = self.throughput.cost([(arm, 0.0, latest.ledger.flops * share)]).judge_money * (unit == "money")
-        return _TIME_MARGIN * latest.ledger.device_hours * share * self._price + judges
+        fees = self._fees(arm, 0.0, latest.ledger.flops * share)
+        return self._of_budget(flops, _TIME_MARGIN * latest.ledger.device_hours * share, fees)
 
-    def price_of(self, arm: Arm, work: Work) -> float:
+    def _most_flops(self, arm: Arm, work: Work) -> float:
         """Return the most FLOPs that a piece of work other than training can take."""
         if work.kind in ("filter", "evaluate", "probe_limits") and work.suite:
             return full_length_evaluation(arm, work.suite)
@@ -161,9 +177,9 @@ class Costs:
             if arm.start_id not in self._warm_starts:
                 self._warm_starts[arm.start_id] = warm_start_flops(self._store, arm)
             return self._warm_starts[arm.start_id]
-        return self.probe_prices(arm).get(work.kind, 0.0) if work.kind.startswith("probe") else 0.0
+        return self._probe_flops(arm).get(work.kind, 0.0) if work.kind.startswith("probe") else 0.0
 
-    def probe_prices(self, arm: Arm) -> dict[str, float]:
+    def _probe_flops(self, arm: Arm) -> dict[str, float]:
         if not (arm.probes.suite or arm.probes.text or arm.limited_suites):
             return {}
         if (key := _first_work_of(arm)) not in self._probes:
@@ -175,9 +191,9 @@ class Costs:
             if work.kind in ("filter", "evaluate") and work.suite:
                 left.evaluation += self._flops_to_score(left.arm, work.suite)
             elif work.kind == "warm_start":
-                left.warm_start += self.price_of(left.arm, work)
+                left.warm_start += self._most_flops(left.arm, work)
             else:
-                left.probes += self.price_of(left.arm, work)
+                left.probes += self._most_flops(left.arm, work)
 
     def _shared_checkpoints(self, arm: Arm) -> list[Checkpoint]:
         if arm.id not in self._shared:
@@ -198,7 +214,7 @@ class Costs:
     def _add_training(self, left: WorkLeft, tier: int, trained: dict[str, tuple[int, int]]) -> None:
         arm, tiers = left.arm, self._study.tiers
         pace, ahead = self.pace(arm), range(self.tiers_finished(arm) + 1, tier + 1)
-        left.probes += len(ahead) * sum(self.probe_prices(arm).values())
+        left.probes += len(ahead) * sum(self._probe_flops(arm).values())
         if (spans := pace.spans(budget_of(tiers, tier))) is None:
             left.is_known = False
             return

@@ -7,8 +7,8 @@ from rlscale.components.budget.prices import Cost
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.units import compact
-from rlscale.components.drivers.builtin.usage import Usage
 from rlscale.components.drivers.checkpoints import budget_of, tier_ends
+from rlscale.components.drivers.usage import Usage
 from rlscale.components.environments.pools import prepare_pools
 from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.storage.manifest import DataNote, Manifest, replaced_arms
@@ -91,14 +91,12 @@ class Plan(BaseModel):
 def plan_study(store: Store, study: Study) -> Plan:
     """Prepare a study in a scratch copy of its store, and price what each arm has left to do."""
     with preview(store) as scratch:
-        manifest = prepare_arms(scratch, study, pools := prepare_pools(scratch, study))
+        pools = prepare_pools(scratch, study)
+        manifest = prepare_arms(scratch, study, pools)
         shown, checks = previews(scratch, manifest), check_verifiers(scratch, manifest, pools)
         notes = replaced_arms(scratch, manifest) + memory_warnings(manifest) + unfilled_placeholders(pools)
-        notes += (
-            short_suites(manifest)
-            + unused_rewards(pools)
-            + [warning for check in checks for warning in check.warnings()]
-        )
+        notes += short_suites(manifest) + unused_rewards(pools)
+        notes += [warning for check in checks for warning in check.warnings()]
         if total_bill(scratch).estimated_calls:
             notes.append("A judge did not report its tokens, so they and their cost are estimated from the text.")
         costs, memory = Costs(scratch, manifest), MemoryPlans(study.hardware)
@@ -130,15 +128,15 @@ def plan_study(store: Store, study: Study) -> Plan:
 def _reach_of_budget(store: Store, manifest: Manifest, costs: Costs, everything: Cost) -> str | None:
     if (budget := manifest.study.budget) is None:
         return None
-    left = max(budget.total - Account(store, manifest).read_store().spent(budget.unit), 0)
-    first = costs.of(costs.work_left(manifest.arms, 1)).in_unit(budget.unit)
+    left = max(Account(store, manifest).read_store().left, 0)
+    first = costs.to_reach(manifest.arms, 1).in_unit(budget.unit)
     whole = everything.in_unit(budget.unit)
     sentence = (
         f"budget.{budget.unit} has {compact(left)} left, and all that is left to do would take about {compact(whole)}."
     )
     if first > left:
         return f"{sentence} That is too little to choose an arm: the first tiers alone need about {compact(first)}."
-    return sentence + f" The first tier of every arm takes about {compact(first)} of it." * bool(first)
+    return f"{sentence} The first tier of every arm takes about {compact(first)} of it." if first else sentence
 
 
 def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -> PlannedArm:
@@ -177,7 +175,7 @@ def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -
         return plan
     plan.flops_left, plan.evaluation_flops_left = work.training, work.evaluation
     plan.device_hours_left = work.training * pace.done.device_hours / pace.done.flops if plan.measured else None
-    plan.usage_left = costs.throughput.usage(arm, work.training + work.decay, work.evaluation + work.probes)
+    plan.usage_left = costs.usage(arm, work.training + work.decay, work.evaluation + work.probes)
     kept = work.checkpoints + sum(checkpoint.evaluated for checkpoint in line[1:])
     plan.checkpoints, plan.checkpoint_bytes = kept + 1, _checkpoint_bytes(study, arm, kept)
     return plan
@@ -186,5 +184,5 @@ def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -
 def _checkpoint_bytes(study: Study, arm: Arm, kept: int) -> int:
     branches = len(study.decayed_tiers)
     states = min(kept, study.checkpoints.keep_states + len(arm.recipe.stages) + branches) + branches
-    critic = arm.model.parameters * (_WEIGHT_BYTES + _OPTIMIZER_BYTES) * states * arm.recipe.has_critic
+    critic = arm.model.parameters * (_WEIGHT_BYTES + _OPTIMIZER_BYTES) * states if arm.recipe.has_critic else 0
     return trained_parameters(arm) * (_WEIGHT_BYTES * (kept + branches) + _OPTIMIZER_BYTES * states) + critic

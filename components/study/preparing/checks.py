@@ -21,7 +21,7 @@ from rlscale.components.models.locking import load_tokenizer
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.preparing.openings import observation_of, opened
+from rlscale.components.study.preparing.preview import observation_of, opened
 from rlscale.components.verifiers.custom import Custom
 from rlscale.components.verifiers.pool import GradingPool
 from rlscale.components.verifiers.verifier import marked_answers

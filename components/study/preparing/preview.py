@@ -1,22 +1,24 @@
-"""What each model will be shown, and where its samples will stop."""
+"""What each model will be shown and where its samples will stop, and resetting an environment to find that out."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from typing import Any
 
 from pydantic import BaseModel
 
 from rlscale.components.core.arm import GradedProblems
+from rlscale.components.core.hashing import seed_for
+from rlscale.components.core.problem import Problem
 from rlscale.components.core.settings.template import placeholders
 from rlscale.components.core.settings.tools import OWN_REWARD
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.conversation import Conversation
+from rlscale.components.environments.held_out import reset_failure
 from rlscale.components.environments.pools import Pool
-from rlscale.components.environments.tools.host import ToolHosts
+from rlscale.components.environments.tools.host import Crashed, Session, ToolHosts
 from rlscale.components.models.locking import load_tokenizer
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.preparing.openings import observation_of
 
 _PROMPTS = 3
 
@@ -94,3 +96,20 @@ def short_suites(manifest: Manifest) -> list[str]:
         if arm.recipe.longest_answer > suite.max_new_tokens and settings.max_new_tokens is None
     )
     return list(dict.fromkeys(warnings))
+
+
+@contextmanager
+def opened(hosts: ToolHosts, source: GradedProblems, problem: Problem) -> Iterator[tuple[Session, str]]:
+    """Yield a session that has been reset to a problem, and what that added to the prompt."""
+    assert source.agent
+    with hosts.of(source.agent.toolbox).session() as session:
+        try:
+            observation = session.reset(problem, seed_for("environment", problem.id))
+        except Crashed as crash:
+            raise reset_failure(source.name, problem, crash) from None
+        yield session, observation
+
+
+def observation_of(hosts: ToolHosts, source: GradedProblems, problem: Problem) -> str:
+    with opened(hosts, source, problem) as (_, observation):
+        return observation

@@ -1,11 +1,10 @@
 """Deciding which arms get their next tier: those that `compare --at` would continue, as far as the budget goes."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,9 @@ from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Contender
 from rlscale.components.scaling.ranking import rank_runs
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
+from rlscale.components.study.decisions import Action, Cause, Decision, Ground, Verdict, next_number
 from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.planning.costs import Costs
-from rlscale.components.study.scheduling.decisions import Decision, Ground, Verdict, next_number
 
 # Answers tend to grow, so a rival is admitted only if the plan still fits with this much to spare.
 _MARGIN = 1.05
@@ -53,10 +52,12 @@ class Candidate:
     forecast: Estimate | None = None
     chance: float | None = None
     ground: Ground = "too few points"
-    ids: list[str] = field(init=False)
+    is_down: bool = False
+    """Whether its score has fallen so far that its forecast is not fit to show."""
 
-    def __post_init__(self) -> None:
-        self.ids = [arm.id for arm in self.arms]
+    @property
+    def ids(self) -> list[str]:
+        return [arm.id for arm in self.arms]
 
     @property
     def stopped_ids(self) -> list[str]:
@@ -72,13 +73,10 @@ Price = Callable[[Candidate, int], float]
 """What it costs to take a candidate to the end of a tier, in the budget's unit."""
 
 
-def _candidates_of(manifest: Manifest, costs: Costs) -> list[Candidate]:
-    return [
-        Candidate(
-            name, arms, [arm for arm in arms if not costs.states[arm.id].stopped], min(map(costs.tiers_finished, arms))
-        )
-        for name, arms in manifest.seeds().items()
-    ]
+def _candidates_of(manifest: Manifest, costs: Costs) -> Iterator[Candidate]:
+    for name, arms in manifest.seeds().items():
+        live = [arm for arm in arms if not costs.states[arm.id].stopped]
+        yield Candidate(name, arms, live, min(map(costs.tiers_finished, arms)))
 
 
 def is_outdated(last: Decision, manifest: Manifest) -> bool:
@@ -88,20 +86,24 @@ def is_outdated(last: Decision, manifest: Manifest) -> bool:
     return last.budget != study.budget or not same_tiers or judged != {arm.id for arm in manifest.arms}
 
 
-def _leader_has_stopped(last: Decision, candidates: list[Candidate]) -> bool:
-    """Say whether a seed of a decision's leader has collapsed, failed or left the study since."""
-    then = next((entry for entry in last.entries if entry.name == last.leader), None)
-    return then is not None and not any((c.ids, c.stopped_ids) == (then.arms, then.stopped_arms) for c in candidates)
+def _cause(last: Decision | None, manifest: Manifest, candidates: list[Candidate]) -> Cause:
+    if last is None:
+        return "tier"
+    if is_outdated(last, manifest):
+        return "study changed"
+    stopped_now = {each.name: each.stopped_ids for each in candidates}
+    leaders = (entry for entry in last.entries if entry.name == last.leader)
+    return "leader stopped" if any(stopped_now.get(each.name) != each.stopped_arms for each in leaders) else "tier"
 
 
 def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: Decision | None) -> Decision:
     """Judge every arm as the store has it now, parked ones too. The same store gives the same decision."""
-    study, budget, candidates = manifest.study, manifest.study.budget, _candidates_of(manifest, costs)
+    study, budget = manifest.study, manifest.study.budget
+    candidates = list(_candidates_of(manifest, costs))
     assert budget
     top, left = len(study.tiers.ladder), budget.total - spent
-    ranked = [each for each in candidates if each.live]
-    _rank(store, manifest, costs, ranked)
-    ranked.sort(key=lambda each: each.promise, reverse=True)
+    _rank(store, manifest, costs, candidates)
+    ranked = sorted((each for each in candidates if each.live), key=lambda each: each.promise, reverse=True)
     cost = partial(_cost, costs, budget)
     leader, goal = _leader(ranked, cost, top, left) if ranked else (None, 0)
     for each in candidates:
@@ -112,13 +114,12 @@ def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: D
         elif any(part in arm.name for part in budget.keep for arm in each.live):
             each.ground = "kept"
     _fit_to_budget([each for each in ranked if each.tier < top], cost, goal, left, _raised_by(budget, last, left))
-    verdicts = list(map(_verdict, candidates))
-    is_leaderless = last and _leader_has_stopped(last, candidates)
-    is_changed = last and is_outdated(last, manifest)
+    verdicts = [_verdict(each, costs) for each in candidates]
+    number, tier = next_number(store), max((each.tier for each in ranked), default=0)
     return Decision(
-        number=(number := next_number(store)),
-        tier=(tier := max((each.tier for each in candidates if each.live), default=0)),
-        cause="study changed" if is_changed else "leader stopped" if is_leaderless else "tier",
+        number=number,
+        tier=tier,
+        cause=_cause(last, manifest, candidates),
         budget=budget,
         tiers=study.tiers,
         spent=spent,
@@ -136,14 +137,13 @@ def _raised_by(budget: StudyBudget, last: Decision | None, left: float) -> float
 
 def _rank(store: Store, manifest: Manifest, costs: Costs, candidates: list[Candidate]) -> None:
     """Give each candidate its forecast at the top tier, and the rule's verdict on it."""
-    judged = manifest.model_copy(update={"arms": [arm for each in candidates for arm in each.arms]})
-    entries = {entry.name: entry for entry in arm_entries(store, judged)[0]}
-    fitted = [each for each in candidates if each.name in entries]
+    entries = {entry.name: entry for entry in arm_entries(store, manifest)[0]}
+    fitted = [each for each in candidates if each.live and each.name in entries]
     for each in candidates:
         if each.name in entries:
             each.curve = entries[each.name].curve
         else:
-            arm = each.live[0]
+            arm = (each.live or each.arms)[0]
             each.curve = curve_of(measurements(store, arm, arm.suites[0], costs.states[arm.id].checkpoints))
     if not fitted:
         return
@@ -156,6 +156,7 @@ def _rank(store: Store, manifest: Manifest, costs: Costs, candidates: list[Candi
     for each, contender, top, chance, goes_on in zip(fitted, contenders, tops, chances, going_on, strict=True):
         [each.forecast] = contender.forecaster.predict(np.array([top]))
         each.chance, each.ground = float(chance), "may win" if goes_on else "unlikely"
+        each.is_down = contender.diagnosed.is_down
 
 
 def _top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
@@ -167,7 +168,7 @@ def _top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
 
 
 def _cost(costs: Costs, budget: StudyBudget, candidate: Candidate, tier: int) -> float:
-    return costs.of(costs.work_left(candidate.live, tier)).in_unit(budget.unit) if tier > candidate.tier else 0.0
+    return costs.to_reach(candidate.live, tier).in_unit(budget.unit) if tier > candidate.tier else 0.0
 
 
 def _leader(best_first: list[Candidate], cost: Price, top: int, left: float) -> tuple[Candidate, int]:
@@ -196,26 +197,33 @@ def _fit_to_budget(best_first: list[Candidate], cost: Price, goal: int, left: fl
             each.ground = "unaffordable"
 
 
-def _verdict(candidate: Candidate) -> Verdict:
-    ended: Any = "finished" if candidate.live else "stopped"
-    outlook = ""
-    if candidate.forecast and candidate.chance is not None:
-        outlook = (
-            f". At the top tier it is forecast at {candidate.forecast}, "
-            f"and its chance of being the best is {percent(candidate.chance)}"
+def _verdict(candidate: Candidate, costs: Costs) -> Verdict:
+    action: Action = "park" if candidate.ground in _PARKING else "continue"
+    reason, tier = f"{_REASONS[candidate.ground]}.", candidate.tier
+    if not candidate.live:
+        action, reason = "stopped", "it has collapsed, or a fault has stopped it."
+        tier = min(costs.states[arm.id].tiers_reached for arm in candidate.arms)
+    elif candidate.ground == "ended":
+        action = "finished"
+    forecast, chance = (None, None) if candidate.is_down else (candidate.forecast, candidate.chance)
+    if forecast and chance is not None:
+        reason += (
+            f" For the top tier its forecast was then {forecast}, and its chance of being the best {percent(chance)}."
         )
+    elif candidate.is_down:
+        reason += " Its score had fallen."
     return Verdict(
         name=candidate.name,
         arms=candidate.ids,
         stopped_arms=candidate.stopped_ids,
-        tiers_finished=candidate.tier,
+        tiers_finished=tier,
         flops=candidate.curve.compute.tolist() if candidate.curve else [],
         scores=candidate.curve.score.tolist() if candidate.curve else [],
-        forecast=candidate.forecast,
-        probability_best=candidate.chance,
-        action=ended if candidate.ground == "ended" else "park" if candidate.ground in _PARKING else "continue",
+        forecast=forecast,
+        probability_best=chance,
+        action=action,
         ground=candidate.ground,
-        reason=f"{_REASONS[candidate.ground]}{outlook}.",
+        reason=reason,
     )
 
 
@@ -226,5 +234,7 @@ def _answer(number: int, tier: int, verdicts: list[Verdict], leader: Candidate |
     counts = f"Decision {number} came after tier {tier}, and left {counts}."
     if leader is None:
         return counts
-    outlook = f", and should score {leader.forecast} at the top tier" if leader.forecast else " on its latest score"
-    return f"{counts} {leader.name} leads{outlook}."
+    if leader.is_down:
+        return f"{counts} {leader.name} led, though its score had fallen."
+    outlook = f", with a forecast of {leader.forecast} for the top tier" if leader.forecast else " on its latest score"
+    return f"{counts} {leader.name} led{outlook}."

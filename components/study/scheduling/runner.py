@@ -17,22 +17,22 @@ from rlscale.components.core.units import compact
 from rlscale.components.drivers.checkpoints import CannotAdvance, CheckpointDriver, Work
 from rlscale.components.drivers.commands import Commands, Lane
 from rlscale.components.drivers.registry import driver_of
-from rlscale.components.evaluation.measurements import find_scored, problem_scores
+from rlscale.components.evaluation.measurements import find_scored, measurements, problem_scores
 from rlscale.components.evaluation.regrade import mend_evaluations
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmBusy, ArmHistory, LeaseLost, hold_lease
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.collapse import collapse_of
+from rlscale.components.study.decisions import latest_decision, store_decision
 from rlscale.components.study.forecasting.forecasts import store_forecast
 from rlscale.components.study.forecasting.model_sizes import store_size_forecast
 from rlscale.components.study.ladder import ArmState, read_state
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.preparing.prepare import remake_prepared_file
-from rlscale.components.study.scheduling.decisions import latest_decision, store_decision
 from rlscale.components.study.scheduling.parking import decide
 from rlscale.components.study.scheduling.scheduler import Assignment, Bounds, StudyState, next_assignment, within_tiers
+from rlscale.components.study.standing import collapse_of
 from rlscale.components.system.display import Display
 
 _LEAST_HOURS = 1e-9
@@ -62,8 +62,8 @@ class StudyRun:
         self._scheduling = Condition()
 
     @property
-    def steps_trained(self) -> list[int]:
-        return [lane.steps_trained for lane in self._lanes if lane.steps_trained]
+    def steps_trained(self) -> int:
+        return sum(lane.steps_trained for lane in self._lanes)
 
     @property
     def device_hours(self) -> float:
@@ -144,15 +144,14 @@ class StudyRun:
         return self._states[arm.id]
 
     def _snapshot(self) -> StudyState:
-        budget = self.study.budget
-        left = budget.total - self._account.spent(budget.unit) if budget else math.inf
-        return StudyState(self._states, self._decision if budget else None, self._costs, left)
+        decision = self._decision if self.study.budget else None
+        return StudyState(self._states, decision, self._costs, self._account.left)
 
     def _warn_if_budget_is_too_small(self) -> None:
         if not (budget := self.study.budget):
             return
-        first_tier = self._costs.of(self._costs.work_left(self.manifest.arms, 1)).in_unit(budget.unit)
-        if first_tier > (left := max(self._snapshot().left, 0)):
+        first_tier = self._costs.to_reach(self.manifest.arms, 1).in_unit(budget.unit)
+        if first_tier > (left := max(self._account.left, 0)):
             self.display.note(
                 f"The first tier of every arm needs about {compact(first_tier)} more, and budget.{budget.unit} has "
                 f"{compact(left)} left, so no choice can be made. Raise it, or lower the first tier."
@@ -257,43 +256,49 @@ class StudyRun:
 
     def _take_turn(self, driver: CheckpointDriver, lane: Lane) -> None:
         """Do an arm's work for as long as the scheduler stays with it."""
-        arm, may_roll_back = driver.arm, True
+        arm = driver.arm
         self._read_again(arm)
         while assignment := self._next_for(arm, lane):
-            work, was_stopped = assignment.work, self._states[arm.id].stopped
+            was_stopped = self._states[arm.id].stopped
             self.has_begun_work = True
             try:
-                self.around_work(arm, work, partial(self._do, driver, assignment))
-            except ArmStopped as fault:
-                driver.stop(fault, work.checkpoint)
-            except OutOfMemory as shortage:
-                driver.commands.micro_batch_tokens = tokens = shortage.micro_batch_tokens
-                self.display.note(f"{arm.name} ran out of memory, and goes on with micro-batches of {tokens:,} tokens.")
-                self._read_again(arm)
-                continue
-            except DamagedStore as damage:
-                self.display.note(str(damage))
-                driver.commands.finish_storing()
-                if remake_prepared_file(self.store, self.study, damage):
-                    self._read_again(arm)
-                    continue
-                if may_roll_back and driver.roll_back():
-                    may_roll_back = False
-                    self._read_again(arm)
-                    continue
-                if work.kind == "advance":
-                    self.blocked_by[arm.id] = damage
+                is_over = self._attempt(driver, assignment)
             finally:
-                self._charge(driver, lane, work)
+                self._charge(driver, lane, assignment.work)
             # After one loss, no more work is staked on a checkpoint that is not stored.
             if driver.commands.has_lost_a_checkpoint:
                 driver.commands.finish_storing()
-            self._after(work, self._read_again(arm), was_stopped)
+            state = self._read_again(arm)
+            if is_over:
+                self._after(assignment.work, state, was_stopped)
         driver.commands.finish_storing()
         self._charge(driver, lane)
         with self._scheduling:
             self._read_again(arm)
             self._add_branches(driver)
+
+    def _attempt(self, driver: CheckpointDriver, assignment: Assignment) -> bool:
+        """Try a piece of work. Return False if it failed for a cause that is now mended, so that it is still to do."""
+        arm, work, commands = assignment.arm, assignment.work, driver.commands
+        try:
+            self.around_work(arm, work, partial(self._do, driver, assignment))
+        except ArmStopped as fault:
+            driver.stop(fault, work.checkpoint)
+        except OutOfMemory as shortage:
+            commands.micro_batch_tokens = tokens = shortage.micro_batch_tokens
+            self.display.note(f"{arm.name} ran out of memory, and goes on with micro-batches of {tokens:,} tokens.")
+            return False
+        except DamagedStore as damage:
+            self.display.note(str(damage))
+            commands.finish_storing()
+            if remake_prepared_file(self.store, self.study, damage):
+                return False
+            if not commands.has_rolled_back and driver.roll_back():
+                commands.has_rolled_back = True
+                return False
+            if work.kind == "advance":
+                self.blocked_by[arm.id] = damage
+        return True
 
     def _next_for(self, arm: Arm, lane: Lane) -> Assignment | None:
         with self._scheduling:
@@ -311,8 +316,10 @@ class StudyRun:
         still_due = state.next_work(work.tier, self._given_up)
         if still_due and still_due.key == work.key:
             self._given_up.add(work.key)
-        if state.stopped and not was_stopped and (collapse := collapse_of(self.store, state.arm, state.checkpoints)):
-            self.display.say(f"{state.arm.name} stopped: {collapse.sentence()}")
+        if state.stopped and not was_stopped:
+            points = measurements(self.store, state.arm, state.arm.suites[0], state.checkpoints)
+            if collapse := collapse_of(points):
+                self.display.say(f"{state.arm.name} stopped: its score {collapse}.")
 
     def _charge(self, driver: CheckpointDriver, lane: Lane, work: Work | None = None) -> None:
         key = work.key if work and work.kind != "advance" else ""

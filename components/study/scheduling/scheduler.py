@@ -10,9 +10,9 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.stages import stages_begun, trunk_id
 from rlscale.components.drivers.checkpoints import Work, budget_of
 from rlscale.components.drivers.driver import NO_LIMIT
+from rlscale.components.study.decisions import Decision, Verdict, parked_arms
 from rlscale.components.study.ladder import ArmState
 from rlscale.components.study.planning.costs import Costs
-from rlscale.components.study.scheduling.decisions import Decision, Verdict, parked_arms
 from rlscale.components.study.scheduling.parking import is_outdated
 from rlscale.components.training.schedule import Limit
 
@@ -28,6 +28,10 @@ class StudyState:
     costs: Costs
     left: float
     """What remains of the budget. No budget is an endless one."""
+
+    @property
+    def trunks(self) -> list[ArmState]:
+        return [each for each in self.arms.values() if not each.arm.parent]
 
     @cached_property
     def going_on(self) -> dict[str, Verdict]:
@@ -65,7 +69,7 @@ def next_assignment(
 ) -> Assignment | Literal["decide"] | None:
     """Return the next piece of work, or say that a decision is due. With None, there is nothing to do for now."""
     study = state.costs.manifest.study
-    trunks = [arm for arm in state.arms.values() if not arm.arm.parent]
+    trunks = state.trunks
     due = _due(state, bounds, trunks)
     unfinished = {arm.arm.id for arm, _ in due}
     unfinished |= {arm.arm.id for arm in trunks if arm.trains and arm.tiers_finished < _goal(state, bounds, arm)}
@@ -79,6 +83,8 @@ def next_assignment(
         due += sorted(_due(state, bounds, branches), key=lambda each: -len(each[0].tiers.ladder))
     lanes = min(study.hardware.parallel_arms, len(due))
     for arm, work in due:
+        if _ends_round(state, work) and any(other.work.kind != "forecast" for other in under_way):
+            continue
         if any(_must_wait(arm, work, state.arms[other.arm.id], other.work) for other in under_way):
             continue
         if assignment := _funded(state, bounds, arm, work, under_way, lanes):
@@ -107,14 +113,19 @@ def _due(state: StudyState, bounds: Bounds, arms: list[ArmState]) -> list[tuple[
         if work and (may_train or (arm.checkpoints and work.kind != "advance")):
             due.append((arm, work))
 
-    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, int]:
+    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, bool, int]:
         arm, work = each
         verdict = state.going_on.get(arm.arm.id)
         # A run that may run out of time climbs tier by tier, so that its arms stay comparable.
         tier = work.tier if math.isfinite(bounds.device_hours) else 0
-        return verdict is None, verdict is not None and verdict.ground != "leads", tier
+        return _ends_round(state, work), verdict is None, verdict is not None and verdict.ground != "leads", tier
 
     return sorted(due, key=urgency)
+
+
+def _ends_round(state: StudyState, work: Work) -> bool:
+    """With a budget, forecasts wait for the round's training, so that they rest on the same runs as its decision."""
+    return work.kind == "forecast" and state.costs.manifest.study.budget is not None
 
 
 def _calls_for_decision(state: StudyState, bounds: Bounds, trunks: list[ArmState]) -> bool:
@@ -173,7 +184,7 @@ def _funded(
 
 def within_tiers(state: StudyState, bounds: Bounds, max_tiers: int) -> Bounds:
     """Bound a run to so many tiers past the arm that is furthest behind or, with a budget, so many rounds of them."""
-    trunks = [arm for arm in state.arms.values() if not arm.arm.parent]
+    trunks = state.trunks
     if not state.costs.manifest.study.budget:
         return replace(bounds, last_tier=min(arm.tiers_finished for arm in trunks) + max_tiers)
     last_decision = state.decision.number if state.decision else 0

@@ -10,8 +10,8 @@ from scipy.optimize import nnls
 from rlscale.components.budget.account import Account
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.units import duration
+from rlscale.components.study.decisions import latest_decision, parked_arms
 from rlscale.components.study.planning.costs import Costs
-from rlscale.components.study.scheduling.decisions import latest_decision, parked_arms
 from rlscale.components.study.scheduling.runner import StudyRun
 
 _FEWEST_FOR_TWO_RATES = 4
@@ -60,19 +60,15 @@ class TimeLeft:
             # The first comes after one piece of work, so that loading the model does not count against the speed.
             self._readings.append(self._read())
         now, left = time.monotonic(), None
-        if self._readings and any(self._run.steps_trained):
+        if self._readings and self._run.steps_trained:
             left = seconds_left(self._readings, now)
         if left is None:
             return self._share, "The time left will be known once a checkpoint has been trained."
         hardware, hours = self._run.study.hardware, self._run.device_hours_left
-        if hours is not None:
-            left = min(left, 3600 * hours / (min(hardware.ranks) + hardware.vllm.gpus))
+        left = min(left, 3600 * hours / (min(hardware.ranks) + hardware.vllm.gpus))
         self._share = max(self._share, min(0.99, (now - self._started) / (now - self._started + left)))
         if left < 1:
-            return (
-                self._share,
-                "This is taking longer than was estimated. The next checkpoint will give a new estimate.",
-            )
+            return self._share, "This is taking longer than estimated. The next checkpoint will give a new estimate."
         # A budget may park arms that are counted here.
         caveat = ", or less if arms are parked" if self._run.study.budget else ""
         return self._share, f"About {duration(left)} left{caveat}."
@@ -84,10 +80,10 @@ class TimeLeft:
         pieces = sum(each.checkpoints * (1 + len(each.arm.suites)) for each in work)
         share = 1.0
         if study.budget and cost.flops:
-            affordable = max(0.0, study.budget.total - self._account.spent(study.budget.unit))
+            affordable = max(0.0, self._account.left)
             share = min(1.0, affordable / cost.in_unit(study.budget.unit))
         return Reading(at, done, (share * cost.flops, share * pieces) if all(each.is_known for each in work) else None)
 
     def _unparked(self) -> list[Arm]:
-        parked = parked_arms(latest_decision(self._run.store)) if self._run.study.budget else {}
+        parked = parked_arms(latest_decision(self._run.store)) if self._run.study.budget else set()
         return [arm for arm in self._run.manifest.arms if arm.id not in parked]

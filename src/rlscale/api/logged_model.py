@@ -10,17 +10,19 @@ from transformers import AutoTokenizer
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Problem
+from rlscale.components.drivers.registry import driver_of
 from rlscale.components.environments.prompts import Prompting
 from rlscale.components.models.chat_template import chat_settings, template_facts
 from rlscale.components.models.loading import read_config, text_class
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import preview, store_at
-from rlscale.components.study.exporting.excerpt import EXCERPT_FOLDER, EXCERPT_IS_WHOLE
-from rlscale.components.study.exporting.export import (
+from rlscale.components.study.export import (
     ADDRESS_FORMAT,
+    EXCERPT_FOLDER,
+    EXCERPT_IS_WHOLE,
     CheckpointAddress,
-    export_checkpoint,
     manifest_with,
+    write_checkpoint,
 )
 
 
@@ -29,8 +31,9 @@ class GreedyModel:
 
     def __init__(self, address: CheckpointAddress) -> None:
         store = store_at(address.store)
-        line = ArmHistory(store, address.arm).checkpoints()
-        if not any((each.step, each.weights_id) == (address.step, address.weights) for each in line):
+        line = ArmHistory(store, address.branch or address.arm).checkpoints()
+        found = [each for each in line if (each.step, each.weights_id) == (address.step, address.weights)]
+        if not found:
             raise UserError(
                 f"This model's weights are step {address.step} of the arm {address.arm}, and the store at "
                 f"{address.store} does not hold them. Load it where that store can be read. If the store has moved, "
@@ -47,7 +50,7 @@ class GreedyModel:
         self._end_tokens, self._limit = arm.model.end_tokens, arm.suites[0].max_new_tokens
         # Weights are mapped from their files, so these stay for as long as the model does.
         self._folder = TemporaryDirectory(prefix="rlscale-model-")
-        export_checkpoint(store, Path(self._folder.name), address.arm, address.step)
+        write_checkpoint(driver_of(store, manifest.study, arm), found[0], Path(self._folder.name))
         self._tokenizer = AutoTokenizer.from_pretrained(self._folder.name, trust_remote_code=False)
         kind = text_class(read_config(Path(self._folder.name)))
         self._model = kind.from_pretrained(self._folder.name, trust_remote_code=False, use_safetensors=True)

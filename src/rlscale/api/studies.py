@@ -20,7 +20,7 @@ from rlscale.presets import TEMPLATE, find_study_file, preset_names
 if TYPE_CHECKING:
     from rlscale.components.results.analyses.cost import PlanWithTarget
     from rlscale.components.results.study_result import StudyResult
-    from rlscale.components.study.exporting.export import Export
+    from rlscale.components.study.export import Export
 
 StudyLike = Study | str | Path
 
@@ -194,7 +194,7 @@ def export(
         arm: An arm's name or id, which is needed if the study has several, unless the step is best.
         step: The checkpoint's step, or best for the one that scores highest. By default it is the last.
     """
-    from rlscale.components.study.exporting.export import export_checkpoint
+    from rlscale.components.study.export import export_checkpoint
 
     return export_checkpoint(
         store_of(study, overrides, arm=arm, for_weights=True), Path(destination).expanduser(), arm, step

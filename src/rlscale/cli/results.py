@@ -15,7 +15,6 @@ _MOST_ARMS_IN_FULL = 4
 
 def show_result(result: "StudyResult", out: Output) -> None:
     from rlscale.cli.curves import show_comparison
-    from rlscale.components.results.summary import alarms
 
     is_large = len(result.arms) > _MOST_ARMS_IN_FULL
     if is_large:
@@ -25,7 +24,7 @@ def show_result(result: "StudyResult", out: Output) -> None:
         )
         out.line("The report and --json have each arm's tiers and warnings.")
     for arm in result.arms:
-        if not is_large or arm.name == result.best or (arm.status == "stopped" and not arm.collapsed):
+        if not is_large or arm.name == result.best or arm.fault:
             _show_arm(arm, out)
     if result.comparison and not result.decisions:
         out.line()
@@ -35,16 +34,14 @@ def show_result(result: "StudyResult", out: Output) -> None:
         out.line(decision.answer)
     show_sizes(result.sizes, out)
     out.line(result.spending.answer)
-    out.warnings(alarms(result))
+    out.warnings(result.alarms)
     out.line(f"\n{result.answer}", "bold")
     out.line(f"What to do next: {result.next_step}")
 
 
 def show_sizes(laws: Sequence["Sizes"], out: Output) -> None:
-    from rlscale.components.results.sentences import size_sentences
-
-    for sentence in (each for law in laws for each in size_sentences(law)):
-        out.line(sentence)
+    for law in laws:
+        out.line("\n".join(law.sentences()))
 
 
 def figure(value: float | None) -> str:
@@ -53,16 +50,14 @@ def figure(value: float | None) -> str:
 
 def _arm_row(arm: "ArmResult") -> list[str]:
     score = f"{arm.curve[-1].score:.3f}" if arm.curve else "-"
-    status = "collapsed" if arm.collapsed else arm.status
-    return [arm.name, status, figure(arm.ledger.steps), score, str(arm.outlook[-1]) if arm.outlook else "-"]
+    return [arm.name, arm.label, figure(arm.ledger.steps), score, arm.forecast_in_words]
 
 
 def _show_arm(arm: "ArmResult", out: Output) -> None:
-    from rlscale.components.results.sentences import stages_and_decays
-
-    out.line(f"\n{arm.name}: {arm.status}", "bold")
-    if arm.status == "parked":
-        out.line(f"It waits at step {arm.ledger.steps}, since {arm.reason}")
+    out.line(f"\n{arm.name}: {arm.label}", "bold")
+    if arm.status_in_words:
+        out.line(arm.status_in_words, "red" if arm.fault else None)
+    if arm.parking:
         return
     if not arm.is_trained_here:
         rows = ([str(point.step), figure(point.flops), str(point)] for point in arm.curve)
@@ -72,13 +67,11 @@ def _show_arm(arm: "ArmResult", out: Output) -> None:
     out.table(headings, map(_tier_row, arm.tiers))
     for suite in arm.suites:
         out.line(suite.answer if suite is arm else f"On {suite.suite}: {suite.answer}")
-        for sentence in stages_and_decays(suite):
+        for sentence in suite.remarks:
             out.line(sentence)
         out.warnings(suite.warnings)
     if arm.ledger.usage:
         out.line(f"Training used {arm.ledger.usage}.")
-    if arm.reason:
-        out.line(f"This arm stopped: {arm.reason}", "red")
 
 
 def _tier_row(tier: "TierResult") -> list[str]:

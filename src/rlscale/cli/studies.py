@@ -90,7 +90,7 @@ def _show_target(target: "TargetPlan", out: Output) -> None:
     out.line(target.answer, "bold")
     rows = []
     for mix in target.options[:10]:
-        training = compact(mix.rl_flops) + " (forecast)" * mix.extrapolated
+        training = compact(mix.rl_flops) + (" (forecast)" if mix.extrapolated else "")
         totals = map(figure, (mix.flops, mix.gpu_hours, mix.money))
         rows.append([mix.name, training, figure(mix.thinking_budget), str(mix.score), *totals])
     if rows:
@@ -106,15 +106,16 @@ def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
         rows.append([*figures, byte_size(tier.memory_bytes), "done" if tier.reached else "to do"])
     out.table([f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"], rows)
     passes = dict.fromkeys(
-        f"{tier.micro_batch_tokens:,} tokens{' with activation checkpointing' * tier.activation_checkpointing}"
+        f"{tier.micro_batch_tokens:,} tokens{' with activation checkpointing' if tier.activation_checkpointing else ''}"
         for tier in arm.tiers
     )
     out.line(f"To fit in memory, it trains on micro-batches of {', then '.join(passes)}.")
     if arm.warm_start_flops_left:
         out.line(f"The warm start takes {compact(arm.warm_start_flops_left)} FLOPs, once for all of the model's arms.")
     if arm.usage_left:
-        untimed = " Its tools' time is not known until a step has run, and is in no estimate of hours."
-        out.line(f"It has yet to use {arm.usage_left}.{untimed * (arm.usage_left.tool_seconds is None)}")
+        out.line(f"It has yet to use {arm.usage_left}.")
+        if arm.usage_left.tool_seconds is None:
+            out.line("Its tools' time is not known until a step has run, and is in no estimate of hours.")
     if arm.probe_flops_left:
         out.line(f"Its probes will take {compact(arm.probe_flops_left)} FLOPs.")
     if arm.decay_flops_left:
@@ -134,7 +135,7 @@ def run(out: Output, **options: Any) -> int:
     show_result(result, out)
     out.line(f"\nTrained {count_of(result.steps_trained, 'step')} in this run.")
     _show_links(result, out)
-    return 1 if any(arm.status == "stopped" and not arm.collapsed for arm in result.arms) else 0
+    return 1 if any(arm.fault for arm in result.arms) else 0
 
 
 @command(api.evaluate)

@@ -26,7 +26,7 @@ from rlscale.components.runtime.rank import Rank
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.retention import collect_garbage
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from support import chat_model, climb, small_study, write_jsonl
 
 

@@ -14,7 +14,7 @@ from rlscale import UserError
 from rlscale.components.models.scratch_model import character_tokenizer
 from rlscale.components.models.weights import load_policy
 from rlscale.components.sampling.builtin import TorchSampler
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from support import climb, last_checkpoint, prepare, small_study
 
 TOKENS = torch.tensor([[5, 9, 20, 31]])

@@ -10,7 +10,7 @@ from rlscale.components.evaluation.measurements import SAMPLES_FILE, measurement
 from rlscale.components.models.locking import base_folder
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.forecasting.forecasts import stored_forecasts
 from support import climb, prepare, small_study
 

@@ -7,7 +7,7 @@ import pytest
 from fake_judge import fake_judge, verdict
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.planning.plan import plan_study
 from support import climb, prepare, small_study
 

@@ -5,6 +5,7 @@ import pytest
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.charts import converted
 from rlscale.components.results.summary import next_step
+from rlscale.components.scaling.advice import Advice
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.store import store_at
 from support import climb, run_of, small_study
@@ -24,6 +25,10 @@ def change(score):
     return Estimate(score=score, low=score - 0.05, high=score + 0.05)
 
 
+def advise(result, action, *, has_grounds_to_stop):
+    result.advice = Advice(action=action, reason="", has_grounds_to_stop=has_grounds_to_stop)
+
+
 def test_the_answer_gives_the_scores_and_the_forecast_with_its_interval(finished):
     [arm] = finished[0].arms
     assert f"from {arm.curve[0].score:.3f} to {arm.curve[-1].score:.3f} in 20 steps" in finished[0].answer
@@ -33,8 +38,9 @@ def test_the_answer_gives_the_scores_and_the_forecast_with_its_interval(finished
 @pytest.mark.parametrize(
     ("alter", "advice"),
     [
-        (lambda result: setattr(result.spending.next_tier, "gain", change(0.011)), "Add a tier"),
-        (lambda result: setattr(result.spending.next_tier, "gain", change(0.009)), "Stop here"),
+        (lambda result: advise(result, "continue", has_grounds_to_stop=False), "Add a tier"),
+        (lambda result: advise(result, "continue", has_grounds_to_stop=True), "More training should gain little"),
+        (lambda result: advise(result, "stop", has_grounds_to_stop=True), "Stop here"),
         (lambda result: setattr(result.arms[0], "gain", change(0.01)), "Check the reward"),
         (lambda result: result.arms[0].diagnoses.append("collapsed"), "Do not train"),
         (

@@ -22,7 +22,6 @@ from rlscale.components.core.ledger import Ledger
 from rlscale.components.results.analyses.section import TITLES
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import write_report
-from rlscale.components.results.study_result import Collapse
 from rlscale.components.results.tracking import connection
 from rlscale.components.results.tracking.connection import (
     OVERLAY_KEY,
@@ -37,7 +36,9 @@ from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import load_manifest
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.decisions import Parking
+from rlscale.components.study.export import export_checkpoint
+from rlscale.components.study.standing import Collapse
 from servers import mlflow_runs
 from support import chat_model, climb, small_study
 
@@ -197,8 +198,10 @@ def test_neither_a_collapsed_arm_nor_a_parked_one_looks_finished(store):
         return run.info.status, run.data.tags["status"], run.data.tags["mlflow.note.content"].partition(".")[0]
 
     assert shown()[:2] == ("FINISHED", "finished")
-    assert shown(status="parked", status_in_words="It is parked.") == ("KILLED", "parked", "It is parked")
-    assert shown(collapsed=True, collapse=Collapse(step=1, peak=0.5, score=0))[:2] == ("FAILED", "finished, collapsed")
+    parking = Parking(decision=1, tier=1, leader="b", reason="it trails.")
+    parked = ("KILLED", "parked", "It was parked after tier 1, when b led, since it trails")
+    assert shown(status="parked", parking=parking) == parked
+    assert shown(collapse=Collapse(step=1, peak=0.5, score=0))[:2] == ("FAILED", "finished, collapsed")
 
 
 @pytest.mark.parametrize("is_chat", [False, True])
@@ -234,7 +237,7 @@ def test_the_registered_model_answers_as_the_export_does_and_outlasts_its_store(
     address.with_name("store-is-whole").unlink()
     with pytest.raises(UserError, match="does not hold them"):
         mlflow.pyfunc.load_model(f"models:/best/{version.version}")
-    address.write_text(json.dumps({"format": 2}))
+    address.write_text(json.dumps({"format": 3}))
     with pytest.raises(UserError, match="Upgrade rlscale"):
         mlflow.pyfunc.load_model(f"models:/best/{version.version}")
 

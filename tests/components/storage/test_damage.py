@@ -82,7 +82,7 @@ def test_the_rest_is_read_kept_and_trained_on(
     collect_garbage(opened(root), 2, dry_run=False)
     run = run_of(opened(root), FURTHER)
     collect_garbage(opened(root), 2, dry_run=False)
-    assert sum(run.steps_trained) == 1 + steps_repeated and last_checkpoint(run.store, sound[1]).weights_id == sound[2]
+    assert run.steps_trained == 1 + steps_repeated and last_checkpoint(run.store, sound[1]).weights_id == sound[2]
     assert before <= weights_in(root)
     assert steps_scored(root) == [step for step in range(8) if step not in lost_for_good]
     assert not any(re.search("new arm|afresh|new name", note) for note in run.display.notes)
@@ -107,7 +107,7 @@ def test_a_lost_record_is_named_and_leaves_the_ledger_and_the_tiers_right(root):
 def test_a_finished_arm_gets_its_head_back_without_training(root):
     next(root.glob("arms/*/head.json")).unlink()
     run = run_of(opened(root), small_study(*SETTINGS, "tiers.budgets=[2, 6]"))
-    assert run.steps_trained == [] and "head.json is missing" in run.display.notes[0]
+    assert run.steps_trained == 0 and "head.json is missing" in run.display.notes[0]
     assert analyse_study(opened(root)).damage == [] and any(root.glob("arms/*/head.json"))
 
 
@@ -155,7 +155,7 @@ def test_without_the_base_models_score_no_gain_is_given_until_it_is_measured_aga
     cut_short(root / evaluation_key(arm, arm.suites[0], arm.start_id))
     [partial] = analyse_study(opened(root)).arms
     assert partial.curve == whole.arms[0].curve[1:] and partial.gain is None and "not known" in partial.answer
-    assert run_of(opened(root), small_study(*SETTINGS, "tiers.budgets=[2, 6]")).steps_trained == []
+    assert run_of(opened(root), small_study(*SETTINGS, "tiers.budgets=[2, 6]")).steps_trained == 0
     assert analyse_study(opened(root)).arms[0].gain == whole.arms[0].gain and any(root.glob("damaged/evaluations/*/*"))
 
 
@@ -177,7 +177,7 @@ def test_damaged_settings_are_written_again_by_a_run(root):
     cut_short(root / "study.json")
     with pytest.raises(DamagedStore, match="`rlscale run` writes it again"):
         analyse_study(opened(root))
-    assert run_of(opened(root), FURTHER).steps_trained == [1] and steps_scored(root) == list(range(8))
+    assert run_of(opened(root), FURTHER).steps_trained == 1 and steps_scored(root) == list(range(8))
 
 
 def test_an_arm_with_no_sound_state_is_not_started_again_and_holds_no_other_back(root, sound):
@@ -195,4 +195,4 @@ def test_a_lost_warm_start_is_never_replaced_by_the_base_model(store, tmp_path):
     next(store.backend.root.glob("models/warm-*.json")).unlink()
     run = run_of(store, small_study(*settings, "tiers.budgets=[2]"))
     [damage] = run.blocked_by.values()
-    assert "It held a warm start" in str(damage) and sum(run.steps_trained) == 0
+    assert "It held a warm start" in str(damage) and run.steps_trained == 0

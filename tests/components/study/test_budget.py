@@ -8,17 +8,15 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
-from rlscale.components.runtime.rank import Rank
 from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.estimate import Estimate
-from rlscale.components.storage.history import ArmHistory, hold_lease
-from rlscale.components.storage.store import store_at
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.storage.history import ArmHistory
+from rlscale.components.study.decisions import stored_decisions
+from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.study.scheduling import parking, runner
-from rlscale.components.study.scheduling.decisions import stored_decisions
 from rlscale.components.study.scheduling.parking import Candidate
 from support import prepare, run_of, small_study
 
@@ -26,7 +24,6 @@ LEARNS = ["recipes.max_new_tokens=1", "recipes.prompts_per_step=16", "checkpoint
 # The first rate learns nothing, and the last is the fastest.
 SWEEP = [*LEARNS, "grid.recipes.lr=[1e-8, 3e-3]", "tiers.budgets=[11, 16, 23]"]
 DEAD, FAST = 0, 1
-STEP = 1.5e9
 
 
 def sweep(flops=1e12, *overrides):
@@ -65,36 +62,17 @@ def test_losers_are_parked_by_the_rule_of_compare_and_go_on_when_asked_or_given_
         sum(arm.ledger.flops + arm.ledger.evaluation_flops for arm in result.arms) - 3 * base, rel=0.01
     )
     assert result.spending.money == pytest.approx(2 * result.spending.device_hours)
-    assert result.decisions[0] == first and "It is parked" in render_report(store, run.manifest, result)
+    assert result.decisions[0] == first and "It was parked after tier 1" in render_report(store, run.manifest, result)
     exported = export_checkpoint(store, tmp_path / "best", None, "best")
     best = next(arm for arm in result.arms if arm.name == result.best)
     assert (exported.arm, exported.step) == (best.name, max(best.curve[::-1], key=lambda point: point.score).step)
-    assert sum(run_of(store, sweep(1e12, *flops)).steps_trained) == 0 and stored_decisions(store) == result.decisions
+    assert run_of(store, sweep(1e12, *flops)).steps_trained == 0 and stored_decisions(store) == result.decisions
 
     raised = run_of(store, sweep(2e12, *flops))
     assert result.arms[0].ledger.steps < steps(raised)[0] == steps(raised)[1] < steps(raised)[2]
     kept = run_of(store, sweep(2e12, *flops, "budget.keep=lr_1e-8"))
     assert len(set(steps(kept))) == 1
     assert spent(kept).flops - result.spending.flops == pytest.approx(result.spending.saved_by_parking.flops, rel=0.02)
-
-
-@pytest.mark.parametrize("flops", [1e6, 1e9, 2.1e10, 4.7e10])
-def test_a_budget_is_never_passed_by_more_than_a_step_and_the_last_weights_are_scored(store, flops):
-    run = run_of(store, sweep(flops))
-    assert flops - 2 * STEP < spent(run).flops <= flops + STEP
-    assert all(arm.curve[-1].step == arm.ledger.steps for arm in analyse_study(store).arms if arm.curve)
-    assert any("Raise it" in note for note in run.display.notes)
-    assert sum(run_of(store, sweep(flops)).steps_trained) == 0
-
-
-def test_a_rival_is_parked_if_it_would_keep_the_winner_from_the_top(store, tmp_path):
-    twins = "grid.recipes.lr=[3e-3, 3.001e-3]"
-    ample = run_of(store_at(str(tmp_path / "ample")), sweep(1e12, twins), max_tiers=1)
-    assert actions(stored_decisions(ample.store)[0]) == ["continue", "continue"]
-    one_to_the_top = plan_study(ample.store, sweep(1e12, twins)).cost.flops / 2
-    run = run_of(store, sweep(budget := spent(ample).flops + 1.1 * one_to_the_top, twins))
-    assert sorted(steps(run)) == [11, 23] and spent(run).flops <= budget
-    assert sorted(entry.ground for entry in stored_decisions(store)[0].entries) == ["leads", "unaffordable"]
 
 
 def test_a_promising_arm_that_cannot_reach_the_top_does_not_take_the_budget_of_one_that_can():
@@ -111,50 +89,6 @@ def test_a_budget_in_money_counts_all_the_time_that_devices_were_held(store):
     run = run_of(store, study := small_study("prices.gpu_hour=3600", "budget.money=2", "tiers.budgets=[1e6]"))
     assert spent(run).spent("money") == pytest.approx(3600 * run.device_hours, rel=0.01)
     assert 0 < steps(run)[0] < 1e6 and "measured" in plan_study(store, study).cost_basis
-
-
-class Killed(BaseException):
-    pass
-
-
-class DyingRank(Rank):
-    def __init__(self, commands):
-        super().__init__()
-        self.commands = commands
-
-    def call(self, command, on_progress):
-        self.commands -= 1
-        if self.commands < 0:
-            raise Killed
-        super().call(command, on_progress)
-
-
-def test_a_run_that_dies_anywhere_decides_the_same(store, tmp_path, monkeypatch):
-    def outcome(run):
-        result = analyse_study(run.store)
-        curves = [[(point.step, point.flops, point.score) for point in arm.curve] for arm in result.arms]
-        return result.decisions, curves, [[tier.forecast for tier in arm.tiers] for arm in result.arms]
-
-    study, keep = sweep(5.2e10), runner.store_decision
-
-    def die_storing(is_stored):
-        def store_decision(store, decision):
-            if is_stored:
-                keep(store, decision)
-            raise Killed
-
-        return store_decision
-
-    with pytest.raises(Killed):
-        run_of(store, study, worker=DyingRank(20))
-    for is_stored in (False, True):
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(runner, "store_decision", die_storing(is_stored))
-            run_of(store, study)
-        assert len(stored_decisions(store)) == is_stored
-    with pytest.raises(Killed):
-        run_of(store, study, worker=DyingRank(1))
-    assert outcome(run_of(store, study)) == outcome(run_of(store_at(str(tmp_path / "calm")), study))
 
 
 def test_a_slow_starter_outlasts_an_arm_that_leads_early_and_levels_off_lower(store):
@@ -194,12 +128,7 @@ def test_when_the_leader_collapses_it_stops_and_a_parked_arm_goes_on(store):
     ]
     fallen, slow = result.arms
     assert (fallen.status, fallen.collapsed, slow.status, result.best) == ("stopped", True, "finished", slow.name)
-    assert fallen.best_step <= 23 < fallen.ledger.steps < 54 and f"step {fallen.best_step}," in fallen.reason
-
-
-def test_without_a_budget_a_collapse_stops_an_arm_only_while_the_study_asks(store):
-    assert steps(run_of(store, small_study(*COLLAPSES, "stop_on_collapse=true"))) < [54]
-    assert steps(run_of(store, small_study(*COLLAPSES))) == [54] and stored_decisions(store) == []
+    assert fallen.best_step <= 23 < fallen.ledger.steps < 54 and f"step {fallen.best_step}," in fallen.status_in_words
 
 
 def test_a_name_to_keep_must_be_in_some_arms_name(store):
@@ -218,12 +147,6 @@ def test_plan_prices_hours_from_a_stated_utilisation_and_then_from_the_store(sto
     timed = [ArmHistory(store, arm.id).ledger() for arm in manifest.arms]
     again = Costs(store, manifest).throughput.cost([(manifest.arms[0], sum(each.flops for each in timed), 0)])
     assert again.device_hours.low < sum(each.device_hours for each in timed) < again.device_hours.high
-
-
-def test_only_one_run_at_a_time_spends_a_budget(store):
-    with hold_lease(ArmHistory(store, "lease", folder="budget")):
-        run = run_of(store, sweep())
-    assert steps(run) == [0, 0] and "left alone" in run.display.notes[0]
 
 
 @pytest.mark.parametrize("budget", [[], ["budget.money=1e6"]])

@@ -84,7 +84,7 @@ def test_after_a_longer_stage_is_added_the_whole_curve_is_scored_with_its_limit(
     plan, run = plan_study(store, study), run_of(store, study)
     [arm] = run.manifest.arms
     points = measurements(store, arm, arm.suites[0], ArmHistory(store, arm.id).checkpoints())
-    assert sum(run.steps_trained) == 1 and [checkpoint.step for checkpoint, _ in points] == [0, 1, 2]
+    assert run.steps_trained == 1 and [checkpoint.step for checkpoint, _ in points] == [0, 1, 2]
     assert all(max(each.tokens) > 3 * each.samples_per_problem for _, each in points)
     assert plan.arms[0].evaluation_flops_left == pytest.approx(sum(each.ledger.flops for _, each in points), rel=0.25)
 

@@ -14,7 +14,7 @@ from rlscale.components.core.arm import suite_id
 from rlscale.components.evaluation.measurements import find_evaluation, read_samples
 from rlscale.components.models.weights import load_policy
 from rlscale.components.sampling.decoding import truncated
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.planning.plan import plan_study
 from support import TEMPLATE_TOKENS, chat_model, climb, last_checkpoint, prepare, small_study
 

@@ -1,66 +1,35 @@
 """The scheduler and the runner, on a driver that follows scripts."""
 
+import math
 import random
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
 from rlscale.components.budget.account import Account
+from rlscale.components.core.settings.recipe import Stage
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory, hold_lease
-from rlscale.components.storage.store import store_at
+from rlscale.components.study.decisions import stored_decisions
 from rlscale.components.study.planning.costs import Costs
-from rlscale.components.study.scheduling.decisions import stored_decisions
-from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.study.scheduling.scheduler import Bounds, StudyState, next_assignment
 from scripted import (
-    FLOPS_A_SECOND,
     Killed,
     Script,
-    copy_of,
     cost_of_a_step,
     following,
     killed_after,
     leases_of_the_dead,
     no_worker,
-    scripted_run,
 )
-from support import prepare, small_study
 
-NAMES = "abcd"
-RECIPES = [{"name": name, "lr": 10**-n, "prompts_per_step": 32, "max_new_tokens": 1} for n, name in enumerate(NAMES)]
-SWEEP = [
-    f"recipes={RECIPES}",
-    "suites.samples=32",
-    "checkpoints={first_step: 1, per_doubling: 2}",
-    "tiers.budgets=[11, 23, 45]",
-    f"prices={{gpu_hour: 7200, training_flops_per_second: {FLOPS_A_SECOND}}}",
-]
-A_FLOP = {"flops": 1, "device_hours": 1 / FLOPS_A_SECOND / 3600, "money": 2 / FLOPS_A_SECOND}
 WINNER, LOSER = Script(0.9), Script(0.2)
 
 
-@pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
-    store = store_at(str(tmp_path_factory.mktemp("scripted") / "prepared"))
-    return store, prepare(store, small_study(*SWEEP, "seeds=[0, 1]"))
-
-
 @pytest.fixture
-def start(prepared, tmp_path):
-    """Make a run of the sweep under some settings, in a store that goes by a name."""
-
-    def start(*settings, name="store", kind=StudyRun):
-        if not (folder := tmp_path / name / "alone").exists():
-            copy_of(prepared[0], folder)
-        return scripted_run(store_at(str(folder)), prepared[1], small_study(*SWEEP, *settings), kind)
-
-    return start
-
-
-@pytest.fixture
-def step(prepared):
-    return cost_of_a_step(prepared[1].arms[0]).flops
+def step(scripted_sweep):
+    return cost_of_a_step(scripted_sweep[1].arms[0]).flops
 
 
 def trained(run, max_tiers=None):
@@ -196,3 +165,33 @@ def test_a_run_that_is_killed_at_any_write_decides_the_same(start, step, seed):
                 break
             kills += 1
         assert kills > 10 and outcome(run) == outcome(trained(start(budget, name="calm")))
+
+
+def test_a_decision_and_the_stored_forecast_of_its_tier_give_one_number(start):
+    with following({"a": Script(0.9, midpoint=20), "b": Script(0.9, midpoint=22), "c": Script(0.88, midpoint=18)}):
+        result = analyse_study(trained(start("budget={flops: 1e30, keep: scratch}", "tiers.budgets=[16, 45]")).store)
+    decided = [entry.forecast.score for entry in result.decisions[0].entries]
+    assert [arm.tiers[1].forecast.score for arm in result.arms] == pytest.approx(decided, abs=0.002)
+
+
+def test_a_decision_gives_a_stopped_arm_its_true_tier_and_score_and_a_parking_keeps_its_first_reason(start):
+    with following({"a": Script(0.9, collapses_at=12), "b": WINNER, "c": LOSER}):
+        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 64, 91]")).store)
+    fallen, _, parked = result.decisions[-1].entries
+    assert (fallen.action, fallen.tiers_finished, fallen.scores[-1], fallen.forecast) == ("stopped", 1, 0, None)
+    assert result.arms[2].reason == result.decisions[0].entries[2].reason != parked.reason
+
+
+def test_arms_that_have_not_parted_never_train_side_by_side(scripted_sweep):
+    store, manifest = scripted_sweep
+    plain, other = manifest.arms[0], manifest.arms[2]
+    recipe = plain.recipe.model_copy(update={"stages": [Stage(at=4, lr=1e-3)]})
+    staged = plain.model_copy(update={"id": "staged", "recipe": recipe})
+    costs = Costs(store, manifest.model_copy(update={"arms": [plain, staged, other]}))
+    done = frozenset(work.key for state in costs.states.values() for work in state.pending)
+    state = StudyState({name: replace(each, done=done) for name, each in costs.states.items()}, None, costs, math.inf)
+
+    first = next_assignment(state, Bounds())
+    second = next_assignment(state, Bounds(), [first])
+
+    assert (first.arm, second.arm, next_assignment(state, Bounds(), [first, second])) == (plain, other, None)

@@ -7,7 +7,7 @@ from rlscale.components.results.report.charts import arm_series
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.retention import collect_garbage
 from rlscale.components.storage.store import store_at
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.planning.plan import plan_study
 from support import prepare, run_of, small_study
 
@@ -43,7 +43,7 @@ def test_a_staged_arm_is_the_plain_one_up_to_the_change_which_is_trained_once(st
     study = with_stages(*[stage, "[]"][:: 1 if staged_first else -1])
     plan, run = plan_study(store, study), run_of(store, study)
     staged, plain = (0, 1) if staged_first else (1, 0)
-    assert sum(run.steps_trained) == 8 + 3
+    assert run.steps_trained == 8 + 3
     assert [step for step, each in weights(run, staged).items() if each == weights(run, plain)[step]] == [*range(6)]
     alone = run_of(other, with_stages(stage))
     assert weights(alone) == weights(run, staged)
@@ -97,7 +97,7 @@ def test_an_arm_that_is_added_later_branches_from_what_is_stored(store, other, s
     run_of(store, with_stages("[]", extra=[TWO_ENVIRONMENTS]))
     study = with_stages(f"[{{{stage}}}]", extra=[TWO_ENVIRONMENTS])
     plan, run = plan_study(store, study), run_of(store, study)
-    assert sum(run.steps_trained) == steps
+    assert run.steps_trained == steps
     assert plan.flops_left == pytest.approx(sum(step.cost.flops for step in steps_of(run)[-steps:]), rel=0.1)
     assert weights(run) == weights(run_of(other, study))
 
@@ -119,7 +119,7 @@ def test_decay_is_a_side_branch_that_leaves_the_ladder_as_it_was(store, other, t
     study = small_study(*BASE, "decay.share=0.5")
     plan, run = plan_study(store, study), run_of(store, study)
     assert weights(run) == weights(run_of(other, small_study(*BASE)))
-    assert sum(run.steps_trained) == 8 + 2 + 4 and sum(run_of(store, study).steps_trained) == 0
+    assert run.steps_trained == 8 + 2 + 4 and sum(run_of(store, study).steps_trained) == 0
     result = analyse_study(store)
     [arm] = result.arms
     assert [(each.tier, each.from_step, each.step) for each in arm.decays] == [(1, 3, 5), (2, 8, 12)]
@@ -136,5 +136,5 @@ def test_decay_that_is_set_late_retrains_nothing_for_a_tier_whose_state_is_gone(
     run_of(store, small_study(*BASE))
     study = small_study(*BASE, "decay.share=0.5")
     plan, run = plan_study(store, study), run_of(store, study)
-    assert sum(run.steps_trained) == 4 and "Tier 1 of scratch/grpo/seed0 gets no decay" in run.display.notes[0]
+    assert run.steps_trained == 4 and "Tier 1 of scratch/grpo/seed0 gets no decay" in run.display.notes[0]
     assert plan.flops_left == pytest.approx(line_of(run)[-1].ledger.flops / 2)

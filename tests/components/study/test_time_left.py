@@ -29,7 +29,7 @@ def test_on_a_machine_of_steady_speed_the_time_left_is_what_the_run_then_takes(s
     run.train(Rank, max_tiers)
 
     end, known = time_left.time.monotonic(), [each for each in seen if each[2].startswith("About")]
-    assert sum(run.steps_trained) == steps and "will be known" in seen[0][2] and len(known) > 5
+    assert run.steps_trained == steps and "will be known" in seen[0][2] and len(known) > 5
     assert [share for _, share, _ in known] == pytest.approx([now / end for now, _, _ in known], abs=0.02)
 
 

@@ -101,7 +101,7 @@ def test_an_upload_holds_up_neither_its_evaluation_nor_the_next_step(store, monk
     run = run_of(store, small_study("recipes.reward=random", "tiers.budgets=[2]"))
     history = ArmHistory(store, run.manifest.arms[0].id)
     assert heads == [(0, 2)] and [each.step for each in history.checkpoints()] == [0, 1, 2]
-    assert sum(run.steps_trained) == 2 and history.head().lost.flops == 0
+    assert run.steps_trained == 2 and history.head().lost.flops == 0
 
 
 def test_an_update_waits_until_the_optimizers_state_is_written(store, tmp_path, monkeypatch):
@@ -143,5 +143,5 @@ def test_a_crash_during_an_upload_trains_those_steps_again(store, tmp_path, monk
     deaths, run = [], StudyRun(store, prepare(store, study), Display())
     run.around_work = with_a_retry
     run.train(Dying)
-    assert deaths and sum(run.steps_trained) == 2 and not run_of(store, study).has_begun_work
+    assert deaths and run.steps_trained == 2 and not run_of(store, study).has_begun_work
     assert last_checkpoint(store, arm.id).weights_id == last_checkpoint(calm, arm.id).weights_id

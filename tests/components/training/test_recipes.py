@@ -22,7 +22,7 @@ from rlscale.components.rollouts.episodes import Assignment, Interruption
 from rlscale.components.sampling.builtin import TorchSampler
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.history import ArmHistory
-from rlscale.components.study.exporting.export import export_checkpoint
+from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool
 from rlscale.components.verifiers.verifier import Limits

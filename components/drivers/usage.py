@@ -1,18 +1,16 @@
 """What an arm's tools and judges will use, as rates for each FLOP of its training and of its evaluation."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
 
 from pydantic import BaseModel
 
 from rlscale.components.core.arm import Arm, GradedProblems
-from rlscale.components.core.ledger import Ledger
+from rlscale.components.core.ledger import Amounts, Ledger
 from rlscale.components.core.settings.judges import is_judge
 from rlscale.components.core.settings.schema import Grading
 from rlscale.components.core.units import compact, duration
-from rlscale.components.drivers.builtin.full_length import full_length_evaluation, full_length_step
+from rlscale.components.drivers.pace import full_length_evaluation, full_length_step
 from rlscale.components.evaluation.measurements import Regrade, measurements, regrade_key
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
@@ -20,8 +18,6 @@ from rlscale.components.verifiers.judging.messages import request_for
 from rlscale.components.verifiers.judging.verdicts import reply_tokens
 
 _CHARACTERS_A_TOKEN = 4
-Amounts = dict[str, float]
-"""Lines of a ledger, by name."""
 
 
 class Usage(BaseModel):
@@ -37,7 +33,7 @@ class Usage(BaseModel):
 
     @classmethod
     def of_ledger(cls, ledger: Ledger) -> "Usage":
-        return cls(**_lines(ledger))
+        return cls.model_validate({name: ledger.usage[name] for name in cls.model_fields})
 
     def __str__(self) -> str:
         if self.environment_tokens is None or self.tool_seconds is None:
@@ -64,60 +60,44 @@ class UsageRates:
     """Takes each rate from the arm's latest work, or before it has any, from samples of full length."""
 
     def __init__(self, store: Store, grading: Grading, arm: Arm, line: Sequence[Checkpoint]) -> None:
-        recipe, suite = arm.recipe, arm.suites[0]
+        recipe = arm.recipe
         self._is_known = len(line) > 1 or not any(each.agent for each in arm.environments)
         if len(line) > 1:
-            self._training = _per_flop(line[-1].ledger - line[-2].ledger)
+            latest = line[-1].ledger - line[-2].ledger
+            self._training = latest.usage * (1 / max(latest.flops, 1))
         else:
-            each_sample = [_one_sample(store, grading, each, recipe.max_new_tokens) for each in arm.environments]
-            weights, samples = (
-                [each.weight for each in arm.environments],
-                recipe.prompts_per_step * recipe.samples_per_prompt,
+            weighted = (
+                _one_sample(store, grading, each, recipe.max_new_tokens) * each.weight for each in arm.environments
             )
-            share = samples / full_length_step(arm, recipe)[1]
-            self._training = {name: share * fmean([each[name] for each in each_sample], weights) for name in _LINES}
+            samples_a_flop = recipe.prompts_per_step * recipe.samples_per_prompt / full_length_step(arm, recipe)[1]
+            self._training = sum(weighted, Amounts()) * (samples_a_flop / sum(each.weight for each in arm.environments))
         # Every suite is scored at every checkpoint, so they are priced as one.
-        amounts: Counter[str] = Counter()
-        flops = 0.0
+        amounts, flops = Amounts(), 0.0
         for suite in arm.suites:
             strict = [suite.strict[0]] if suite.strict else []
             if measured := measurements(store, arm, suite, line[-2:]):
-                ledger = measured[-1][1].ledger
-                latest = measured[-1][0].weights_id
-                regraded = store.find(regrade_key(arm, suite, latest), Regrade) if strict else None
-                amounts.update(_lines(ledger + regraded.ledger if regraded else ledger))
-                flops += ledger.flops
+                checkpoint, evaluation = measured[-1]
+                amounts += evaluation.ledger.usage
+                flops += evaluation.ledger.flops
+                if strict:
+                    amounts += store.get(regrade_key(arm, suite, checkpoint.weights_id), Regrade).ledger.usage
             else:
-                count = suite.problems.count * suite.samples
                 one = _one_sample(store, grading, suite, suite.max_new_tokens, strict)
-                amounts.update({name: count * each for name, each in one.items()})
+                amounts += one * (suite.problems.count * suite.samples)
                 flops += full_length_evaluation(arm, suite)
-        self._evaluation = {name: amounts[name] / flops for name in _LINES}
+        self._evaluation = amounts * (1 / flops)
 
     def of(self, training_flops: float, evaluation_flops: float) -> Usage:
-        totals: dict[str, float | None] = {
-            name: training_flops * self._training[name] + evaluation_flops * self._evaluation[name] for name in _LINES
-        }
+        totals = self._training * training_flops + self._evaluation * evaluation_flops
         unknown = {} if self._is_known else {"environment_tokens": None, "tool_seconds": None}
-        return Usage.model_validate(totals | unknown)
-
-
-_LINES = list(Usage.model_fields)
-
-
-def _lines(ledger: Ledger) -> Amounts:
-    return {name: ledger.usage[name] for name in _LINES}
-
-
-def _per_flop(ledger: Ledger) -> Amounts:
-    return {name: amount / max(ledger.flops, 1) for name, amount in _lines(ledger).items()}
+        return Usage.model_validate({name: totals[name] for name in Usage.model_fields} | unknown)
 
 
 def _one_sample(
     store: Store, grading: Grading, source: GradedProblems, length: int, also: Sequence[str] = ()
 ) -> Amounts:
     """Price a sample of full length, which no judge has seen before and each answers at full length."""
-    amounts = dict.fromkeys(_LINES, 0.0) | {"model_tokens": float(length)}
+    amounts = Amounts(model_tokens=length)
     for judge in map(grading.judge, filter(is_judge, [*source.verifiers, *also])):
         read, written = source.problems.mean_prompt + length, 0.0
         if not judge.reward_model:

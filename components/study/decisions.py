@@ -1,14 +1,20 @@
 """The stored record of what a study with a budget decided, and why. None is ever rewritten."""
 
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal
 
+from pydantic import BaseModel
+
 from rlscale.components.core.records import Record
-from rlscale.components.core.settings.schema import Tiers
+from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.settings.spending import StudyBudget
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.store import Store
 
+Action = Literal["continue", "park", "finished", "stopped"]
+Cause = Literal["tier", "study changed", "leader stopped"]
 Ground = Literal["leads", "may win", "too few points", "kept", "budget raised", "unlikely", "unaffordable", "ended"]
 
 
@@ -23,9 +29,9 @@ class Verdict(Record):
     scores: list[float]
     """The curve that was judged, as a mean over the seeds."""
     forecast: Estimate | None
-    """At the top tier. This and the next are None for an entry that was not ranked."""
+    """At the top tier. This and the next are None for an entry that was not ranked, or whose score has fallen."""
     probability_best: float | None
-    action: Literal["continue", "park", "finished", "stopped"]
+    action: Action
     ground: Ground
     reason: str
 
@@ -34,7 +40,7 @@ class Decision(Record):
     number: int
     tier: int
     """The highest tier that any entry had finished."""
-    cause: Literal["tier", "study changed", "leader stopped"]
+    cause: Cause
     budget: StudyBudget
     tiers: Tiers
     spent: float
@@ -44,10 +50,45 @@ class Decision(Record):
     answer: str
 
 
-def parked_arms(decision: Decision | None) -> dict[str, str]:
-    """Return why each arm is parked, by its id."""
+class Parking(BaseModel):
+    """The decision that parked an arm."""
+
+    decision: int
+    tier: int
+    """How many the arm had finished."""
+    leader: str | None
+    reason: str
+
+    def __str__(self) -> str:
+        lead = f", when {self.leader} led" if self.leader else ""
+        return f"parked after tier {self.tier}{lead}, since {self.reason}"
+
+
+def parked_arms(decision: Decision | None) -> set[str]:
     entries = decision.entries if decision else []
-    return {arm_id: entry.reason for entry in entries if entry.action == "park" for arm_id in entry.arms}
+    return {arm_id for entry in entries if entry.action == "park" for arm_id in entry.arms}
+
+
+def parkings(decisions: Sequence[Decision]) -> dict[str, list[Parking]]:
+    """List each time that an arm was parked, by its id. A decision that only leaves it parked does not count."""
+    found: dict[str, list[Parking]] = defaultdict(list)
+    already: set[str] = set()
+    for decision in decisions:
+        parked = parked_arms(decision)
+        for entry in decision.entries:
+            for arm_id in parked.intersection(entry.arms) - already:
+                facts = {"decision": decision.number, "tier": entry.tiers_finished, "leader": decision.leader}
+                found[arm_id].append(Parking.model_validate({**facts, "reason": entry.reason}))
+        already = parked
+    return found
+
+
+def current_parkings(study: Study, decisions: Sequence[Decision]) -> dict[str, Parking]:
+    """Return the decision that parked each arm which is parked now. Without a budget, none is."""
+    if not (study.budget and decisions):
+        return {}
+    every = parkings(decisions)
+    return {arm_id: every[arm_id][-1] for arm_id in parked_arms(decisions[-1])}
 
 
 def _key(number: int) -> str:

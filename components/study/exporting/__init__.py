@@ -1,1 +1,0 @@
-"""Taking an arm's weights out of its store."""
