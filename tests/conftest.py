@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from rlscale.components.results.tracking.connection import open_client
 from rlscale.components.runtime.services import prefect_api
 from rlscale.components.storage.store import store_at
 from rlscale.components.system import preemption
@@ -65,10 +66,20 @@ def prefect_folder(tmp_path_factory):
     return tmp_path_factory.mktemp("prefect")
 
 
+@pytest.fixture(scope="session")
+def empty_mlflow(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mlflow")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RLSCALE_HOME", str(folder))
+        open_client()
+    return folder / "mlflow"
+
+
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch, prefect_folder):
-    """A new RLSCALE_HOME, but for Prefect's database, which takes as long to create as a small study to run."""
+def home(tmp_path, monkeypatch, prefect_folder, empty_mlflow):
+    """A new RLSCALE_HOME. Prefect's database is shared and MLflow's is copied, since each takes seconds to create."""
     (folder := tmp_path / "home").mkdir()
+    shutil.copytree(empty_mlflow, folder / "mlflow")
     (folder / "prefect").symlink_to(prefect_folder)
     monkeypatch.setenv("RLSCALE_HOME", str(folder))
     return folder

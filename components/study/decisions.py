@@ -55,13 +55,13 @@ class Parking(BaseModel):
 
     decision: int
     tier: int
-    """How many the arm had finished."""
+    """How many all seeds of its recipe had finished."""
     leader: str | None
     reason: str
 
     def __str__(self) -> str:
         lead = f", when {self.leader} led" if self.leader else ""
-        return f"parked after tier {self.tier}{lead}, since {self.reason}"
+        return f"parked once its recipe had finished tier {self.tier}{lead}, since {self.reason}"
 
 
 def parked_arms(decision: Decision | None) -> set[str]:

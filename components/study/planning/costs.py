@@ -134,6 +134,12 @@ class Costs:
         cost = _last_step_of(work)
         return self._of_budget(cost.flops, cost.device_hours, cost.fees)
 
+    def next_step(self, arm: Arm, work: Work) -> float:
+        """Return what an advance's first step should take of the budget."""
+        if work.checkpoint.steps:
+            return self.last_step(work)
+        return self.of([WorkLeft(arm, training=self.pace(arm).step_flops)]).in_unit(self._unit)
+
     def of_hours(self, work: Work, device_hours: float) -> float:
         """Return what training on for so long would take of the budget, at the rate of the last step."""
         last = _last_step_of(work)

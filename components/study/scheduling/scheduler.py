@@ -169,7 +169,7 @@ def _funded(
             limit = Limit("device_hours", work.checkpoint.ledger.device_hours + hours, is_scored=False)
         return Assignment(arm.arm, work, limit)
     # The next checkpoint's scoring is set aside first. Only one lane may overrun by its last step.
-    scoring, step = costs.scoring_after(arm.arm, work), costs.last_step(work)
+    scoring, step = costs.scoring_after(arm.arm, work), costs.next_step(arm.arm, work)
     free -= scoring + step if under_way else scoring
     if free <= 0:
         return None

@@ -14,6 +14,7 @@ from rlscale.components.budget.account import Account
 from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import write_report
+from rlscale.components.results.tracking import runs
 from rlscale.components.results.tracking.connection import open_client
 from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.scaling.estimate import Estimate
@@ -86,9 +87,9 @@ def facts_in_report(page):
 
 def facts_in_mlflow():
     client = open_client()
-    runs = client.search_runs([client.get_experiment_by_name("smoke").experiment_id], "tags.`rlscale.current` = 'yes'")
+    shown = client.search_runs([client.get_experiment_by_name("smoke").experiment_id], "tags.`rlscale.current` = 'yes'")
     tags = ("rlscale.status", "rlscale.collapsed", "forecast at 10x", "rlscale.best_checkpoint")
-    return {run.info.run_name: without_cause(run.data.tags[tag] for tag in tags) for run in runs}
+    return {run.info.run_name: without_cause(run.data.tags[tag] for tag in tags) for run in shown}
 
 
 def check_events(sent, arm):
@@ -103,13 +104,14 @@ def check_events(sent, arm):
     assert (len(scored) == len(arm["tiers"])) == (arm["status"] == "finished")
     assert len(payloads("forecast-missed")) == sum(tier["forecast_held"] is False for tier in arm["tiers"])
     if arm["status"] == "parked":
-        assert payloads("arm-parked")[-1]["tier"] == len(scored)
+        assert arm["parking"]["tier"] in [each["tier"] for each in payloads("arm-parked")]
 
 
 @pytest.mark.parametrize("seed", range(9))
 def test_the_budget_holds_and_all_views_agree(start, scripted_sweep, monkeypatch, tmp_path, seed):
     luck, sent = random.Random(seed), {}
     monkeypatch.setattr(events, "_send", lambda batch: sent.update({event.id: event for event in batch}))
+    monkeypatch.setattr(runs, "picture", lambda chart: b"")
     # The scripts say how long their work takes, so the time that the test itself takes is not charged.
     monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: 0.0))
     scripts = {name: random_script(luck) for name in NAMES[: luck.randint(2, 4)]}

@@ -199,7 +199,7 @@ def test_neither_a_collapsed_arm_nor_a_parked_one_looks_finished(store):
 
     assert shown()[:2] == ("FINISHED", "finished")
     parking = Parking(decision=1, tier=1, leader="b", reason="it trails.")
-    parked = ("KILLED", "parked", "It was parked after tier 1, when b led, since it trails")
+    parked = ("KILLED", "parked", "It was parked once its recipe had finished tier 1, when b led, since it trails")
     assert shown(status="parked", parking=parking) == parked
     assert shown(collapse=Collapse(step=1, peak=0.5, score=0))[:2] == ("FAILED", "finished, collapsed")
 

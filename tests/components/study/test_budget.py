@@ -62,7 +62,9 @@ def test_losers_are_parked_by_the_rule_of_compare_and_go_on_when_asked_or_given_
         sum(arm.ledger.flops + arm.ledger.evaluation_flops for arm in result.arms) - 3 * base, rel=0.01
     )
     assert result.spending.money == pytest.approx(2 * result.spending.device_hours)
-    assert result.decisions[0] == first and "It was parked after tier 1" in render_report(store, run.manifest, result)
+    assert result.decisions[0] == first and "It was parked once its recipe had finished tier 1" in render_report(
+        store, run.manifest, result
+    )
     exported = export_checkpoint(store, tmp_path / "best", None, "best")
     best = next(arm for arm in result.arms if arm.name == result.best)
     assert (exported.arm, exported.step) == (best.name, max(best.curve[::-1], key=lambda point: point.score).step)
