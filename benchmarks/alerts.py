@@ -15,10 +15,9 @@ from rlscale.components.scaling.advice import advise
 from rlscale.components.scaling.backtest import last_tenth
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.falls import has_collapsed, has_surely_collapsed
+from rlscale.components.scaling.level import Smoothed, has_collapsed, has_surely_collapsed
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.noise import Smoothed
 
 WORTH_HAVING = 0.05
 MOMENTS = {

@@ -10,10 +10,9 @@ import numpy as np
 
 from rlscale.components.scaling.backtest import last_tenth
 from rlscale.components.scaling.curve import Curve
-from rlscale.components.scaling.falls import has_surely_collapsed
+from rlscale.components.scaling.level import Smoothed, has_surely_collapsed
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.noise import Smoothed
 
 MOST_POINTS = 40
 

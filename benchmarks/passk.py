@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlscale.components.scaling.logs.counts import read_counts
+from rlscale.components.scaling.logs.choosing import read_counts
 from rlscale.components.scaling.logs.formats import read_log
 from rlscale.components.scaling.scores import estimate_pass_at_k, pass_at_k
 

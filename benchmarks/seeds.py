@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import logsumexp
 from scipy.stats import chi2, invgamma
 
-from rlscale.components.scaling.backtest import Run, last_tenth
+from rlscale.components.scaling.backtest import DECISION_SHARES, Run, forecasts_at, last_tenth, sweeps_of
 from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.curve import Curve, SeedError
 from rlscale.components.scaling.estimate import Floats
@@ -21,7 +21,6 @@ from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
 from rlscale.components.scaling.ranking import rank_runs
-from rlscale.components.scaling.sweeps import DECISION_SHARES, forecasts_at, sweeps_of
 
 SEED = re.compile(r"-(seed\d+|s\d{3})(?=_)")
 VARIANCES = np.geomspace(1e-8, 100, 2000)

@@ -18,15 +18,12 @@ from rlscale.components.scaling.backtest import (
     difference,
     family_weights,
     grade_forecasts,
+    sweeps_of,
 )
 from rlscale.components.scaling.estimate import TAILS, Floats
-from rlscale.components.scaling.future import (
-    ForecastSettings,
-    collapse_risk,
-)
+from rlscale.components.scaling.forecast import ForecastSettings, collapse_risk
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.sweeps import sweeps_of
 
 
 def left_out(stack: Stack, settings: dict[str, ForecastSettings]) -> Floats:

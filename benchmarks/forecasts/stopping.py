@@ -4,9 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlscale.components.scaling.backtest import last_tenth
+from rlscale.components.scaling.backtest import (
+    DECISION_SHARES,
+    HALVING,
+    Sweep,
+    forecasts_at,
+    last_tenth,
+    replay,
+    skill_of,
+)
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.future import ForecastSettings, forecast_mixture
+from rlscale.components.scaling.forecast import ForecastSettings, forecast_mixture
 from rlscale.components.scaling.ranking import (
     RankingSettings,
     chance_of_highest,
@@ -14,7 +22,6 @@ from rlscale.components.scaling.ranking import (
     levels_by_luck,
     worth_continuing,
 )
-from rlscale.components.scaling.sweeps import DECISION_SHARES, HALVING, Sweep, forecasts_at, replay, skill_of
 
 CORRELATIONS = (0.0, 0.3, 0.5, 0.7, 0.85)
 LEAST_WORTHS = (0.004, 0.006, 0.008, 0.01, 0.015, 0.02)

@@ -16,10 +16,9 @@ from rlscale.components.scaling.backtest import (
     family_weights,
 )
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.falls import has_collapsed
-from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.future import (
+from rlscale.components.scaling.forecast import (
     CollapseSettings,
+    Forecaster,
     ForecastSettings,
     Mixture,
     OwnSettings,
@@ -27,6 +26,7 @@ from rlscale.components.scaling.future import (
     collapse_risk,
     forecast_mixture,
 )
+from rlscale.components.scaling.level import has_collapsed
 from rlscale.components.scaling.related import LOG_SPEEDS, Matches, RelatedRun
 from rlscale.components.scaling.trend import OwnSigns, Trend
 

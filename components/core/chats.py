@@ -18,9 +18,9 @@ _MARKUP = re.compile(r"[<\[\u25c1].+[>\]\u25b7]", re.DOTALL)
 def messages_in(cell: Any) -> list[Message]:
     """Read a cell as a chat, in OpenAI's form or ShareGPT's. Returns no messages if it is anything else."""
     items = structured(cell) if isinstance(cell, str) and cell.startswith("[") else cell
-    if not (
-        isinstance(items, list) and all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in items)
-    ):
+    if not isinstance(items, list):
+        return []
+    if not all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in items):
         return []
     roles = [text_of(each.get("role") or each.get("from")) for each in items]
     return [

@@ -37,6 +37,14 @@ def structured(cell: Any) -> Any:
     return cell
 
 
+def with_dotted_keys(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn mappings inside a mapping into keys such as a.b. Lists stay as they are."""
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= with_dotted_keys(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat
+
+
 def json_rows(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each JSON object, with the line on which it or its array starts."""
     decoder = json.JSONDecoder(strict=False)

@@ -7,8 +7,7 @@ from pydantic import BaseModel
 
 from rlscale.components.core.arm import Arm, GradedProblems
 from rlscale.components.core.ledger import Amounts, Ledger
-from rlscale.components.core.settings.judges import is_judge
-from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.grading import Grading, is_judge
 from rlscale.components.core.units import compact, duration
 from rlscale.components.drivers.pace import full_length_evaluation, full_length_step
 from rlscale.components.evaluation.measurements import Regrade, measurements, regrade_key

@@ -18,7 +18,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id, seed_for
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import Dropped, ProblemSet, Record
-from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.grading import Grading
 from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
 from rlscale.components.environments.tools.host import Crashed, Session, ToolHosts
 from rlscale.components.storage.store import Store

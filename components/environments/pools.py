@@ -14,7 +14,7 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.core.plugins import is_plugin
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import Dropped, ProblemSet, Reading, Record
-from rlscale.components.core.settings.judges import is_judge
+from rlscale.components.core.settings.grading import is_judge
 from rlscale.components.core.settings.schema import Environment, Source, Study, Suite
 from rlscale.components.core.settings.template import placeholders
 from rlscale.components.core.settings.tools import OWN_REWARD

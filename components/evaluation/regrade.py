@@ -13,8 +13,7 @@ from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.plugins import is_plugin
 from rlscale.components.core.problem import Grade, Progress, Response
-from rlscale.components.core.settings.judges import is_judge
-from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.grading import Grading, is_judge
 from rlscale.components.core.settings.tools import OWN_REWARD
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.evaluation.measurements import (

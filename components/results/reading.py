@@ -49,9 +49,8 @@ from rlscale.components.scaling.advice import advise
 from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
-from rlscale.components.scaling.forecast import TESTED_REACH
+from rlscale.components.scaling.forecast import TESTED_REACH, StoredForecast
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
-from rlscale.components.scaling.stored_forecast import StoredForecast
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store

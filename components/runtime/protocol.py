@@ -7,8 +7,9 @@ from pydantic import BaseModel, Field, TypeAdapter
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.errors import ArmStopped, OutOfMemory, RlscaleError, UserError
 from rlscale.components.core.ledger import Budget
+from rlscale.components.core.settings.grading import Grading
 from rlscale.components.core.settings.hardware import Hardware
-from rlscale.components.core.settings.schema import Checkpoints, Grading
+from rlscale.components.core.settings.schema import Checkpoints
 from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import Checkpoint, LeaseLost
 from rlscale.components.system.preemption import Preempted

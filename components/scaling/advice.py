@@ -1,4 +1,4 @@
-"""Whether one run should go on, and why. `fit`, `watch`, the callback and a study all take their advice from here.
+"""Whether one run should go on, and when it will reach a target. `fit`, `watch`, the callback and a study all ask here.
 
 A run is judged again and again, so advice that is right nine times in ten would soon stop a healthy one. Grounds to
 stop therefore become an alert only once they have lasted, and the advice is to stop exactly when an alert holds.
@@ -14,9 +14,10 @@ from pydantic import BaseModel
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
-from rlscale.components.scaling.estimate import percent
+from rlscale.components.scaling.estimate import Amount, Floats, first_crossing, percent, summarise_amount
 from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
-from rlscale.components.scaling.target import approach
+
+_HORIZON_OF_A_RISING_RUN = 1000
 
 LEAST_GAIN_OF_A_DOUBLING = 0.01
 _LEAST_CHANCE_OF_A_TARGET = 0.1
@@ -28,6 +29,54 @@ _FEWEST_POINTS_WITH_NO_GAIN = 200
 
 Action = Literal["continue", "stop"]
 AlertKind = Literal["collapse", "plateau", "target_out_of_reach", "target_reached"]
+
+
+class Target(BaseModel):
+    score: float
+    probability: float
+    """The chance of reaching the score by the compute `within`."""
+    within: float
+    compute: Amount
+    has_ground: bool
+    """False for a run that has never scored and follows no related run. Its probability of 0 is then no estimate."""
+
+
+@dataclass(frozen=True)
+class Approach:
+    """The chance that a run has reached a score, at each compute of a rising grid."""
+
+    score: float
+    grid: Floats
+    chance: Floats
+
+    def chance_by(self, compute: float) -> float:
+        return float(np.interp(compute, self.grid, self.chance))
+
+    def compute_needed(self, ranks: Floats) -> Floats:
+        """Return quantiles of the compute that the score takes, with infinity for never."""
+        return first_crossing(self.grid, self.chance - ranks[:, None])
+
+    def summary(self) -> Target:
+        needed = summarise_amount(self.compute_needed(np.linspace(0, 1, 1001)))
+        return Target(
+            score=self.score,
+            probability=round(self.chance[-1], 3),
+            within=self.grid[-1],
+            compute=needed,
+            has_ground=bool(self.chance.any()),
+        )
+
+
+def approach(diagnosed: Diagnosed, score: float) -> Approach:
+    """Follow a run's chance of reaching a score. One that is not rising is followed only as far as has been tested."""
+    assert diagnosed.forecaster
+    forecaster, trend = diagnosed.forecaster, diagnosed.forecaster.trend
+    grid = trend.grid(_HORIZON_OF_A_RISING_RUN if diagnosed.rose else TESTED_REACH)
+    chance = 1 - forecaster.mixture(grid).chance_below(np.full((len(grid), 1), score))[:, 0]
+    # The forecast of a run that has never scored is the prior alone, so only what related runs showed counts.
+    ground = forecaster.borrowed_share(grid[-1]) if trend.never_scored else 1
+    chance = np.maximum.accumulate(ground * chance) if score > 0 else np.ones(len(grid))
+    return Approach(score, grid, chance)
 
 
 class Advice(BaseModel):

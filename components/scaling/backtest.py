@@ -1,17 +1,20 @@
-"""Forecasting the end of finished runs from their beginnings, beside simpler methods."""
+"""Trying the forecasts, and stopping runs early, on finished runs and beside simpler methods."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from pydantic import BaseModel
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.curve import MIN_POINTS, Curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.forecast import Forecaster
+from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
+from rlscale.components.scaling.ranking import rank_runs
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.sigmoid import bootstrap_sigmoid, fit_sigmoid
 from rlscale.components.scaling.trend import Trend
@@ -23,6 +26,9 @@ NEARLY_AS_FAR = 0.9
 _FEWEST_RELATED = 2
 _MISS_PENALTY = 2 / (1 - (TAILS[1] - TAILS[0]))
 _RESAMPLES = 4000
+
+DECISION_SHARES = (1 / 8, 1 / 4, 1 / 2)
+_FEWEST_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,32 @@ class Section(BaseModel):
     groups: int
     """The number of families."""
     methods: list[Skill]
+
+
+class SweepSkill(BaseModel):
+    method: str
+    regret: float
+    """The best final level less that of the best run left, as a mean over sweeps."""
+    worst_regret: float
+    compute: float
+    """The share of the compute that running everything takes."""
+
+
+class Sweeps(BaseModel):
+    sweeps: int
+    runs: int
+    methods: list[SweepSkill]
+
+
+class Backtest(BaseModel):
+    runs: int
+    protocol: Section | None
+    """From a quarter and a half of each run together. This and `by_reach` forecast each run alone."""
+    by_reach: list[Section]
+    related: list[Section]
+    """Of the cases that have related runs; empty unless asked for."""
+    sweeps: Sweeps | None
+    warnings: list[str] = []
 
 
 def last_tenth(curve: Curve) -> tuple[float, float]:
@@ -138,8 +170,9 @@ def grade_forecasts(forecasts: Floats, truth: Floats) -> Floats:
     return np.column_stack([abs(score - truth), covered, high - low + _MISS_PENALTY * miss])
 
 
-def backtest_runs(runs: Sequence[Run], with_related: bool) -> tuple[Section | None, list[Section], list[Section]]:
-    """Return the section for a quarter and a half together, one for each share, and those of the related runs."""
+def backtest_runs(runs: Sequence[Run], *, with_related: bool, with_sweeps: bool) -> Backtest:
+    """Forecast the end of each run from its beginning, and on request replay each group as a sweep."""
+    sweeps = backtest_sweeps(runs) if with_sweeps else None
     cases = list(cases_of(runs, ALL_SHARES))
     if not cases:
         raise UserError(f"No run has {MIN_POINTS} points in its first half. Use runs with more evaluations.")
@@ -154,7 +187,13 @@ def backtest_runs(runs: Sequence[Run], with_related: bool) -> tuple[Section | No
     alone = {OURS: grades[OURS_ALONE]} | {n: grades[n] for n in grades if n not in (OURS, OURS_ALONE, BORROWED_GAIN)}
     by_reach = (_section(cases, alone, [share], False) for share in ALL_SHARES)
     related = (_section(cases, grades, [share], True) for share in ALL_SHARES if with_related)
-    return _section(cases, alone, PROTOCOL_SHARES, False), [*filter(None, by_reach)], [*filter(None, related)]
+    return Backtest(
+        runs=len(runs),
+        protocol=_section(cases, alone, PROTOCOL_SHARES, False),
+        by_reach=list(filter(None, by_reach)),
+        related=list(filter(None, related)),
+        sweeps=sweeps,
+    )
 
 
 def _forecasts(case: ForecastCase, with_related: bool) -> dict[str, Sequence[float]]:
@@ -194,3 +233,89 @@ def difference(gaps: Floats, families: Sequence[str]) -> Difference:
     totals, sizes = (np.bincount(family, each)[picks].sum(axis=1) for each in (weights * gaps, weights))
     low, high = np.quantile(totals / sizes, TAILS)
     return Difference(value=weights @ gaps, low=low, high=high)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    family: str
+    end: float
+    curves: list[Curve]
+    """Each is cut at `end`, where the shortest stops."""
+
+
+Rule = Callable[[Sweep, list[int], float], list[int]]
+"""Takes the runs that are still going at a share of the way, and returns those that go on."""
+
+
+def sweeps_of(runs: Sequence[Run]) -> list[Sweep]:
+    groups = defaultdict(list)
+    for run in runs:
+        groups[run.group].append(run)
+    sweeps = []
+    for group in groups.values():
+        usual_end = np.median([run.curve.compute[-1] for run in group])
+        curves = [run.curve for run in group if run.curve.compute[-1] >= NEARLY_AS_FAR * usual_end]
+        end = min(curve.compute[-1] for curve in curves)
+        if len(curves := [curve.up_to(end) for curve in curves if curve.compute[0] <= end]) >= _FEWEST_RUNS:
+            sweeps.append(Sweep(group[0].family, end, curves))
+    return sweeps
+
+
+def replay(sweep: Sweep, rule: Rule) -> tuple[float, float]:
+    """Return a rule's regret on a sweep, and the share of the compute that it spends."""
+    going, spent = list(range(len(sweep.curves))), np.ones(len(sweep.curves))
+    for share in DECISION_SHARES:
+        kept = rule(sweep, going, share) if len(going) > 1 else going
+        spent[[run for run in going if run not in kept]] = share
+        going = kept
+    final = np.array([last_tenth(curve)[1] for curve in sweep.curves])
+    return float(final.max() - final[going].max()), float(spent.mean())
+
+
+def halving(first_share: float, sweep: Sweep, going: list[int], share: float) -> list[int]:
+    """Keep the half that now scores best, from a share of the way on."""
+    if share < first_share:
+        return going
+    shown = {run: sweep.curves[run].up_to(max(share * sweep.end, sweep.curves[run].compute[0])) for run in going}
+    return sorted(going, key=lambda run: -present_level(shown[run]))[: math.ceil(len(going) / 2)]
+
+
+def forecasts_at(sweep: Sweep, going: list[int], share: float) -> dict[int, Forecaster]:
+    """Fit the runs that are still going, leaving out those with too few points so far."""
+    shown = {run: sweep.curves[run].up_to(share * sweep.end) for run in going}
+    related = [RelatedRun(str(run), curve) for run, curve in shown.items()]
+    return {run: Forecaster(Trend(curve), related) for run, curve in shown.items() if len(curve) >= MIN_POINTS}
+
+
+def as_compare_advises(sweep: Sweep, going: list[int], share: float) -> list[int]:
+    """Keep the runs that `compare --at` the sweep's end would not stop."""
+    if not (fitted := forecasts_at(sweep, going, share)):
+        return going
+    seed_errors = [SeedError.of(sweep.curves[run], DEFAULT_SEED_SPREAD) for run in fitted]
+    _, verdicts = rank_runs(list(fitted.values()), seed_errors, sweep.end)
+    goes_on = dict(zip(fitted, verdicts, strict=True))
+    return [run for run in going if goes_on.get(run, True)]
+
+
+HALVING: dict[str, Rule] = {
+    f"halving from {share:.1%}".replace(".0", ""): partial(halving, share) for share in DECISION_SHARES
+}
+
+
+def skill_of(method: str, outcomes: Sequence[tuple[float, float]]) -> SweepSkill:
+    regret, compute = np.transpose(outcomes)
+    return SweepSkill(method=method, regret=regret.mean(), worst_regret=regret.max(), compute=compute.mean())
+
+
+def backtest_sweeps(runs: Sequence[Run]) -> Sweeps:
+    if not (sweeps := sweeps_of(runs)):
+        raise UserError(
+            f"No group has {_FEWEST_RUNS} runs of about the same length. "
+            "Give the runs of one sweep the same `group` in INDEX.csv, or leave out --sweeps."
+        )
+    rules = {OURS: as_compare_advises, **HALVING}
+    return Sweeps(
+        sweeps=len(sweeps),
+        runs=sum(len(sweep.curves) for sweep in sweeps),
+        methods=[skill_of(name, [replay(sweep, rule) for sweep in sweeps]) for name, rule in rules.items()],
+    )

@@ -9,14 +9,13 @@ from scipy.special import ndtr
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.scaling.advice import Action
+from rlscale.components.scaling.advice import Action, Target, approach
 from rlscale.components.scaling.diagnosis import check_reach, diagnose
 from rlscale.components.scaling.estimate import Estimate, ScoreRange, percent
 from rlscale.components.scaling.forecast import TESTED_REACH, LeanedOn
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Contender, Entry, Pair, compare_pair
 from rlscale.components.scaling.ranking import RankingSettings, chance_of_highest, draw_luck, rank_runs
 from rlscale.components.scaling.sizes import Sizes
-from rlscale.components.scaling.target import Target, approach
 
 _MOST_FOR_ALL_PAIRS = 5
 # The lead changes hands only by this margin, or level curves would trade it at every point.
@@ -102,13 +101,13 @@ def compare_entries(
     elif at is None:
         advice = _next_tier_advice(leader, compute, contenders)
     else:
-        advice = _stopping_advice(leader, standings, at)
-    by_name = {standing.name: standing for standing in standings} | {
-        entry.name: Standing(
-            name=entry.name, seeds=entry.curve.seeds, action=None if at is None else "continue", warnings=[why]
-        )
-        for entry, why in short
-    }
+        stopped = ", ".join(each.name for each in standings if each.action == "stop")
+        verdict = f"Stop {stopped}, which will probably not beat the rest." if stopped else "Stop none yet."
+        advice = f"{verdict} {leader.name} leads. {_outlook(leader, at)}."
+    by_name = {standing.name: standing for standing in standings}
+    for entry, why in short:
+        action: Action | None = None if at is None else "continue"
+        by_name[entry.name] = Standing(name=entry.name, seeds=entry.curve.seeds, action=action, warnings=[why])
     return Comparison(
         seed_spread=seed_spread,
         next_tier_compute=next_tier,
@@ -134,7 +133,8 @@ def _standings(contenders: Sequence[Contender], next_tier: float, at: float | No
     for each, chance, goes_on in zip(contenders, chances, going_on, strict=True):
         curve, ceiling = each.entry.curve, each.diagnosed.ceiling
         warnings = each.diagnosed.diagnoses | check_reach(curve, at or 0)
-        standings.append(standing := Standing(name=each.name, seeds=curve.seeds, warnings=list(warnings.values())))
+        standing = Standing(name=each.name, seeds=curve.seeds, warnings=list(warnings.values()))
+        standings.append(standing)
         if at is not None:
             standing.action = "continue" if goes_on else "stop"
         if each.diagnosed.is_down:
@@ -160,10 +160,7 @@ def _race(contenders: Sequence[Contender], standings: Sequence[Standing], score:
         standing.target, standing.probability_first = course.summary(), float(chance)
     first, goal = standings[int(chances.argmax())], f"{contenders[0].entry.curve.units.of(score):g}"
     if not first.target or first.target.compute.value is None:
-        return (
-            None,
-            f"No one entry is likely to reach {goal}; the chance that any does is {percent(chances.sum())}.",
-        )
+        return None, f"No one entry is likely to reach {goal}; the chance that any does is {percent(chances.sum())}."
     return first.name, (
         f"{first.name} should reach {goal} first, at {first.target.compute}; "
         f"the chance that it is first is {percent(chances.max())}."
@@ -176,12 +173,6 @@ def _outlook(leader: Standing, compute: float) -> str:
         f"At a compute of {compact(compute)} it should score {leader.in_log_units.forecast}, "
         f"and its chance of being the best is {percent(leader.probability_best)}"
     )
-
-
-def _stopping_advice(leader: Standing, standings: Sequence[Standing], at: float) -> str:
-    stopped = ", ".join(each.name for each in standings if each.action == "stop")
-    verdict = f"Stop {stopped}, which will probably not beat the rest." if stopped else "Stop none yet."
-    return f"{verdict} {leader.name} leads. {_outlook(leader, at)}."
 
 
 def _next_tier_advice(leader: Standing, compute: float, contenders: Sequence[Contender]) -> str:

@@ -7,8 +7,8 @@ from typing import Literal
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Estimate, ScoreRange
-from rlscale.components.scaling.falls import Fall, has_surely_collapsed
 from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
+from rlscale.components.scaling.level import Fall, has_surely_collapsed
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
 from rlscale.components.scaling.trend import Trend
@@ -52,8 +52,9 @@ class Diagnosed:
 
     @property
     def ceiling(self) -> Estimate | None:
-        identified = self.forecaster and self.rose and self.forecaster.trend.ceiling_is_identified
-        return self.forecaster.trend.ceiling if self.forecaster and identified else None
+        if self.forecaster and self.rose and self.forecaster.trend.ceiling_is_identified:
+            return self.forecaster.trend.ceiling
+        return None
 
 
 def diagnose(curve: Curve, related: Sequence[RelatedRun] = ()) -> Diagnosed:

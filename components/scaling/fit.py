@@ -5,14 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import BaseModel, Field
 
-from rlscale.components.scaling.advice import Advice, advise
+from rlscale.components.scaling.advice import Advice, Target, advise, approach
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import Diagnosed, Kind, check_reach
 from rlscale.components.scaling.estimate import Estimate, ScoreRange
 from rlscale.components.scaling.forecast import TESTED_REACH, LeanedOn
 from rlscale.components.scaling.health import Change
 from rlscale.components.scaling.sigmoid import Sigmoid
-from rlscale.components.scaling.target import Target, approach
 
 
 class LevelAt(Estimate):
@@ -77,7 +76,8 @@ def summarise_fit(
         columns = zip(computes, forecaster.predict(computes), forecaster.collapse_risk(computes), strict=True)
         forecast = [LevelAt(compute=compute, collapse_risk=risk, **dict(level)) for compute, level, risk in columns]
         reached = None if target is None else approach(diagnosed, target).summary()
-        diagnoses = diagnoses | check_reach(curve, max(*computes, (reached and reached.compute.value) or 0))
+        needed = reached.compute.value if reached else None
+        diagnoses = diagnoses | check_reach(curve, max(*computes, needed or 0))
     return Fit(
         points=len(curve),
         first=Point(compute=curve.compute[0], score=curve.score[0]),
@@ -94,7 +94,7 @@ def summarise_fit(
         in_log_units=FitInLogUnits(
             first=units.of(curve.score[0]),
             last=units.of(curve.score[-1]),
-            ceiling=diagnosed.ceiling and units.estimate(diagnosed.ceiling),
+            ceiling=units.estimate(diagnosed.ceiling) if diagnosed.ceiling else None,
             forecast=list(map(units.estimate, forecast)),
             target=None if target is None else units.of(target),
         ),

@@ -50,9 +50,9 @@ class Change(BaseModel):
 
 def mean_over_steps(values: Floats) -> Estimate:
     mean = float(values.mean())
-    margin = (
-        float(stdtrit(len(values) - 1, TAILS[1]) * values.std(ddof=1) / np.sqrt(len(values))) if len(values) > 1 else 0
-    )
+    margin = 0.0
+    if len(values) > 1:
+        margin = float(stdtrit(len(values) - 1, TAILS[1]) * values.std(ddof=1) / np.sqrt(len(values)))
     return Estimate(score=mean, low=max(min(0.0, mean), mean - margin), high=mean + margin)
 
 

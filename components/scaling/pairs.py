@@ -126,11 +126,12 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
     high, low = (a, b) if np.mean(difference > 0) > 0.5 else (b, a)
     doubt = _doubt_of_order(high, low)
     verdict: Verdict = "cannot tell yet"
-    if winner := None if doubt else _surely_higher(a, b, difference):
+    winner = None if doubt else _surely_ahead(a, b, difference)
+    if winner:
         verdict = "higher ceiling"
-    elif winner := _surely_faster(a, b, ratio) if _end_alike(a, b, between_curves) else None:
+    elif ratio is not None and _end_alike(a, b, between_curves) and (winner := _surely_ahead(a, b, ratio - 1)):
         verdict, doubt = "only faster", None
-    elif not doubt and _surely_higher(a, b, between_curves + other_problems) == high.name:
+    elif not doubt and _surely_ahead(a, b, between_curves + other_problems) == high.name:
         notes.append(f"Of these runs {high.name} should end higher, but seeds can differ by as much. Run more seeds.")
     pair = Pair(
         a=a.name,
@@ -144,7 +145,8 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
         multiplier_score=score,
         crossing=crossing,
     )
-    return pair.model_copy(update={"answer": " ".join([_answer(pair, doubt, a.entry.curve.units), *notes])})
+    pair.answer = " ".join([_answer(pair, doubt, a.entry.curve.units), *notes])
+    return pair
 
 
 def _fall_of(contender: Contender) -> str:
@@ -192,14 +194,8 @@ def _doubt_of_order(high: Contender, low: Contender) -> str | None:
     return None
 
 
-def _surely_higher(a: Contender, b: Contender, difference: Floats) -> str | None:
-    return next((each.name for each, lead in ((a, difference), (b, -difference)) if np.mean(lead > 0) > _SURE), None)
-
-
-def _surely_faster(a: Contender, b: Contender, ratio: Floats | None) -> str | None:
-    if ratio is None:
-        return None
-    return next((each.name for each, is_faster in ((a, ratio > 1), (b, ratio < 1)) if is_faster.mean() > _SURE), None)
+def _surely_ahead(a: Contender, b: Contender, lead_of_a: Floats) -> str | None:
+    return next((each.name for each, lead in ((a, lead_of_a), (b, -lead_of_a)) if np.mean(lead > 0) > _SURE), None)
 
 
 def _end_alike(a: Contender, b: Contender, difference: Floats) -> bool:

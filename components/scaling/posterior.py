@@ -14,7 +14,7 @@ from threadpoolctl import ThreadpoolController
 
 from rlscale.components.scaling.curve import Bins, Curve, bin_curve
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.noise import NoiseGrid, noise_grid, walk_time
+from rlscale.components.scaling.level import Smoothed, bends
 
 # The families of shapes, in order: sigmoid, power law and log-linear.
 FAMILY_ODDS = np.array([1.0, 0.3, 0.1])
@@ -32,6 +32,15 @@ _CELLS_REFINED = 30
 _START_DEVIATION = 0.2
 # The prior mean of the gain, as a share of what separates the first score from 1.
 _HEADROOM_SHARE = 0.5
+
+# Drift is a random walk in log compute; these are its standard deviations over a factor of e.
+_DRIFTS = np.array([0.001, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128, 0.256])
+_DRIFT_PRIOR = np.array([0.12, 0.12, 0.2, 0.22, 0.17, 0.1, 0.05, 0.02])
+_WALK_OFFSET = 0.03
+# Wobble is noise that neighbouring checkpoints share, as a multiple of the independent noise.
+_WOBBLES = (0.0, 0.4, 1.0)
+_WOBBLE_LENGTH = 0.05
+_LEAST_NOISE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -79,8 +88,8 @@ class Posterior:
 
     def level(self, x: Floats) -> Floats:
         """Return the trend, plus the drift up to the last measurement, as [draw, x]."""
-        time = walk_time(self.bin_x)
-        weights = np.array([np.interp(walk_time(x), time, row) for row in np.eye(len(time))])
+        time = _walk_time(self.bin_x)
+        weights = np.array([np.interp(_walk_time(x), time, row) for row in np.eye(len(time))])
         trend = self.start[:, None] + (self.end - self.start)[:, None] * self.shapes.rise(x)
         return np.asarray(trend + self.drift_path @ weights)
 
@@ -89,10 +98,62 @@ class Posterior:
         return np.asarray(np.clip(self.end + self.drift_path[:, -1], 0, 1))
 
 
+@dataclass(frozen=True)
+class _NoiseGrid:
+    """Each array's first index is the hypothesis."""
+
+    log_prior: Floats
+    drift: Floats
+    passing: Floats
+    """[hypothesis, bin, bin]: the covariance of the noise that does not last."""
+    last_noise: Floats
+    """The standard deviation of one measurement at the end of the curve."""
+    walk: Floats
+    """[bin, bin]: the covariance of a drift of size 1."""
+
+    @property
+    def covariance(self) -> Floats:
+        return np.asarray(self.passing + self.drift[:, None, None] ** 2 * self.walk)
+
+
+def _walk_time(x: Floats) -> Floats:
+    return np.asarray(np.log1p(x / _WALK_OFFSET))
+
+
+def _noise_grid(curve: Curve, bins: Bins) -> _NoiseGrid:
+    variance, multiples = _independent_noise(curve, bins)
+    independent = np.diag(variance / bins.count)
+    shared = np.sqrt(np.outer(variance, variance)) * np.exp(-abs(bins.x[:, None] - bins.x) / _WOBBLE_LENGTH)
+    rows = np.array(list(product(multiples, _WOBBLES, range(len(_DRIFTS)))))
+    multiple, wobble, drift = rows[:, 0], rows[:, 1], rows[:, 2].astype(int)
+    time = _walk_time(bins.x) - _walk_time(bins.x)[0]
+    return _NoiseGrid(
+        log_prior=np.log(_DRIFT_PRIOR[drift]),
+        drift=_DRIFTS[drift],
+        passing=multiple[:, None, None] ** 2 * (independent + wobble[:, None, None] ** 2 * shared),
+        last_noise=multiple * np.sqrt(variance[-1] * (1 + wobble**2)),
+        walk=np.minimum.outer(time, time),
+    )
+
+
+def _independent_noise(curve: Curve, bins: Bins) -> tuple[Floats, Floats]:
+    """Return one measurement's variance in each bin, and the multiples of its deviation that are worth trying."""
+    if curve.sampling_error is not None:
+        return bins.mean(np.maximum(curve.sampling_error, _LEAST_NOISE) ** 2), np.array([1.0, 1.3, 1.8])
+    # As for a share of correct answers, noise shrinks near 0 and 1.
+    level = Smoothed(curve).at(bins.x * curve.compute[-1])
+    shape = level * (1 - level) + 0.02
+    roughness = np.mean(bends(curve) ** 2 / shape[bins.of_point][1:-1])
+    variance = np.maximum(roughness * shape, _LEAST_NOISE**2)
+    # With few points the trend's own bend passes for noise, so the estimate can be far too large.
+    few = len(curve) == len(bins.x)
+    return variance, 2.0 ** (np.array([-3, -2, -1.3, -0.7, -0.3, 0.1, 0.6]) if few else np.array([-0.2, 0, 0.3]))
+
+
 class _Regression:
     """Solves the Gaussian part of the model for every noise hypothesis at once."""
 
-    def __init__(self, bins: Bins, noise: NoiseGrid) -> None:
+    def __init__(self, bins: Bins, noise: _NoiseGrid) -> None:
         self._x = bins.x
         # Priors as (mean, deviation). A run that starts low has more to gain.
         self._first_score = float(np.average(bins.score[:2], weights=bins.count[:2]))
@@ -134,7 +195,7 @@ def infer(curve: Curve) -> Posterior:
 
 def _infer(curve: Curve) -> Posterior:
     bins = bin_curve(curve, _MOST_BINS)
-    noise = noise_grid(curve, bins)
+    noise = _noise_grid(curve, bins)
     regression = _Regression(bins, noise)
     shapes, solved, mass = _refined_grid(regression)
 
@@ -174,7 +235,7 @@ def _refined_grid(regression: _Regression) -> tuple[Shapes, Floats, Floats]:
 
 
 def _drift_paths(
-    noise: NoiseGrid, whiten: Floats, hypothesis: NDArray[np.intp], residuals: Floats, rng: np.random.Generator
+    noise: _NoiseGrid, whiten: Floats, hypothesis: NDArray[np.intp], residuals: Floats, rng: np.random.Generator
 ) -> Floats:
     """Draw paths from the prior, and move each to agree with its residuals (Matheron's rule)."""
     steps = np.sqrt(np.diff(np.diagonal(noise.walk), prepend=0))

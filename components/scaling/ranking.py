@@ -9,8 +9,7 @@ from scipy.special import ndtr
 
 from rlscale.components.scaling.curve import SeedError
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.future import Mixture
+from rlscale.components.scaling.forecast import Forecaster, Mixture
 
 _DRAWS = 8000
 # A run's last scores stray this far from its level. The settings below were chosen with it.

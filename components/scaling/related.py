@@ -8,8 +8,7 @@ import numpy as np
 
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.falls import has_collapsed
-from rlscale.components.scaling.noise import Smoothed, find_outliers
+from rlscale.components.scaling.level import Smoothed, find_outliers, has_collapsed
 
 LEAST_LEAD = 1.2
 """A related run must have gone this many times as far."""

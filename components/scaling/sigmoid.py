@@ -9,6 +9,7 @@ from rlscale.components.scaling.curve import Bins, Curve, bin_curve
 from rlscale.components.scaling.estimate import Floats
 
 _MOST_POINTS = 2000
+_REFITS = 300
 _LOG_EXPONENTS = (np.log(0.1), np.log(10.0))
 _MIDPOINT_MARGIN = np.log(1000.0)
 
@@ -33,11 +34,11 @@ def fit_sigmoid(curve: Curve) -> Sigmoid:
     )
 
 
-def bootstrap_sigmoid(curve: Curve, compute: float, refits: int = 300) -> Floats:
+def bootstrap_sigmoid(curve: Curve, compute: float) -> Floats:
     """Refit to reshuffled residuals, and return each fit's value at a compute. This usual interval is a baseline."""
     bins = bin_curve(curve, _MOST_POINTS)
     fitted = _score(_fit(bins), bins.x)
-    repeats = fitted + np.random.default_rng(0).choice(bins.score - fitted, (refits, len(fitted)))
+    repeats = fitted + np.random.default_rng(0).choice(bins.score - fitted, (_REFITS, len(fitted)))
     return _score(_best_on_grid(bins, repeats, (120, 40)), curve.in_own_units(np.array(compute)))
 
 

@@ -12,7 +12,7 @@ from scipy.special import stdtrit
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, bin_curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
-from rlscale.components.scaling.falls import has_surely_collapsed
+from rlscale.components.scaling.level import has_surely_collapsed
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 
 FEWEST_SIZES = 3
@@ -66,9 +66,6 @@ class Sizes(BaseModel):
     """The root mean square error on each size, when the law is fitted without it."""
     sizes: list[SizeForecast] = []
     checks: list[SizeCheck] = []
-
-    def sentence(self) -> str:
-        return self.sentences()[0]
 
     def sentences(self) -> list[str]:
         is_of_one_recipe = self.recipe and self.left_out_error is not None

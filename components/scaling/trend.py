@@ -8,8 +8,7 @@ from scipy.special import stdtrit
 
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats, summarise
-from rlscale.components.scaling.falls import find_fall, has_collapsed
-from rlscale.components.scaling.noise import Smoothed, find_outliers
+from rlscale.components.scaling.level import Smoothed, find_fall, find_outliers, has_collapsed
 from rlscale.components.scaling.posterior import DRAWS, infer
 
 WIDEST_IDENTIFIED_CEILING = 0.1
@@ -105,6 +104,8 @@ class Trend:
         smoothed, best = self.smoothed.at(so_far), self.smoothed.level.max()
         fall, last = self.fall or self.dip, self.smoothed.level[-1]
         doubted_drop = max(last - self.curve.score[-1], 0) if self.end < self.curve.compute[-1] else 0
+        # A stage's effect is taken to arrive over one doubling of compute, from its start or from the last point.
+        stage_start = max(min(self.unseen_stages, default=np.inf), self.end)
         every_row = np.ones(len(compute))
         return OwnSigns(
             reach=np.log(np.maximum(self.kept.in_own_units(compute), 1)),
@@ -122,13 +123,8 @@ class Trend:
             collapsed=every_row * (compute >= fall.halfway_compute if fall and fall.is_collapse else 0),
             # A curve with sampling errors is a study's, whose forecasts are checked against single evaluations.
             measurement=every_row * _NORMAL_TAIL * self._noise * (self.curve.sampling_error is not None),
-            stage_doubt=_EFFECT_OF_A_STAGE * self._share_of_stage_unseen(compute),
+            stage_doubt=_EFFECT_OF_A_STAGE * np.log2(np.clip(compute / stage_start, 1, 2)),
         )
-
-    def _share_of_stage_unseen(self, compute: Floats) -> Floats:
-        """Take a stage's effect to arrive over one doubling of compute, from its start or from the last point."""
-        start = max(min(self.unseen_stages, default=np.inf), self.end)
-        return np.asarray(np.log2(np.clip(compute / start, 1, 2)))
 
     @cached_property
     def has_gained(self) -> bool:
@@ -170,12 +166,6 @@ class Trend:
         return summarise(np.clip(self.ceiling_draws + creep + shocks(1) * self.curve.suite_error, 0, 1))
 
     @cached_property
-    def ceiling_width(self) -> float:
-        """Measure the ceiling's interval without drift, which is the doubt that more training can remove."""
-        ceiling = summarise(self.ceiling_draws)
-        return ceiling.high - ceiling.low
-
-    @cached_property
     def has_bent(self) -> bool:
         """Say whether the run gained clearly less in its last fifth than in its best fifth."""
         gains = np.diff(np.median(self.draws(np.linspace(self.fitted.compute[0], self.end, 6)), axis=0))
@@ -183,11 +173,12 @@ class Trend:
 
     @cached_property
     def ceiling_is_identified(self) -> bool:
+        # The interval without drift is the doubt that more training can remove.
+        ceiling = summarise(self.ceiling_draws)
         # Scores stop at 1, which alone can make the interval narrow, so the run must also be near its end.
         left = np.median(self.ceiling_draws - self.draws(np.array([self.end]))[:, 0])
-        return bool(
-            max(self.ceiling_width, left) <= WIDEST_IDENTIFIED_CEILING and self.has_bent and not self.unseen_stages
-        )
+        is_narrow = max(ceiling.high - ceiling.low, left) <= WIDEST_IDENTIFIED_CEILING
+        return bool(is_narrow and self.has_bent and not self.unseen_stages)
 
     def grid(self, reach: float, points: int = 160) -> Floats:
         """Space compute evenly in its logarithm, from the first positive measurement to `reach` times the last."""

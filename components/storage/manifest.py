@@ -8,7 +8,7 @@ from typing import Any
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.records import Dropped, Reading, Record
-from rlscale.components.core.settings.judges import is_judge
+from rlscale.components.core.settings.grading import is_judge
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.migration import FIXES, StoredArms

@@ -16,7 +16,8 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.fields import model_in
-from rlscale.components.core.settings.schema import Grading, Study
+from rlscale.components.core.settings.grading import Grading
+from rlscale.components.core.settings.schema import Study
 
 STORE_FORMAT = 3
 

@@ -9,7 +9,7 @@ from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.drivers.checkpoints import CheckpointDriver, tier_ends
 from rlscale.components.evaluation.measurements import Measured, best_checkpoint, curve_of, measurements, problem_scores
-from rlscale.components.scaling.falls import has_surely_collapsed
+from rlscale.components.scaling.level import has_surely_collapsed
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store

@@ -10,8 +10,7 @@ from typing import Any, Self
 
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.problem import Answered, Grade, Problem, Progress, Response
-from rlscale.components.core.settings.judges import is_judge
-from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.grading import Grading, is_judge
 from rlscale.components.storage.store import Store
 from rlscale.components.system.child import ServingChild
 from rlscale.components.system.devices import usable_cores

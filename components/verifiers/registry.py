@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.plugins import is_plugin
-from rlscale.components.core.settings.judges import is_judge
+from rlscale.components.core.settings.grading import is_judge
 from rlscale.components.core.settings.tools import OWN_REWARD
 from rlscale.components.verifiers.code.programs import Code
 from rlscale.components.verifiers.custom import OwnReward, load_custom

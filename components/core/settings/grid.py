@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rlscale.components.core.rows import with_dotted_keys
 from rlscale.components.core.settings.fields import LONGEST_NAME, as_list, name_from
 
 MAX_ARMS = 50_000
@@ -16,20 +17,12 @@ MAX_ARMS = 50_000
 _GROUPS = {"recipes": ("algorithm", ["grpo"]), "models": ("source", [{}])}
 
 
-def grid_axes(grid: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Return a grid's lists of values by their dotted keys, however its keys were nested."""
-    axes: dict[str, Any] = {}
-    for key, values in grid.items():
-        axes |= grid_axes(values, f"{prefix}{key}.") if isinstance(values, dict) else {f"{prefix}{key}": values}
-    return axes
-
-
 def expand_grid(study: dict[str, Any]) -> dict[str, Any]:
     """Return a study as it was written, with its grid spelt out."""
     study = dict(study)
     if not isinstance(grid := study.pop("grid") or {}, dict):
         raise ValueError("grid must give a list of values for each key, as in {recipes.lr: [1e-6, 3e-6]}")
-    axes = {key: _values(key, values) for key, values in grid_axes(grid).items()}
+    axes = {key: _values(key, values) for key, values in with_dotted_keys(grid).items()}
     items = {group: as_list(study.get(group, default)) for group, (_, default) in _GROUPS.items()}
     arms = math.prod(map(len, [*axes.values(), *items.values(), as_list(study.get("seeds", [0]))]))
     if arms > MAX_ARMS:
@@ -38,7 +31,7 @@ def expand_grid(study: dict[str, Any]) -> dict[str, Any]:
         if own := {key.partition(".")[2]: values for key, values in axes.items() if key.startswith(f"{group}.")}:
             study[group] = [each for item in items[group] for each in _combinations(group, item, own)]
     for model in (each for each in as_list(study.get("models")) if isinstance(each, dict)):
-        settings = grid_axes(model["recipe"], "recipes.") if isinstance(model.get("recipe"), dict) else {}
+        settings = with_dotted_keys(model["recipe"], "recipes.") if isinstance(model.get("recipe"), dict) else {}
         if both := next((key for key in settings if key in axes), None):
             raise ValueError(f"the grid varies {both}, but a model's own recipe sets it; remove one of them")
     return study
@@ -60,13 +53,17 @@ def _values(key: str, values: Any) -> list[Any]:
 
 def _combinations(group: str, item: Any, axes: dict[str, list[Any]]) -> list[Any]:
     short = _GROUPS[group][0]
-    item = item.model_dump() if isinstance(item, BaseModel) else {short: item} if isinstance(item, str) else item
-    if not isinstance(item, dict):
+    if isinstance(item, BaseModel):
+        item = item.model_dump()
+    elif isinstance(item, str):
+        item = {short: item}
+    elif not isinstance(item, dict):
         return [item]
     stem = item.get("name") or ("" if short in axes else name_from(str(item.get(short, "grpo"))))
     made = []
     for name, values in zip(_names(str(stem), short, axes), product(*axes.values()), strict=True):
-        made.append(each := deepcopy(item) | {"name": name})
+        each = deepcopy(item) | {"name": name}
+        made.append(each)
         for key, value in zip(axes, values, strict=True):
             _set(each, key.split("."), deepcopy(value), f"{group}.{key}")
     return made
@@ -107,7 +104,7 @@ def _labels(values: list[Any]) -> list[str]:
     def label(value: Any) -> str:
         if isinstance(value, float) and 0 < abs(value) < 0.01:
             return re.sub(r"\.?0*e-0?", "e-", f"{value:e}")
-        text = "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        text = str(value).lower() if isinstance(value, bool | None) else str(value)
         return "" if isinstance(value, list | dict) else name_from(text)
 
     labels = list(map(label, values))

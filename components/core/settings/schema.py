@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     JsonValue,
     ValidationError,
@@ -18,7 +17,6 @@ from pydantic import (
     model_validator,
 )
 
-from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.plugins import is_plugin
 from rlscale.components.core.settings.fields import (
     Count,
@@ -28,16 +26,14 @@ from rlscale.components.core.settings.fields import (
     Positive,
     Settings,
     Whole,
-    as_list,
     explain,
     name_from,
     optional,
 )
+from rlscale.components.core.settings.grading import Grading, Reward, is_judge, with_rewards
 from rlscale.components.core.settings.grid import MAX_ARMS, expand_grid
 from rlscale.components.core.settings.hardware import Hardware
-from rlscale.components.core.settings.judges import Judge, is_judge
 from rlscale.components.core.settings.recipe import Recipe
-from rlscale.components.core.settings.rewards import Reward, with_rewards
 from rlscale.components.core.settings.spending import Prices, StudyBudget
 from rlscale.components.core.settings.template import placeholders
 from rlscale.components.core.settings.tools import ToolUse, usual_for_state
@@ -375,35 +371,6 @@ class Checkpoints(Settings):
     """Each arm keeps this many optimizer states."""
 
 
-class Grading(Settings):
-    """These settings limit the processes that [grade answers](environments.md#grading)."""
-
-    workers: Count | None = None
-    """This many processes grade. By default there is one for each core, up to 16."""
-    seconds: Annotated[Positive, Field(le=86_400)] = 10.0
-    """Grading one answer may take this long. With a `code` verifier, a change starts a new arm."""
-    memory_mb: Annotated[Count, Field(ge=64)] = 512
-    """One process of a graded program may use this much. With a `code` verifier, a change starts a new arm."""
-    max_failure_share: Annotated[NonNegative, Field(le=1)] = 0.25
-    """The run stops if more than this share of answers time out or crash the verifier."""
-    sandbox: bool = True
-    """Set this to false to run the model's programs without a sandbox."""
-    max_check_share: Annotated[NonNegative, Field(le=1)] = optional(0.25)
-    """A study is refused if more than this share of rows fail the [check before a
-    run](environments.md#the-check-before-a-run). With 1 it never is."""
-    judges: Annotated[list[Judge], BeforeValidator(as_list)] = optional([])
-    """These models grade answers, for the verifier `judge`."""
-
-    def judge(self, verifier: str) -> Judge:
-        """Return the settings of the judge that a verifier's name stands for."""
-        wanted = verifier.partition("/")[2]
-        for judge in self.judges:
-            if wanted in ("", judge.name):
-                return judge
-        fix = suggest(wanted, (each.name for each in self.judges)) if self.judges else "Add one to grading.judges."
-        raise UserError(f"The verifier {verifier} names no judge of the study. {fix}")
-
-
 class Probes(Settings):
     """Probes sample the main suite further for the [analyses](analyses.md), with the base model and at each tier's
     end."""
@@ -503,13 +470,14 @@ class Study(Settings):
         """A mixture is scored apart for each environment, unless a suite names its own."""
         environments = info.data.get("environments", [])
         scored = [each.name for each in environments if each.held_out]
-        return [
-            suite.model_copy(update={"name": f"{suite.name}-{name}"[:60], "environment": name}) if name else suite
-            for suite in suites
-            for name in (
-                scored if len(environments) > 1 and scored and not (suite.environment or suite.data) else [None]
-            )
-        ]
+        apart = []
+        for suite in suites:
+            if len(environments) == 1 or not scored or suite.environment or suite.data:
+                apart.append(suite)
+                continue
+            for name in scored:
+                apart.append(suite.model_copy(update={"name": f"{suite.name}-{name}"[:60], "environment": name}))
+        return apart
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -531,7 +499,12 @@ class Study(Settings):
             if suite.max_turns and not any(each.has_tools for each in self.environments):
                 raise ValueError(f"suite '{suite.name}' sets max_turns, but no environment has tools; remove it")
         for environment in self.environments:
-            self._check_threshold(environment)
+            is_judged = is_judge(environment.verifier) and self.grading.judge(environment.verifier).reward_model
+            if is_judged and "correct_from" not in environment.model_fields_set:
+                raise ValueError(
+                    f"a reward model's scores have no fixed scale, so set correct_from of '{environment.name}' "
+                    "to the lowest score that counts as correct"
+                )
         for model, recipe in product(self.models, self.recipes):
             self._check_stages(model.own_version_of(recipe))
         if self.decay and max(self.decay.tiers or [0]) > len(self.tiers.ladder):
@@ -539,14 +512,6 @@ class Study(Settings):
         if self.budget and self.budget.money and not self.prices.gpu_hour:
             raise ValueError("a budget in money needs the price of a device-hour; set prices.gpu_hour")
         return self
-
-    def _check_threshold(self, environment: Environment) -> None:
-        is_judged = is_judge(environment.verifier) and self.grading.judge(environment.verifier).reward_model
-        if is_judged and "correct_from" not in environment.model_fields_set:
-            raise ValueError(
-                f"a reward model's scores have no fixed scale, so set correct_from of '{environment.name}' "
-                "to the lowest score that counts as correct"
-            )
 
     def _check_stages(self, recipe: Recipe) -> None:
         weights = {each.name: each.weight for each in self.environments}

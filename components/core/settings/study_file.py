@@ -13,8 +13,8 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.plugins import anchor_plugin, is_plugin
+from rlscale.components.core.rows import with_dotted_keys
 from rlscale.components.core.settings.fields import explain, name_from
-from rlscale.components.core.settings.grid import grid_axes
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import (
     STUDY_FORMAT,
@@ -33,6 +33,7 @@ _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in ite
 # Studies from before these keys may have an item with such a name, which an override must still find.
 _ITEM_KEYS -= ToolUse.model_fields.keys()
 _SERIES = ("first", "factor", "count")
+_OTHER_FORM_OF_TIERS = {"budgets": _SERIES, **dict.fromkeys(_SERIES, ("budgets",))}
 MAX_STUDY_BYTES = 1_000_000
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".arrow", ".gz", ".bz2", ".zst", ".xlsx")
 _PLUGIN_KEYS: tuple[str, ...] = ("verifier", "rewards", "strict_verifier", "reader", "advantage", "objective")
@@ -61,7 +62,8 @@ def parse_yaml(text: str, origin: str) -> Any:
 
 
 def as_yaml(value: Any) -> str:
-    YAML().dump(value, text := io.StringIO())
+    text = io.StringIO()
+    YAML().dump(value, text)
     return text.getvalue()
 
 
@@ -84,13 +86,13 @@ def apply_override(study: dict[str, Any], override: str) -> None:
     value = text if as_typed else parse_yaml(text, f"--set {key}")
     if path[0] == "tiers" and len(path) == 2 and isinstance(study.get("tiers"), dict):
         # Tiers are given either as budgets or as a series, so setting one form drops the other.
-        for name in _SERIES if path[1] == "budgets" else ("budgets",) if path[1] in _SERIES else ():
+        for name in _OTHER_FORM_OF_TIERS.get(path[1], ()):
             study["tiers"].pop(name, None)
     if path[0] == "budget" and path[-1] in BUDGET_UNITS and isinstance(study.get("budget"), dict):
         study["budget"] = {name: each for name, each in study["budget"].items() if name not in BUDGET_UNITS}
     if isinstance(study.get("grid"), dict):
         # One value for a key that the grid varies takes the place of its list.
-        study["grid"] = {name: each for name, each in grid_axes(study["grid"]).items() if name != ".".join(path)}
+        study["grid"] = {name: each for name, each in with_dotted_keys(study["grid"]).items() if name != ".".join(path)}
     if path[0] == "grid" and len(path) > 1:
         path = ["grid", ".".join(path[1:])]
     _assign(study, path, value, key)
@@ -174,10 +176,6 @@ def read_study(written: str, overrides: Sequence[str] = ()) -> Study:
     return _validated(_overridden(raw, overrides), "The overrides")
 
 
-def with_overrides(study: Study, written: str | None, overrides: Sequence[str]) -> Study:
-    return read_study(written or "", overrides)
-
-
 def _overridden(raw: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     for override in overrides:
         apply_override(raw, override)
@@ -201,11 +199,8 @@ def _validated(raw: dict[str, Any], origin: str) -> Study:
 
 def sets_name(path: Path, overrides: Sequence[str]) -> bool:
     """Say whether a study was given its name, as opposed to taking it from its file."""
-    keys = [
-        *parse_yaml(read_text(path, MAX_STUDY_BYTES), str(path)),
-        *(each.partition("=")[0].strip() for each in overrides),
-    ]
-    return "name" in keys
+    written = parse_yaml(read_text(path, MAX_STUDY_BYTES), str(path))
+    return "name" in written or any(each.partition("=")[0].strip() == "name" for each in overrides)
 
 
 def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
@@ -220,7 +215,7 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
             if text.startswith((".", "~", "/")) or is_local(path):
                 holder[key] = str(path.resolve())
 
-    grid = grid_axes(raw["grid"]) if isinstance(raw.get("grid"), dict) else {}
+    grid = with_dotted_keys(raw["grid"]) if isinstance(raw.get("grid"), dict) else {}
     if grid:
         raw["grid"] = grid
     for holder, key in [*_sources(raw, "models"), *_items(grid, "models.source")]:

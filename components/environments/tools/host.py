@@ -13,7 +13,8 @@ import psutil
 from rlscale.components.core.agent import Toolbox
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Grade, Problem, Progress, Response
-from rlscale.components.core.settings.schema import Environment, Grading
+from rlscale.components.core.settings.grading import Grading
+from rlscale.components.core.settings.schema import Environment
 from rlscale.components.core.settings.tools import ToolUse
 from rlscale.components.environments.calls import Call, has_text_unions
 from rlscale.components.environments.tools.worker import code_identities

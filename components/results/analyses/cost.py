@@ -20,10 +20,10 @@ from rlscale.components.results.analyses.section import (
     surely_positive,
 )
 from rlscale.components.results.analyses.thinking import Budgets
+from rlscale.components.scaling.advice import approach
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate, Floats
 from rlscale.components.scaling.forecast import TESTED_REACH
-from rlscale.components.scaling.target import approach
 from rlscale.components.study.planning.plan import Plan
 
 _NEGLIGIBLE_RISE = 0.01

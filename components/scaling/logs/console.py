@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from rlscale.components.core.errors import UserError
@@ -53,7 +53,8 @@ def read_console(text: str, origin: str) -> Table:
     """Read a console log. Raises NoValuesYet if no values stand under a step."""
     lines = _DECORATION.sub("", text.replace("\N{NO-BREAK SPACE}", " ")).split("\n")
     if dictionaries := _dictionaries(lines):
-        (records, axis), name = _with_steps(dictionaries, lines), "transformers console log"
+        records, axis = _with_steps(dictionaries, lines)
+        name = "transformers console log"
     else:
         records, axis = _under_markers(lines), "step"
         name = "verl console log" if re.search(r"(?<![\w/])step:\d+ - ", text) else "console log"
@@ -82,14 +83,14 @@ def _pairs(line: str, *, may_be_bare: bool = False) -> Values:
 
 def _dictionaries(lines: list[str]) -> Records:
     """Return what transformers' Trainer printed, without its closing summary."""
-    found = ((number, _TRAINER_DICTIONARY.search(line)) for number, line in enumerate(lines, 1) if "'epoch'" in line)
-    records = ((number, _pairs(match[0])) for number, match in found if match)
-    return [(number, values) for number, values in records if _is_a_line_of_training(values)]
-
-
-def _is_a_line_of_training(values: Values) -> bool:
-    has_figures = any(is_loss(name) or score_rank(name) is not None for name in values)
-    return has_figures and "epoch" in values and "train_runtime" not in values
+    records = []
+    for number, line in enumerate(lines, 1):
+        if "'epoch'" in line and (match := _TRAINER_DICTIONARY.search(line)):
+            values = _pairs(match[0])
+            has_figures = any(is_loss(name) or score_rank(name) is not None for name in values)
+            if has_figures and "epoch" in values and "train_runtime" not in values:
+                records.append((number, values))
+    return records
 
 
 def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
@@ -110,10 +111,8 @@ def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
         return [(number, values | {"step": bars[number - 1]}) for number, values in records], "step"
     if tells_apart([values["epoch"] for _, values in records]):
         return records, "epoch"
-    position, placed = 0, []
-    for (number, values), counts in zip(records, is_training, strict=True):
-        placed.append((number, values | {"position": (position := position + counts)}))
-    return placed, "position"
+    placed = zip(records, accumulate(map(int, is_training)), strict=True)
+    return [(number, values | {"position": position}) for (number, values), position in placed], "position"
 
 
 def _bar_positions(lines: list[str]) -> list[int]:
@@ -125,7 +124,9 @@ def _bar_positions(lines: list[str]) -> list[int]:
     own = first if first and totals[first] > 2 else max(totals, key=totals.__getitem__, default=None)
     step, positions = 0, []
     for bar in bars:
-        positions.append(step := int(bar[1]) if bar and bar[2] == own else step)
+        if bar and bar[2] == own:
+            step = int(bar[1])
+        positions.append(step)
     return positions
 
 

@@ -1,24 +1,43 @@
-"""Telling a log's format from its content, and reading it into a table."""
+"""Telling a log's format from its content, and reading those that are tables: CSV and its kin, Excel and Parquet."""
 
+import csv
+import io
 import re
-from contextlib import suppress
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 from numpy.dtypes import StringDType
 
-from rlscale.components.core.errors import UserError
-from rlscale.components.core.rows import JSON_SUFFIXES, column_key, is_parquet, open_parquet
+from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.rows import JSON_SUFFIXES, DelimitedText, NumberedRow, column_key, is_parquet, open_parquet
 from rlscale.components.core.text_files import check_file, inner_suffix, read_text
 from rlscale.components.scaling.logs.console import read_by_pattern, read_console
 from rlscale.components.scaling.logs.json_logs import read_json, read_results, result_files, trainer_state_in
 from rlscale.components.scaling.logs.names import score_rank
-from rlscale.components.scaling.logs.spreadsheets import USE_A_PATTERN, no_table, read_delimited, read_workbook
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Column, NoValuesYet, Table, check_row_count, is_numeric
+from rlscale.components.scaling.logs.table import (
+    MAX_LOG_BYTES,
+    MAX_LOG_ROWS,
+    Column,
+    NoValuesYet,
+    Table,
+    check_row_count,
+    is_numeric,
+    looks_numeric,
+    table_of_cells,
+    table_of_records,
+)
 from rlscale.components.scaling.logs.tensorboard import event_files, read_events
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+
+_USE_A_PATTERN = "If it is a console log, say where its numbers are with --pattern."
+_UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]|m?s|sec|min|h|[KMGT]i?B|nats")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +55,8 @@ def is_one_log(folder: Path) -> bool:
     return bool(event_files(folder) or trainer_state_in(folder) or result_files(folder))
 
 
-def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:
+def read_log(name: str | Path, how: HowToRead = HowToRead()) -> Table:
+    path = Path(name).expanduser()
     if files := event_files(path):
         return read_events(str(path), files)
     path = trainer_state_in(path, is_growing=how.is_growing) or path
@@ -47,7 +67,7 @@ def read_log(path: Path, how: HowToRead = HowToRead()) -> Table:
         return _spread_out(_read_parquet(path))
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
-    return _spread_out(read_workbook(path) if is_zip else _read_text(path, how))
+    return _spread_out(_read_workbook(path) if is_zip else _read_text(path, how))
 
 
 def _read_text(path: Path, how: HowToRead) -> Table:
@@ -61,20 +81,20 @@ def _read_text(path: Path, how: HowToRead) -> Table:
     is_json = re.match(r'\s*(\{\s*["}]|\[\s*\{)', text[:10_000])
     # Any text passes for a table of some kind, so one that has no score may be a console log.
     try:
-        table = read_json(text, path) if is_json else read_delimited(text, path, how.header)
+        table = read_json(text, path) if is_json else _read_delimited(text, path, how.header)
     except UserError as error:
         if suffix in (".csv", ".tsv"):
             raise
         with suppress(NoValuesYet):
             return read_console(text, str(path))
-        if suffix in (".log", ".out") and USE_A_PATTERN not in str(error):
-            raise NoValuesYet(f"{error} {USE_A_PATTERN}") from None
+        if suffix in (".log", ".out") and _USE_A_PATTERN not in str(error):
+            raise NoValuesYet(f"{error} {_USE_A_PATTERN}") from None
         raise
     if suffix not in (".csv", ".tsv") and not _has_a_score(table):
         with suppress(NoValuesYet):
             return read_console(text, str(path))
         if not any(map(is_numeric, table.columns.values())):
-            raise no_table(path)
+            raise _no_table(path)
     return table
 
 
@@ -116,3 +136,91 @@ def _spread_out(table: Table) -> Table:
         if len(column.rows):
             columns[f"metric {metric}" if metric in columns else metric] = column
     return replace(table, format="MLflow export", columns=columns)
+
+
+def _read_delimited(text: str, path: Path, header: str = "") -> Table:
+    """Read a table. A `header` that the file had before it was rotated stands in for a missing one."""
+    if text.count("\n") > 2 * MAX_LOG_ROWS:
+        check_row_count(text.count("\n"), str(path))
+    table = DelimitedText(text, path, _heads_numbers)
+    if header and header not in text and any(map(looks_numeric, table.columns)):
+        table = DelimitedText(f"{header}\n{text}", path, _heads_numbers)
+    name = "TSV" if table.delimiter == "\t" else "CSV"
+    if any(each.endswith("__MIN") for each in table.columns):
+        name = "W&B export"
+    elif table.columns == ["Wall time", "Step", "Value"]:
+        name = "TensorBoard export"
+    return replace(table_of_cells(str(path), name, *_names_and_rows(table, path)), header=table.header)
+
+
+def _no_table(path: Path) -> NoValuesYet:
+    return NoValuesYet(
+        f"{path} is not a table of numbers, and has no names and values under a step, as in 'step 10 reward=0.5'. "
+        f"{_USE_A_PATTERN}"
+    )
+
+
+def _names_and_rows(table: DelimitedText, path: Path) -> tuple[list[str], Iterator[NumberedRow]]:
+    names = table.columns
+    if all(looks_numeric(name) for name in names if name):
+        raise UserError(f"{path} has no header. Add a first line that names the columns, such as compute,score.")
+    if len(names) < 2:
+        raise _no_table(path)
+    rows = iter(table)
+    first = list(islice(rows, 1))
+    if first and _only_units(units := first[0][1]):
+        # A percent sign there changes what the numbers mean, so it joins the column's name.
+        names = [f"{each} (%)" if "%" in unit else each for each, unit in zip(names, units, strict=True)]
+        first = []
+    return names, chain(first, rows)
+
+
+def _heads_numbers(cells: list[str], below: list[list[str]]) -> bool:
+    """Say whether a row is a log's header: two or more names, numbers below them, and no wider table after it."""
+    names = [cell for cell in cells if cell.strip()]
+    below = below[1:] if below and _only_units(below[0]) else below
+    if len(names) < 2 or any(map(looks_numeric, names)) or not below:
+        return False
+    later = ([cell for cell in row if cell.strip()] for row in below[:5] if row != cells)
+    has_later_header = any(len(row) >= len(names) and not any(map(looks_numeric, row)) for row in later)
+    return any(map(looks_numeric, below[0])) and not has_later_header
+
+
+def _only_units(cells: list[str]) -> bool:
+    return all(_UNIT.fullmatch(cell.strip()) for cell in cells)
+
+
+def _read_workbook(path: Path) -> Table:
+    """Read the sheets that hold a table of numbers. The column "sheet" tells them apart."""
+
+    def records() -> Iterator[tuple[int, dict[str, str]]]:
+        for title, text in _sheets_as_text(path):
+            with suppress(NoValuesYet):
+                names, rows = _names_and_rows(DelimitedText(text, path, _heads_numbers), path)
+                numeric = ((line, cells) for line, cells in rows if any(map(looks_numeric, cells)))
+                yield from ((line, {"sheet": title} | dict(zip(names, cells, strict=True))) for line, cells in numeric)
+
+    return table_of_records(str(path), "Excel workbook", records())
+
+
+def _sheets_as_text(path: Path) -> list[tuple[str, str]]:
+    import openpyxl
+
+    sheets = []
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            if sum(each.file_size for each in zipfile.ZipFile(file).infolist()) > MAX_LOG_BYTES:
+                raise UserError(f"{path} unpacks to over {MAX_LOG_BYTES / 1e6:.0f} MB, the limit. Save it as CSV.")
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as workbook:
+                for sheet in workbook.worksheets:
+                    # Some programs state a sheet's size wrongly, and only that much would be read.
+                    sheet.reset_dimensions()
+                    text = io.StringIO()
+                    csv.writer(text, "excel-tab").writerows(sheet.iter_rows(values_only=True))
+                    sheets.append((sheet.title, text.getvalue().replace("\r\n", "\n")))
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, SyntaxError, OSError) as error:
+        raise UserError(
+            f"{path} is a zip archive, but not a readable .xlsx workbook ({first_line(error)}). "
+            "Unpack it, or save it as CSV."
+        ) from error
+    return [(title, text) for title, text in sheets if text.strip()]

@@ -1,13 +1,12 @@
 """Logs in JSON: rows, a trainer's state, a list for each metric, and a file of results for each checkpoint."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from rlscale.components.core.rows import json_rows
+from rlscale.components.core.rows import json_rows, with_dotted_keys
 from rlscale.components.core.step_names import step_in_path
 from rlscale.components.core.text_files import read_text
 from rlscale.components.scaling.logs.names import compute_rank
@@ -36,7 +35,7 @@ def read_json(text: str, path: Path) -> Table:
 
 def _read_lists(document: dict[str, Any], path: Path) -> Table | None:
     """Read an object that has a list for each metric. Only lists of one length are taken to share their rows."""
-    values = dict(_flattened(document))
+    values = with_dotted_keys(document)
     lists = {name: each for name, each in values.items() if isinstance(each, list) and len(each) > 1}
     lists = {name: each for name, each in lists.items() if any(map(_is_number, each))}
     if not lists or isinstance(values.get("step"), int):
@@ -53,11 +52,6 @@ def _read_lists(document: dict[str, Any], path: Path) -> Table | None:
 
 def _is_number(value: object) -> bool:
     return type(value) in (int, float) or (isinstance(value, str) and looks_numeric(value))
-
-
-def _flattened(document: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in document.items():
-        yield from _flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
 def trainer_state_in(folder: Path, *, is_growing: bool = False) -> Path | None:
@@ -90,7 +84,7 @@ def read_results(folder: Path, files: list[Path], encoding: str | None) -> Table
         for _, document in json_rows(read_text(path, MAX_LOG_BYTES, encoding=encoding), path):
             results = {"results": document["results"]} if isinstance(document.get("results"), dict) else document
             # The mean over tasks comes first, so that it is the one chosen where it equals the only task's.
-            values = dict(sorted(_flattened(results), key=lambda item: not item[0].startswith("results.all.")))
-            records.append(values | {"step": named.step, "run": run})
+            values = sorted(with_dotted_keys(results).items(), key=lambda item: not item[0].startswith("results.all."))
+            records.append(dict(values) | {"step": named.step, "run": run})
     by_step = ((0, record) for record in sorted(records, key=lambda record: record["step"]))
     return replace(table_of_records(str(folder), "results of checkpoints", by_step), axis="step")

@@ -22,19 +22,13 @@ from rlscale.components.scaling.related import RelatedRun
 
 _INDEX = "index.csv"
 _NOT_LOGS = (".md", ".png", ".svg", ".pdf", ".yaml", ".yml", ".py")
-
+_RUN_LABELS = ("run_name", "run", "name", "experiment", "arm", "recipe", "model", "run_id", "run_uuid", "sheet")
+MOST_RUNS = 200
 
 ReadTable = Callable[[str, Selection], Table]
 
-MOST_RUNS = 200
-_RUN_LABELS = ("run_name", "run", "name", "experiment", "arm", "recipe", "model", "run_id", "run_uuid", "sheet")
 
-
-def _read_file(name: str, selection: Selection) -> Table:
-    return read_log(Path(name).expanduser(), selection)
-
-
-def read_series(source: str, selection: Selection, read_table: ReadTable = _read_file) -> Series:
+def read_series(source: str, selection: Selection, read_table: ReadTable = read_log) -> Series:
     """Read one log, or the seeds of one recipe: logs joined by commas, or in one folder."""
     parts = [select_series(read_table(each, selection), selection) for each in logs_named(source)]
     require_same_axis(parts, source)
@@ -54,7 +48,8 @@ def read_entries(sources: Sequence[str], selection: Selection, read_table: ReadT
         if logs_named(source) != [source]:
             entries[label] = read_series(source, selection, read_table)
             continue
-        table, runs = read_table(source, selection), {}
+        table = read_table(source, selection)
+        runs = {}
         # Beside other logs, a file that reads as one curve is one entry under its own name.
         with suppress(UserError):
             runs = {"": select_series(table, selection)} if len(sources) > 1 else {}

@@ -80,7 +80,8 @@ def filtered(table: Table, selection: Selection) -> Table:
 
 
 def select_series(table: Table, selection: Selection) -> Series:
-    table, notes = filtered(table, selection), list[str]()
+    table = filtered(table, selection)
+    notes: list[str] = []
     x = table.find(selection.x) if selection.x else None
     y = table.find(selection.y) if selection.y else choose_score(table, x, notes)
     x = x or choose_compute(table, y)
@@ -103,14 +104,17 @@ def select_series(table: Table, selection: Selection) -> Series:
     if selection.score_range is None and "reward" in y.casefold() and not re.search(r"val|test", y.casefold()):
         notes.append(f"'{y}' is taken to have the range 0..1. If it can go higher or lower, state that with --range.")
     require_one_series(table, rows, places, score)
-    curves, signals, seeds, starts_again = [], [], split_seeds(table, rows), False
+    seeds = split_seeds(table, rows)
+    curves, signals = [], []
+    starts_again = False
     for seed in seeds:
         part = np.flatnonzero(np.isin(rows, seed))
         run = last_run(places[part], score[part], is_growing=selection.is_growing)
         if run.new_runs and not selection.is_growing:
             _require_only_false_starts(table, rows[part], run, is_a_seed=len(seeds) > 1)
         notes += _notes_on_restarts(table, rows[part], places[part], run)
-        kept, starts_again = part[run.kept], starts_again or bool(run.new_runs)
+        starts_again |= bool(run.new_runs)
+        kept = part[run.kept]
         # A lone run's other measures may stand on rows of their own.
         first = rows[kept[0]] if run.new_runs else 0
         own = rows[kept] if len(seeds) > 1 else seed[first:]

@@ -96,13 +96,9 @@ def settings_of(table: Table) -> dict[str, str]:
 
 def plain_settings(settings: dict[str, Any]) -> dict[str, str]:
     """Keep, as text, the settings that are single values and no secrets."""
-    plain = {name: _text(value) for name, value in settings.items()}
-    kept = [(name, text) for name, text in plain.items() if text and not _is_secret(name, text)]
+    plain = {name: _text(value) for name, value in settings.items() if not _SECRET_NAME.search(name)}
+    kept = [(name, text) for name, text in plain.items() if text and not _SECRET_VALUE.search(text)]
     return dict(kept[:_MOST_SETTINGS])
-
-
-def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _SECRET_VALUE.search(value))
 
 
 def _text(value: Any) -> str:

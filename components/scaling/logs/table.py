@@ -128,7 +128,8 @@ def check_row_count(count: int, origin: str) -> None:
 def _chunks(items: Iterable[Any], origin: str) -> Iterator[list[Any]]:
     remaining, count = iter(items), 0
     while chunk := list(islice(remaining, _CHUNK_ROWS)):
-        check_row_count(count := count + len(chunk), origin)
+        count += len(chunk)
+        check_row_count(count, origin)
         yield chunk
 
 

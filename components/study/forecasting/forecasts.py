@@ -14,13 +14,13 @@ import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.errors import RlscaleError
-from rlscale.components.core.settings.judges import is_judge
+from rlscale.components.core.settings.grading import is_judge
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, score_id
 from rlscale.components.scaling.curve import MIN_POINTS
+from rlscale.components.scaling.forecast import StoredForecast, make_forecast
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
-from rlscale.components.scaling.stored_forecast import StoredForecast, make_forecast
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import MANIFEST_KEY, Manifest, stored_arms
 from rlscale.components.storage.store import Store, store_at

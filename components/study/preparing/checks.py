@@ -11,8 +11,7 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.core.problem import Answered, Grade, Problem, Progress, Response
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.fields import optional
-from rlscale.components.core.settings.judges import is_judge
-from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.grading import Grading, is_judge
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.pools import CHECKED_ROWS, Pool
 from rlscale.components.environments.tools.host import ToolHosts

@@ -25,9 +25,9 @@ from rlscale.components.core.hashing import content_id, file_digest
 from rlscale.components.core.plugins import is_plugin, load_plugin
 from rlscale.components.core.problem import Problem
 from rlscale.components.core.records import ProblemSet, Record
-from rlscale.components.core.settings.judges import is_judge
+from rlscale.components.core.settings.grading import Grading, is_judge
 from rlscale.components.core.settings.recipe import PARTS, Recipe
-from rlscale.components.core.settings.schema import Grading, Model, Probes, Study
+from rlscale.components.core.settings.schema import Model, Probes, Study
 from rlscale.components.core.text_files import read_text
 from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
 from rlscale.components.environments.calls import Call

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.core.settings.judges import Judge
+from rlscale.components.core.settings.grading import Judge
 from rlscale.components.verifiers.judging.judged import Case, Ruling
 from rlscale.components.verifiers.judging.messages import (
     Completion,

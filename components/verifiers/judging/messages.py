@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-from rlscale.components.core.settings.judges import ANY_REVISION, Judge
+from rlscale.components.core.settings.grading import ANY_REVISION, Judge
 from rlscale.components.verifiers.judging.judged import Case
 from rlscale.components.verifiers.markup import after_thinking
 

@@ -7,7 +7,7 @@ from rlscale.components.core.chats import GuardedEncoder
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.records import Record
-from rlscale.components.core.settings.judges import Judge
+from rlscale.components.core.settings.grading import Judge
 from rlscale.components.storage.store import Store
 from rlscale.components.system.fingerprints import fingerprint_of
 from rlscale.components.verifiers.judging.judged import Case, Ruling

@@ -10,7 +10,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id, digest
 from rlscale.components.core.problem import Grade, Problem, Response
 from rlscale.components.core.records import Record
-from rlscale.components.core.settings.judges import ANY_REVISION, Judge
+from rlscale.components.core.settings.grading import ANY_REVISION, Judge
 from rlscale.components.storage.store import Store
 from rlscale.components.verifiers.judging.endpoint import EndpointJudge
 from rlscale.components.verifiers.judging.judged import Case, Judged, Ruling

@@ -6,19 +6,17 @@ from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from rlscale.api.logs import Relatives, amount_and_unit, as_fraction, check_computes, fit_series, names_of, read_table
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Unit
 from rlscale.components.core.units import compact
-from rlscale.components.scaling.backtest import Section, backtest_runs
+from rlscale.components.scaling.backtest import Backtest, backtest_runs
 from rlscale.components.scaling.chart import COLOURS, Chart, Group, curve_series
 from rlscale.components.scaling.compare import Comparison, compare_entries
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.fit import Fit
-from rlscale.components.scaling.logs.counts import read_counts
+from rlscale.components.scaling.logs.choosing import read_counts
 from rlscale.components.scaling.logs.formats import HowToRead, read_log
 from rlscale.components.scaling.logs.names import metric_of, words_of
 from rlscale.components.scaling.logs.runs import read_entries, read_runs, read_series
@@ -27,24 +25,12 @@ from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.scores import PassAtKs, estimate_pass_at_k
 from rlscale.components.scaling.sizes import ModelSize, Sizes, across_sizes, untrained_sizes
-from rlscale.components.scaling.sweeps import Sweeps, backtest_sweeps
 
 _LARGEST_K = 10**15
 _FEWEST_PARAMETERS = 1000
 _UNITS: dict[Unit, str] = {"flops": "FLOPs", "tokens": "tokens", "steps": "steps", "device_hours": "device-hours"}
 # A step or a token takes more FLOPs than this, so a bare number that is so far ahead was probably meant as FLOPs.
 _FARTHEST_REACH_WITH_NO_UNIT = 1e4
-
-
-class Backtest(BaseModel):
-    runs: int
-    protocol: Section | None
-    """From a quarter and a half of each run together. This and `by_reach` forecast each run alone."""
-    by_reach: list[Section]
-    related: list[Section]
-    """Of the cases that have related runs; empty unless asked for."""
-    sweeps: Sweeps | None
-    warnings: list[str]
 
 
 def fit(
@@ -75,10 +61,8 @@ def fit(
     goal, image = as_fraction(target, score_range), _image_path(plot)
     selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
     series = read_series(str(file), selection, read_table)
-    curve, relatives = (
-        mean_of_seeds(series.seeds),
-        Relatives(str(file), related, selection, task=task, imported=imported),
-    )
+    curve = mean_of_seeds(series.seeds)
+    relatives = Relatives(str(file), related, selection, task=task, imported=imported)
     result = fit_series(series, relatives, at, goal)
     entry = Entry(Path(file).name, curve, related=relatives.of(series, [curve]))
     result.plot = _draw(image, [entry], series.x, series.y, max(at, default=0))
@@ -129,16 +113,15 @@ def compare(
         return _compare_study(names[0], arms, spread, amount, unit, as_fraction(target, None), new_sizes, image)
     if arms or not names or len(set(names)) < len(names):
         raise UserError("Give one study, with any --arm, or two or more different logs.")
-    goal, selection = (
-        as_fraction(target, score_range),
-        Selection(x, y, where, score_range, pattern=pattern, encoding=encoding),
-    )
+    goal = as_fraction(target, score_range)
+    selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
     logs = read_entries(names, selection, read_table)
     if len(logs) < 2:
         raise UserError(
             f"There is nothing to compare {names[0]} with. It holds one run. Give two or more logs, or one study."
         )
-    runs, first = [RelatedRun(name, mean_of_seeds(log.seeds)) for name, log in logs.items()], next(iter(logs.values()))
+    runs = [RelatedRun(name, mean_of_seeds(log.seeds)) for name, log in logs.items()]
+    first = next(iter(logs.values()))
     if unit and not re.search(rf"\b{unit.removesuffix('s') or unit}s?\b", words_of(first.x)):
         raise UserError(f"The logs' compute is '{first.x}', not {unit}. Give --at in that, or choose another with --x.")
     check_computes([] if amount is None else [amount], [run.curve for run in runs], first.x)
@@ -262,15 +245,13 @@ def backtest(
         related: Also forecast each run with the others of its group as related runs.
         sweeps: Also replay each group, stopping the runs that `compare --at` would stop.
     """
-    runs, notes = read_runs(
-        Path(folder).expanduser(), Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
-    )
-    replayed = backtest_sweeps(runs) if sweeps else None
-    protocol, by_reach, with_related = backtest_runs(runs, related)
-    notes += ["Errors, interval scores and regrets are fractions of the range."] if score_range else []
-    return Backtest(
-        runs=len(runs), protocol=protocol, by_reach=by_reach, related=with_related, sweeps=replayed, warnings=notes
-    )
+    selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
+    runs, notes = read_runs(Path(folder).expanduser(), selection)
+    result = backtest_runs(runs, with_related=related, with_sweeps=sweeps)
+    result.warnings = notes
+    if score_range:
+        result.warnings.append("Errors, interval scores and regrets are fractions of the range.")
+    return result
 
 
 def passk(file: str | Path, k: Sequence[int], *, encoding: str | None = None) -> PassAtKs:
@@ -282,7 +263,7 @@ def passk(file: str | Path, k: Sequence[int], *, encoding: str | None = None) ->
     """
     if not k or not all(1 <= each <= _LARGEST_K for each in k):
         raise UserError("Each k must be a whole number from 1 to 1e15, as in --k 1 10 100.")
-    table = read_log(Path(file).expanduser(), HowToRead(encoding=encoding))
+    table = read_log(file, HowToRead(encoding=encoding))
     return estimate_pass_at_k(*read_counts(table), k)
 
 

@@ -11,7 +11,7 @@ from rlscale.components.core.plugins import anchor_plugin, is_plugin
 from rlscale.components.core.problem import Response, Verdict
 from rlscale.components.core.rows import Row, column_key, read_rows, structured, text_of
 from rlscale.components.core.settings.fields import explain
-from rlscale.components.core.settings.schema import Grading
+from rlscale.components.core.settings.grading import Grading
 from rlscale.components.data.readers.columns import Cells
 from rlscale.components.data.readers.problems import RowReader
 from rlscale.components.verifiers.pool import GradingPool, limits_of

@@ -30,7 +30,7 @@ _IMPORTED = "imported:"
 def read_table(name: str, selection: Selection) -> Table:
     """Read a log file, or an MLflow run given as runs:/ID."""
     if not name.startswith("runs:/"):
-        return read_log(Path(name).expanduser(), selection)
+        return read_log(name, selection)
     from rlscale.components.results.tracking.metric_log import read_run
 
     return read_run(name.removeprefix("runs:/").strip("/"), selection)
@@ -55,19 +55,16 @@ class Relatives:
         if task and (named or not imported):
             other = "--related takes their place" if named else "--no-imported leaves them out"
             raise UserError(f"--task chooses among the imported runs, and {other}. Give only one of the two.")
-        self._source, self._named, self._selection = source, names_of(named), selection
+        self.named = names_of(named)
+        self._source, self._selection = source, selection
         self._task, self._may_import = task, imported
         self._read: dict[tuple[str, str], list[RelatedRun]] = {}
         self.notes: list[str] = []
         """These are about the runs that were last asked for."""
 
-    @property
-    def are_named(self) -> bool:
-        return bool(self._named)
-
     def of(self, series: Series, curves: Sequence[Curve]) -> list[RelatedRun]:
         self.notes = []
-        if self._named:
+        if self.named:
             return self._named_runs(series, curves)
         if not self._may_import:
             return []
@@ -89,11 +86,11 @@ class Relatives:
         return related
 
     def _named_runs(self, series: Series, curves: Sequence[Curve]) -> list[RelatedRun]:
-        files = [name for name in self._named if not name.startswith(_IMPORTED)]
+        files = [name for name in self.named if not name.startswith(_IMPORTED)]
         if (key := (series.x, series.y)) not in self._read:
             self._read[key] = read_related(self._source, files, series, self._selection, read_table)
         runs = list(self._read[key])
-        for name in self._named:
+        for name in self.named:
             if name not in files:
                 runs += self._imported.named(name.removeprefix(_IMPORTED), series, curves)
                 self.notes = self._imported.damage
@@ -115,7 +112,7 @@ def fit_series(
     result = summarise_fit(curve, diagnosed, at, goal, horizon)
     result.format, result.x, result.y = series.format, series.x, series.y
     result.warnings += series.notes + relatives.notes
-    if relatives.are_named:
+    if relatives.named:
         result.warnings += _notes_on_related(curve, related, result)
     result.health = [changes_in(signals) for signals in series.signals]
     for number, changes in enumerate(result.health, 1):

@@ -10,13 +10,12 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.text_files import EmptyFile
 from rlscale.components.drivers.log.driver import LOGS_STORE, LogDriver
-from rlscale.components.drivers.log.following import GrowingLog
-from rlscale.components.drivers.log.watching import Alert, check_forecasts, raise_alerts, stored_alerts
+from rlscale.components.drivers.log.watching import Alert, GrowingLog, check_forecasts, raise_alerts, stored_alerts
 from rlscale.components.scaling.advice import Advice, AlertKind
 from rlscale.components.scaling.fit import Fit
+from rlscale.components.scaling.forecast import CheckedForecast
 from rlscale.components.scaling.logs.series import Selection, Series
 from rlscale.components.scaling.logs.table import NoValuesYet
-from rlscale.components.scaling.stored_forecast import CheckedForecast
 from rlscale.components.storage.events import mark_sent, unsent
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import prefect_address, prepare_for_prefect
@@ -66,7 +65,8 @@ def watch(
     """
     if not 0 < every_seconds <= 86_400:
         raise UserError("--every is the pause between two looks, from above 0 to 86400 seconds.")
-    selection, source = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding), address_of(file)
+    selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
+    source = address_of(file)
     relatives = Relatives(source, related, selection, task=task, imported=imported)
     watcher = _Watcher(source, selection, relatives, at, as_fraction(target, score_range))
     result: Watch | None = None

@@ -6,13 +6,12 @@ from rlscale.api import curves as api
 from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.scaling.backtest import Difference, Section
+from rlscale.components.scaling.advice import Target
+from rlscale.components.scaling.backtest import Difference, Section, Sweeps
 from rlscale.components.scaling.compare import Comparison, Standing
 from rlscale.components.scaling.estimate import FRACTIONS, ScoreRange, percent
 from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.forecast import describe_leaning
-from rlscale.components.scaling.sweeps import Sweeps
-from rlscale.components.scaling.target import Target
 
 
 @command(api.fit)
@@ -23,27 +22,17 @@ def fit(out: Output, **options: Any) -> None:
 
 
 def show_fit(result: Fit, out: Output) -> None:
-    seeds, units, shown = (
-        f", the mean of {result.seeds} seeds" * (result.seeds > 1),
-        result.score_range,
-        result.in_log_units,
-    )
+    units, shown = result.score_range, result.in_log_units
+    seeds = f", the mean of {result.seeds} seeds" if result.seeds > 1 else ""
     out.line(f"Read {count_of(result.points, 'point')} ({result.format}{seeds}): '{result.y}' against '{result.x}'.")
     _show_units(units, out)
     if result.forecast:
         out.line(f"\n{result.sketch}\n")
-        out.table(
-            [result.x, "Times the compute", "Forecast (90% interval)", "Risk of collapse"],
-            [
-                [
-                    compact(f.compute),
-                    f"{compact(f.compute / result.last.compute)}x",
-                    str(level),
-                    percent(f.collapse_risk),
-                ]
-                for f, level in zip(result.forecast, shown.forecast, strict=True)
-            ],
-        )
+        rows = []
+        for at, level in zip(result.forecast, shown.forecast, strict=True):
+            times = f"{compact(at.compute / result.last.compute)}x"
+            rows.append([compact(at.compute), times, str(level), percent(at.collapse_risk)])
+        out.table([result.x, "Times the compute", "Forecast (90% interval)", "Risk of collapse"], rows)
     if result.leaned_on:
         out.line(describe_leaning(result.leaned_on))
     if target := result.target:

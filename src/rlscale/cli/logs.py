@@ -51,9 +51,8 @@ def _show_watch(result: Watch, out: Output) -> None:
     for each in result.forecasts:
         measured = "not due yet" if each.score is None else f"{units.of(each.score):.3f}"
         held = {True: "yes", False: "no", None: ""}[each.forecast_held]
-        rows.append(
-            [*map(compact, (each.from_compute, each.compute)), str(units.estimate(each.forecast)), measured, held]
-        )
+        forecast = str(units.estimate(each.forecast))
+        rows.append([compact(each.from_compute), compact(each.compute), forecast, measured, held])
     if rows:
         out.line()
         out.table([f"Stored at {result.x}", "For", "Forecast (90%)", "Measured", "Inside"], rows)
@@ -67,17 +66,10 @@ def _show_watch(result: Watch, out: Output) -> None:
 def import_logs(out: Output, **options: Any) -> int:
     result = importing.import_logs(**options)
     out.data(result.model_dump(mode="json"))
-    rows = (
-        [
-            run.name,
-            metric_of(run.y),
-            f"{run.points:,}",
-            f"{compact(run.last.compute)} ({run.x})",
-            str(len(run.settings)),
-            run.status,
-        ]
-        for run in result.runs
-    )
+    rows = []
+    for run in result.runs:
+        up_to = f"{compact(run.last.compute)} ({run.x})"
+        rows.append([run.name, metric_of(run.y), f"{run.points:,}", up_to, str(len(run.settings)), run.status])
     out.table(["Run", "Score", "Points", "Up to", "Settings", ""], rows)
     added = sum(run.status == "added" for run in result.runs)
     out.line(f"Added {count_of(added, 'run')}.")

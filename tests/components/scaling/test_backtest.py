@@ -4,16 +4,19 @@ import pytest
 import rlscale
 from rlscale.components.scaling.backtest import (
     ALL_SHARES,
+    HALVING,
     PROTOCOL_SHARES,
     Run,
+    Sweep,
     cases_of,
     family_weights,
     grade_forecasts,
+    replay,
+    sweeps_of,
 )
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.sweeps import HALVING, Sweep, replay, sweeps_of
 from support import simulated_curve, write_curve
 
 

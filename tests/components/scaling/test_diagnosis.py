@@ -6,8 +6,7 @@ import pytest
 import rlscale
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.falls import find_fall, has_surely_collapsed
-from rlscale.components.scaling.noise import find_outliers
+from rlscale.components.scaling.level import find_fall, find_outliers, has_surely_collapsed
 from support import write_curve
 
 

@@ -9,8 +9,7 @@ import rlscale
 from rlscale.components.scaling.backtest import grade_forecasts
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.future import Mixture
+from rlscale.components.scaling.forecast import Forecaster, Mixture
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.scaling.trend import Trend
 from support import simulated_curve, write_curve

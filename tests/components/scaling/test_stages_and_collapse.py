@@ -4,7 +4,7 @@ import numpy as np
 
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.diagnosis import diagnose
-from rlscale.components.scaling.falls import has_surely_collapsed
+from rlscale.components.scaling.level import has_surely_collapsed
 from support import simulated_curve
 
 

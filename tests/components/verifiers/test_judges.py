@@ -21,9 +21,8 @@ from fake_judge import Raw, completion, fake_judge, verdict
 from learning import backward, gradient, make_groups, make_learners
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.problem import Problem, Response
-from rlscale.components.core.settings.judges import Judge
+from rlscale.components.core.settings.grading import Grading, Judge
 from rlscale.components.core.settings.recipe import ALGORITHMS, Recipe
-from rlscale.components.core.settings.schema import Grading
 from rlscale.components.evaluation.measurements import find_evaluation, read_samples
 from rlscale.components.results.analyses.hacking import parting_point
 from rlscale.components.results.analyses.section import resample

@@ -1,12 +1,11 @@
-"""How a curve's measurements stray from a smooth level: the level, the hypotheses about noise, and the outliers."""
+"""A curve's smooth level, the lone points that stray from it, and where it fell and whether it has climbed back."""
 
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rlscale.components.scaling.curve import Bins, Curve, bin_curve
+from rlscale.components.scaling.curve import MIN_POINTS, Bins, Curve, bin_curve
 from rlscale.components.scaling.estimate import Floats
 
 _MOST_BINS = 48
@@ -16,20 +15,19 @@ _CLIFFS = (30, 1000)
 # Checkpoints differ by more than sampling explains, so a known sampling error is multiplied by this.
 _WOBBLE = 1.5
 
-# Drift is a random walk in log compute; these are its standard deviations over a factor of e.
-_DRIFTS = np.array([0.001, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128, 0.256])
-_DRIFT_PRIOR = np.array([0.12, 0.12, 0.2, 0.22, 0.17, 0.1, 0.05, 0.02])
-_WALK_OFFSET = 0.03
-# Wobble is noise that neighbouring checkpoints share, as a multiple of the independent noise.
-_WOBBLES = (0.0, 0.4, 1.0)
-_WOBBLE_LENGTH = 0.05
-_LEAST_NOISE = 1e-3
-
 _MOST_OUTLIERS = 3
 _NEIGHBOURS = 8
 _LEAST_DISTANCE = 0.02
 # In standard deviations of the noise. Any of many inner points may be unlucky, but there is only one last point.
 _FAR_INSIDE, _FAR_AT_THE_END = 6, 4
+
+_COLLAPSE_SHARE = 0.3
+_LEAST_COLLAPSE = 0.05
+_DRAWS = 2000
+_SURE = 0.98
+_LEAST_FALL = 0.015
+_LEAST_FALL_SHARE = 0.15
+_REGAINED_AFTER_A_DIP = 1 / 3
 
 
 class Smoothed:
@@ -79,58 +77,6 @@ def _walks(bins: Bins) -> tuple[Floats, Floats]:
     return steps, np.where(np.arange(len(steps)) < len(even), 1, 1 / len(gaps))
 
 
-@dataclass(frozen=True)
-class NoiseGrid:
-    """Each array's first index is the hypothesis."""
-
-    log_prior: Floats
-    drift: Floats
-    passing: Floats
-    """[hypothesis, bin, bin]: the covariance of the noise that does not last."""
-    last_noise: Floats
-    """The standard deviation of one measurement at the end of the curve."""
-    walk: Floats
-    """[bin, bin]: the covariance of a drift of size 1."""
-
-    @property
-    def covariance(self) -> Floats:
-        return np.asarray(self.passing + self.drift[:, None, None] ** 2 * self.walk)
-
-
-def walk_time(x: Floats) -> Floats:
-    return np.asarray(np.log1p(x / _WALK_OFFSET))
-
-
-def noise_grid(curve: Curve, bins: Bins) -> NoiseGrid:
-    variance, multiples = _independent_noise(curve, bins)
-    independent = np.diag(variance / bins.count)
-    shared = np.sqrt(np.outer(variance, variance)) * np.exp(-abs(bins.x[:, None] - bins.x) / _WOBBLE_LENGTH)
-    rows = np.array(list(product(multiples, _WOBBLES, range(len(_DRIFTS)))))
-    multiple, wobble, drift = rows[:, 0], rows[:, 1], rows[:, 2].astype(int)
-    time = walk_time(bins.x) - walk_time(bins.x)[0]
-    return NoiseGrid(
-        log_prior=np.log(_DRIFT_PRIOR[drift]),
-        drift=_DRIFTS[drift],
-        passing=multiple[:, None, None] ** 2 * (independent + wobble[:, None, None] ** 2 * shared),
-        last_noise=multiple * np.sqrt(variance[-1] * (1 + wobble**2)),
-        walk=np.minimum.outer(time, time),
-    )
-
-
-def _independent_noise(curve: Curve, bins: Bins) -> tuple[Floats, Floats]:
-    """Return one measurement's variance in each bin, and the multiples of its deviation that are worth trying."""
-    if curve.sampling_error is not None:
-        return bins.mean(np.maximum(curve.sampling_error, _LEAST_NOISE) ** 2), np.array([1.0, 1.3, 1.8])
-    # As for a share of correct answers, noise shrinks near 0 and 1.
-    level = Smoothed(curve).at(bins.x * curve.compute[-1])
-    shape = level * (1 - level) + 0.02
-    roughness = np.mean(bends(curve) ** 2 / shape[bins.of_point][1:-1])
-    variance = np.maximum(roughness * shape, _LEAST_NOISE**2)
-    # With few points the trend's own bend passes for noise, so the estimate can be far too large.
-    few = len(curve) == len(bins.x)
-    return variance, 2.0 ** (np.array([-3, -2, -1.3, -0.7, -0.3, 0.1, 0.6]) if few else np.array([-0.2, 0, 0.3]))
-
-
 def bends(curve: Curve) -> Floats:
     """Measure each point's distance from the line through its neighbours, scaled to the noise of one point."""
     x, y = np.sqrt(curve.in_own_units(curve.compute)), curve.score
@@ -167,3 +113,71 @@ def _noise_near(curve: Curve, index: int) -> float:
     known = 0.0 if curve.sampling_error is None else curve.sampling_error.max()
     # The median size of Gaussian noise is 0.674 of its standard deviation.
     return float(max(np.sqrt(np.mean(sizes[first : first + _NEIGHBOURS] ** 2)), np.median(sizes) / 0.674, known))
+
+
+@dataclass(frozen=True)
+class Fall:
+    peak_compute: float
+    peak: float
+    halfway_compute: float
+    """Where half of the fall had happened."""
+    low_compute: float
+    low: float
+    is_dip: bool
+    """The run has since climbed well out of it, and has not fallen again."""
+
+    @property
+    def is_collapse(self) -> bool:
+        return not self.is_dip and bool(has_collapsed(self.low, self.peak))
+
+
+def has_collapsed(level: Floats | float, best: Floats | float) -> NDArray[np.bool_]:
+    """Say whether a run has lost 30% of its best level, and 0.05 at least, or else nearly all of a small one."""
+    least_loss = np.clip(0.9 * best, _LEAST_FALL, np.maximum(_COLLAPSE_SHARE * best, _LEAST_COLLAPSE))
+    return np.asarray(best - level > least_loss)
+
+
+def find_fall(curve: Curve) -> Fall | None:
+    """Find a dip, or else a fall that lasts to the end. The last point alone makes no fall."""
+    fall = _fall_in(Smoothed(curve))
+    if fall and not fall.is_dip and curve.score[-1] < curve.score[-2]:
+        without_last = _fall_in(Smoothed(replace(curve, score=np.r_[curve.score[:-1], curve.score[-2]])))
+        return fall if without_last and not without_last.is_dip else without_last
+    return fall
+
+
+def has_surely_collapsed(curve: Curve) -> bool:
+    """Say whether a run has collapsed. This is what the word means in every status, event, alert and decision.
+
+    The fall must be deep, and must have been so at the checkpoint before too, so that a short dip does not count.
+    """
+    if len(curve) < MIN_POINTS or not has_collapsed(curve.score[-2:], curve.score.max()).all():
+        return False
+    shown = (curve, curve.up_to(curve.compute[-2]))
+    return all((fall := find_fall(each.without(find_outliers(each)))) and fall.is_collapse for each in shown)
+
+
+def _fall_in(smoothed: Smoothed) -> Fall | None:
+    levels, compute = smoothed.draws(_DRAWS), smoothed.compute
+    level, last = smoothed.level, len(compute) - 1
+
+    def surely_above(higher: int, lower: int) -> bool:
+        return bool(np.mean(levels[:, higher] > levels[:, lower]) > _SURE)
+
+    def fall_between(first: int, low: int) -> Fall | None:
+        peak = first + int(level[first : low + 1].argmax())
+        # A fall that is small beside the climb is a plateau's ordinary wobble.
+        least = max(_LEAST_FALL, _LEAST_FALL_SHARE * (level[peak] - level[first]))
+        if level[peak] - level[low] <= least or not surely_above(peak, low):
+            return None
+        halfway = np.flatnonzero(level[:low] >= (level[peak] + level[low]) / 2)[-1] + 1
+        return Fall(compute[peak], level[peak], compute[halfway], compute[low], level[low], is_dip=low < last)
+
+    bottom = int((np.maximum.accumulate(level) - level).argmax())
+    if (dip := fall_between(0, bottom)) and surely_above(last, bottom) and not fall_between(bottom, last):
+        regained = (level[last] - dip.low) / (dip.peak - dip.low)
+        # A run that has settled below its peak is not on its way back.
+        is_climbing = level[last] - level[(bottom + last) // 2] > _LEAST_FALL
+        if regained > 1 or (regained > _REGAINED_AFTER_A_DIP and is_climbing):
+            return dip
+    return fall_between(0, last)
