@@ -93,11 +93,13 @@ def test_logs_in_steps_and_in_flops_give_one_forecast(tmp_path, capsys):
 
 def test_a_new_size_is_forecast_before_it_trains_and_checked_after(store):
     def study(widths):
-        return small_study(f"grid.models.scratch.width={widths}", "tiers.budgets=[6]", "checkpoints.per_doubling=3")
+        # At the preset's rate, one width takes off before the others, and no law is given for so poor a fit.
+        slow = ["recipes.lr=3e-4", "tiers.budgets=[6]", "checkpoints.per_doubling=3"]
+        return small_study(f"grid.models.scratch.width={widths}", *slow)
 
     climb(store, study([32, 64, 96]))
     [planned] = plan_study(store, study([32, 64, 96, 128])).sizes
-    assert [each.trained for each in planned.sizes] == [True, True, True, False]
+    assert [each.trained for each in planned.sizes] == [True, True, True, False], planned.answer
     result = analyse_study(store, climb(store, study([32, 64, 96, 128])))
     [check] = result.sizes[0].checks
     assert (check.arm, check.score) == (result.arms[3].name, result.arms[3].curve[-1].score)
