@@ -17,9 +17,8 @@ from rlscale.components.drivers.folder.start import register_run
 from rlscale.components.drivers.registry import driver_of, with_all_arms
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.manifest import Manifest, load_manifest
-from rlscale.components.storage.store import Store, open_store
+from rlscale.components.storage.store import DamagedStore, Store, open_store
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.preparing.origins import StudyFile, claim_store
 from rlscale.components.study.preparing.prepare import remake_prepared_file

@@ -17,9 +17,8 @@ from rlscale.components.core.units import count_of
 from rlscale.components.drivers.commands import Commands
 from rlscale.components.drivers.driver import Driver
 from rlscale.components.drivers.pace import Pace
-from rlscale.components.evaluation.measurements import curve_of, find_evaluation, measurements
+from rlscale.components.evaluation.measurements import curve_of, find_evaluation, measurements, rows_to_train_on
 from rlscale.components.evaluation.regrade import regrade
-from rlscale.components.evaluation.screening import rows_to_train_on
 from rlscale.components.models.locking import WarmStarted, warm_start_key
 from rlscale.components.runtime.protocol import Evaluate, Probe, TrainOnTraces
 from rlscale.components.scaling.curve import Curve

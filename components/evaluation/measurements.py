@@ -1,4 +1,4 @@
-"""The stored results of evaluations and probes, which are named by their content, and the curve that they make."""
+"""The stored results of evaluations and probes, which are named by their content, and what is read from them."""
 
 from collections.abc import Iterable, Sequence
 from statistics import mode
@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from rlscale.components.core.arm import Arm, SuiteProblems, suite_id
-from rlscale.components.core.errors import RlscaleError
+from rlscale.components.core.arm import Arm, SuiteProblems, TrainingProblems, suite_id
+from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import ComputeUnit, Ledger, shared_unit
 from rlscale.components.core.problem import Grade
-from rlscale.components.core.records import Files, Record
+from rlscale.components.core.records import Dropped, Files, Record
 from rlscale.components.core.settings.fields import optional
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import Unit
@@ -90,9 +90,16 @@ def evaluation_key(arm: Arm, suite: SuiteProblems, weights_id: str) -> str:
     return f"evaluations/{suite_id(suite, arm)}/{weights_id}.json"
 
 
-def read_samples(store: Store, evaluation: Evaluation, columns: list[str]) -> Any:
+def read_samples(store: Store, evaluation: Evaluation, columns: list[str] | None = None) -> Any:
     """Return an evaluation's samples as an Arrow table, in the order of its problems."""
     return pyarrow.parquet.ParquetFile(store.open_files(evaluation.files) / SAMPLES_FILE).read(columns)
+
+
+def put_samples(store: Store, key: str, table: Any) -> Files:
+    """Store an Arrow table of samples beside the record that has this key."""
+    return store.put_files(
+        key.removesuffix(".json"), lambda folder: pyarrow.parquet.write_table(table, folder / SAMPLES_FILE)
+    )
 
 
 def first_samples(store: Store, evaluation: Evaluation, problems: int) -> list[dict[str, Any]]:
@@ -285,3 +292,38 @@ def require_graded(suite: str, causes: list[str], samples: int, most_share: floa
             f"using their score. The commonest cause: {mode(causes)}. Correct that, or raise "
             "grading.max_failure_share, and run again."
         )
+
+
+def find_screening(store: Store, arm: Arm, environment: TrainingProblems) -> Evaluation | None:
+    """Return the evaluation by which the difficulty filter leaves out what the base model always or never solves."""
+    if environment.screen is None:
+        return None
+    return store.find(evaluation_key(arm, environment.screen, arm.start_id), Evaluation)
+
+
+def screened_out(screening: Evaluation, environment: TrainingProblems) -> list[Dropped]:
+    counts = screening.correct_of_all.tolist()
+    return [
+        Dropped(reason=f"the base model {kind} solves it", count=counts.count(correct), example="")
+        for kind, correct in _dropped_counts(screening, environment).items()
+    ]
+
+
+def rows_to_train_on(store: Store, arm: Arm, environment: TrainingProblems) -> list[int]:
+    """Return the rows of an environment's problems that its filter keeps."""
+    if environment.screen is None:
+        return list(range(environment.problems.count))
+    screening = store.get(evaluation_key(arm, environment.screen, arm.start_id), Evaluation)
+    dropped = _dropped_counts(screening, environment).values()
+    rows = [row for row, correct in enumerate(screening.correct_of_all) if correct not in dropped]
+    if not rows:
+        counts = " and ".join(f"{each.count:,} because {each.reason}" for each in screened_out(screening, environment))
+        raise UserError(
+            f"The filter leaves no problem of '{environment.name}': it dropped {counts}. "
+            "Raise filter.samples, or use problems that suit the model."
+        )
+    return rows
+
+
+def _dropped_counts(screening: Evaluation, environment: TrainingProblems) -> dict[str, int]:
+    return {kind: {"always": screening.samples_per_problem, "never": 0}[kind] for kind in environment.drop}

@@ -2,12 +2,10 @@
 
 import json
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow
-import pyarrow.parquet
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Ledger
@@ -17,12 +15,12 @@ from rlscale.components.core.settings.grading import Grading, is_judge
 from rlscale.components.core.settings.tools import OWN_REWARD
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.evaluation.measurements import (
-    SAMPLES_FILE,
     Evaluation,
     Regrade,
     causes_of_gaps,
     evaluation_key,
     find_evaluation,
+    put_samples,
     read_samples,
     regrade_key,
     require_graded,
@@ -158,7 +156,7 @@ def _needs_episodes(suite: SuiteProblems, pool: GradingPool) -> bool:
 def _mend(
     store: Store, arm: Arm, suite: SuiteProblems, stored: Evaluation, pool: GradingPool, most_share: float
 ) -> None:
-    table = pyarrow.parquet.ParquetFile(store.open_files(stored.files) / SAMPLES_FILE).read()
+    table = read_samples(store, stored)
     rows = table.to_pylist()
     # A sample has no tokens if its environment could not start.
     gaps = [index for index, row in enumerate(rows) if row["verdict"] == "left out" and row["tokens"]]
@@ -172,10 +170,6 @@ def _mend(
             rows[gap]["verdict"] = grade.verdict(suite.correct_from)
             rows[gap]["extra"] = json.dumps(grade.extra) if grade.extra else None
             rows[gap] |= {"reward": grade.reward, "answer": grade.answer}
-
-    def write(folder: Path) -> None:
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, table.schema), folder / SAMPLES_FILE)
-
     key = evaluation_key(arm, suite, stored.weights_id)
     left_out = by_problem(suite, [row["verdict"] == "left out" for row in rows])
     paid = {id(grade): grade.judge_cost for each in by_verifier.values() for grade in each}
@@ -184,6 +178,6 @@ def _mend(
         "answered": by_problem(suite, [row["answer"] is not None for row in rows]),
         "left_out": left_out if any(left_out) else [],
         "ledger": sum((Ledger(resources=each) for each in paid.values()), stored.ledger),
-        "files": store.put_files(key.removesuffix(".json"), write),
+        "files": put_samples(store, key, pyarrow.Table.from_pylist(rows, table.schema)),
     }
     store.update(key, Evaluation, lambda _: stored.model_copy(update=changes))

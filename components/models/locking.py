@@ -59,7 +59,7 @@ def load_tokenizer(store: Store, model: LockedModel) -> Any:
 
 
 def _lock(store: Store, model: Model) -> LockedModel:
-    from rlscale.components.models.describe import describe
+    from rlscale.components.models.loading import describe
 
     weights, revision = None, None
     if model.source == "scratch":
@@ -111,7 +111,7 @@ def _base_of(store: Store, adapter: Path, model: Model) -> LockedModel:
 
 def _lock_adapter(store: Store, folder: Path, model: Model) -> LockedModel:
     """Pin an adapter's base model, with the adapter's weights and with its tokenizer if it has one."""
-    from rlscale.components.models.describe import describe_tokenizer
+    from rlscale.components.models.loading import describe_tokenizer
 
     base = _base_of(store, folder, model)
     files = store.put_files(

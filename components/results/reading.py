@@ -20,10 +20,11 @@ from rlscale.components.evaluation.measurements import (
     as_graded_so_far,
     as_rewarded,
     curve_of,
+    find_screening,
     measurements,
     problem_scores,
+    screened_out,
 )
-from rlscale.components.evaluation.screening import find_screening, screened_out
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.results.analyses.questions import run_analyses
 from rlscale.components.results.analyses.samples import ks_up_to

@@ -13,9 +13,8 @@ from rlscale.components.core.units import compact, count_of, duration
 from rlscale.components.results.study_result import ArmResult, NextTier, StudySpending
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.manifest import Manifest
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.scheduling.scheduler import refuses_all
 

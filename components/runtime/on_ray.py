@@ -16,8 +16,7 @@ from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.runtime.node import LocalNode, Node, NodeSpec, Waiting, WorkerDied
 from rlscale.components.sampling.sampler import uses_vllm
-from rlscale.components.sampling.vllm.hosts import LocalHost
-from rlscale.components.sampling.vllm.relay import RELAYS_VARIABLE, Relay
+from rlscale.components.sampling.vllm.hosts import RELAYS_VARIABLE, LocalHost, Relay
 from rlscale.components.system.child import free_port
 from rlscale.components.system.devices import raise_open_file_limit
 from rlscale.components.system.home import quiet_libraries

@@ -10,8 +10,8 @@ from rlscale.components.core.ledger import Budget
 from rlscale.components.core.settings.grading import Grading
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.core.settings.schema import Checkpoints
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import Checkpoint, LeaseLost
+from rlscale.components.storage.store import DamagedStore
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.training.schedule import Limit
 

@@ -23,10 +23,8 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.tools.host import ToolHosts
-from rlscale.components.evaluation.evaluate import evaluate
-from rlscale.components.evaluation.measurements import Evaluation, evaluation_key
-from rlscale.components.evaluation.probes import probe_budgets, probe_text
-from rlscale.components.evaluation.screening import rows_to_train_on
+from rlscale.components.evaluation.evaluate import evaluate, probe_budgets, probe_text
+from rlscale.components.evaluation.measurements import Evaluation, evaluation_key, rows_to_train_on
 from rlscale.components.models.locking import WarmStarted, base_folder, load_tokenizer, warm_start_key
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy

@@ -232,9 +232,8 @@ class ArmHistory:
             return None
         if self.uploading and self.uploading.parent == head.checkpoint:
             return self.uploading
-        return next(filter(None, map(self._find, [head.checkpoint, *head.earlier])), None) or self.checkpoint(
-            head.checkpoint
-        )
+        sound = filter(None, map(self._find, [head.checkpoint, *head.earlier]))
+        return next(sound, None) or self.checkpoint(head.checkpoint)
 
     def _stand_in(self, name: str, child: Checkpoint) -> Checkpoint:
         """Bridge a lost record. Its ledger follows from its child's, and its parent was the last stored before it."""

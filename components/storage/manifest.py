@@ -118,11 +118,8 @@ def register(store: Store, manifest: Manifest, *, stop_if_changed: bool = False)
     sentences = replaced_arms(store, manifest, stop_if_changed=stop_if_changed)
     for arm in manifest.arms:
         if arm.id not in stored:
-            alone = Manifest(
-                study=_study_around(manifest.study, arm),
-                arms=[arm],
-                data=[n for n in manifest.data if n.model == arm.model_name],
-            )
+            notes = [note for note in manifest.data if note.model == arm.model_name]
+            alone = Manifest(study=_study_around(manifest.study, arm), arms=[arm], data=notes)
             settings = training_settings(manifest.study, arm)
             entry = ArmEntry(
                 time=time.time(), name=arm.name, identity=arm.identity(), settings=settings, manifest=alone
@@ -175,11 +172,10 @@ def training_settings(study: Study, arm: Arm) -> dict[str, Any]:
     for name in filter(is_judge, (name for each in arm.environments for name in each.verifiers)):
         judge = study.grading.judge(name)
         grading.setdefault("judges", {})[judge.name] = judge.model_dump(include=_JUDGING)
+    model = next(each for each in study.models if each.name == arm.model_name)
     return {
         **({"grading": grading} if grading else {}),
-        "models": next(model for model in study.models if model.name == arm.model_name).model_dump(
-            exclude={"name", "recipe"}
-        ),
+        "models": model.model_dump(exclude={"name", "recipe"}),
         "environments": {each.name: each.model_dump(exclude={"name"}) for each in study.environments},
         "recipes": arm.recipe.model_dump(exclude={"name"}),
         "precision": arm.precision,

@@ -1,9 +1,9 @@
-"""Deleting the checkpoint files that are no longer needed, and none that is in doubt."""
+"""The states that are kept to resume from: going back to a sound one, and deleting files that are surely unneeded."""
 
 from pydantic import BaseModel
 
-from rlscale.components.storage.history import ArmBusy, ArmHistory, checkpoint_of_files, hold_lease
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.history import ArmBusy, ArmHistory, Checkpoint, checkpoint_of_files, hold_lease
+from rlscale.components.storage.store import DamagedStore, Store
 
 
 class Removal(BaseModel):
@@ -65,3 +65,30 @@ def collect_garbage(store: Store, keep_states: int, *, dry_run: bool) -> Collect
         except ArmBusy:
             busy.append(arm_id)
     return Collected(dry_run=dry_run, removed=removed, bytes=sum(each.bytes for each in removed), busy_arms=busy)
+
+
+def roll_back(history: ArmHistory, token: str, keep_states: int) -> Checkpoint | None:
+    """Move the head to the newest checkpoint that training can resume from, and return that.
+
+    Returns None, and changes nothing, if the head itself is sound or no sound state is kept.
+    """
+    head = history.head()
+    names = [name for name in (head.checkpoint, *head.earlier) if name]
+    lost, doubtful = head.lost, list(head.doubtful)
+    for distance, name in enumerate(names[: max(keep_states, 2)]):
+        try:
+            checkpoint = history.checkpoint(name)
+        except DamagedStore:
+            doubtful.append(name)
+            continue
+        try:
+            for files in filter(None, (checkpoint.weights, checkpoint.optimizer)):
+                history.store.open_files(files)
+        except DamagedStore:
+            lost = sum((step.cost for step in checkpoint.steps), lost)
+            continue
+        if distance == 0:
+            return None
+        history.change(token, checkpoint=name, earlier=names[distance + 1 :], lost=lost, doubtful=doubtful)
+        return checkpoint
+    return None

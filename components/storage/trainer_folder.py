@@ -113,10 +113,6 @@ def split_pattern(address: str) -> tuple[str, str]:
     return folder, address.removeprefix(f"{folder}/")
 
 
-def full_address(folder: TrainerFolder) -> str:
-    return f"{folder.address}/{folder.pattern}" if folder.pattern else folder.address
-
-
 def open_folder(address: str) -> TrainerFolder:
     kind = _S3Folder if address.startswith("s3://") else TrainerFolder
     return kind(*split_pattern(address))

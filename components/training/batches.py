@@ -7,17 +7,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from statistics import fmean
 from threading import Thread
+from typing import get_args
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.episode import Episode, GroupLengths
+from rlscale.components.core.episode import Ending, Episode, GroupLengths
 from rlscale.components.core.errors import ArmStopped
 from rlscale.components.core.hashing import seed_for
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.settings.recipe import Recipe, Stage
 from rlscale.components.core.stages import mixture_of, stages_begun, start_of
 from rlscale.components.data.problem_sets import ProblemTable
-from rlscale.components.rollouts.episodes import Assignment, Group, Interruption
+from rlscale.components.rollouts.episodes import Assignment, Course, Group, Interruption
 from rlscale.components.sampling.sampler import Engine, Request
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
@@ -238,3 +240,54 @@ def position_after(arm: Arm, line: Sequence[Checkpoint]) -> Position:
         position.drawn = draw_problems(arm.seed, sizes, weights, position.drawn, count, before)[1]
         position.batches_made = checkpoint.step
     return position
+
+
+def batch_metrics(groups: Sequence[Group], first_round: int, trained: int) -> dict[str, float]:
+    """Measure a batch. Rewards and lengths are those of the first round, which alone is a fair sample of problems."""
+    fair = [group for group in groups[:first_round] if group.counted]
+    episodes = [episode for group in fair for episode in group.counted]
+    apart: dict[str, list[float]] = {}
+    for group in fair:
+        apart.setdefault(f"reward/{group.assignment.source.name}", []).extend(each.reward for each in group.counted)
+        for grade, verdict in zip(group.grades, group.verdicts, strict=True):
+            if verdict == "left out":
+                continue
+            correct = {"correct": float(verdict == "correct")} if group.assignment.source.terms else {}
+            for name, value in (grade.metrics | correct).items():
+                apart.setdefault(name, []).append(value)
+    counts = [Counter(episode.reward for episode in group.counted) for group in fair]
+    shares = [[count / each.total() for count in each.values()] for each in counts]
+    courses = [course for group in groups for course in group.courses]
+    failures = Counter(grade.failure for group in groups for grade in group.grades)
+    left_out = {"left_out": failures["left out"]} if failures["left out"] else {}
+    failures.subtract(course.failure.failure for course in courses if course.failure)
+    return {
+        "reward": fmean(episode.reward for episode in episodes),
+        **{name: fmean(earned) for name, earned in apart.items()},
+        # The entropy of a group's rewards is the most that one of them can tell the model.
+        "reward_bits": fmean(-sum(share * math.log2(share) for share in each) for each in shares),
+        "silent_groups": fmean(len(each) == 1 for each in shares),
+        "length": fmean(episode.length for episode in episodes),
+        "truncated": fmean(episode.finish_reason == "length" for episode in episodes),
+        "interrupted": fmean(len(episode.scored) < episode.length for episode in episodes),
+        # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
+        "entropy": -fmean(logprob for episode in episodes for logprob in episode.logprobs),
+        "grader_timeouts": failures["timeout"],
+        "grader_errors": failures["error"],
+        **left_out,
+        **(_agent_metrics(courses) if courses else {}),
+        "groups_sampled": len(groups),
+        "groups_trained": trained,
+    }
+
+
+def _agent_metrics(courses: Sequence[Course]) -> dict[str, float]:
+    endings = Counter(course.ending for course in courses)
+    return {
+        "turns": fmean(course.turns for course in courses),
+        "tool_calls": fmean(course.calls for course in courses),
+        "failed_tool_calls": fmean(course.failed_calls for course in courses),
+        "seconds_slowest_tools": max(course.tool_seconds for course in courses),
+        "environment_crashes": endings["crash"],
+        **{f"ended/{ending}": endings[ending] / len(courses) for ending in get_args(Ending)},
+    }

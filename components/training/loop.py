@@ -3,9 +3,9 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -29,13 +29,12 @@ from rlscale.components.training.batches import (
     Batch,
     BatchQueue,
     ProblemStream,
+    batch_metrics,
     endless_refill,
     interruption_of,
     with_overlong_penalty,
 )
-from rlscale.components.training.experience import Experience, TokenLayout, value_loss
-from rlscale.components.training.learner import Learners, Loss
-from rlscale.components.training.metrics import Stopwatch, batch_metrics
+from rlscale.components.training.learner import Experience, Learners, Loss, TokenLayout, value_loss
 from rlscale.components.training.objectives import Tokens, k3
 from rlscale.components.training.schedule import learning_rate
 
@@ -123,7 +122,7 @@ class Trainer:
         usage = sum((group.usage for group in groups), Ledger())
         return Batch(kept, lengths_of(group.episodes for group in groups), metrics, usage)
 
-    def _record(self, batch: Batch, metrics: dict[str, float], watch: Stopwatch) -> StepRecord:
+    def _record(self, batch: Batch, metrics: dict[str, float], watch: "Stopwatch") -> StepRecord:
         recipe, shape = self.arm.recipe, self.arm.model.shape
         trained = lengths_of(batch.groups)
         nominal_tokens = recipe.epochs * sum(prompt + length for prompt, lengths in trained for length in lengths)
@@ -209,3 +208,38 @@ def policy_loss(learners: Learners, experience: Experience, chosen: list[int]) -
         return -(terms * weight).sum(), metrics
 
     return [experience.episodes[index] for index in useful], loss_of
+
+
+class Stopwatch:
+    """Measures where a step's time went, and how busy the device was."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.seconds: dict[str, float] = {}
+        self._device = device
+        self._started, self._processor = time.perf_counter(), time.process_time()
+        self._gpu_readings: list[float] = []
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = time.perf_counter()
+        if self._device.type == "cuda":
+            # It needs nvidia-ml-py, and a driver that allows the query.
+            with suppress(Exception):
+                self._gpu_readings.append(torch.cuda.utilization() / 100)
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - started
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {f"seconds_{name}": value for name, value in self.seconds.items()}
+        if self._device.type == "cpu":
+            busy = (time.process_time() - self._processor) / (self.elapsed() * torch.get_num_threads())
+            return metrics | {"utilisation": min(busy, 1.0)}
+        metrics["peak_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
+        if self._gpu_readings:
+            metrics["utilisation"] = fmean(self._gpu_readings)
+        return metrics

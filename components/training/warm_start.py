@@ -17,9 +17,8 @@ from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.data.problem_sets import ProblemTable
 from rlscale.components.environments.conversation import Conversation
 from rlscale.components.models.network import Network
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import checkpoint_id
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.system.ranks import Ranks
 from rlscale.components.training.batches import Position
@@ -103,7 +102,8 @@ def train_on_traces(
             episode = Episode(table.prompt(row), trace + end)
             if (conversation := conversations[index]) and (messages := problem.facts.get("conversation")):
                 episode = conversation.demonstrated(episode.prompt, messages)
-            episodes.append(_within(episode, arm.model.context))
+            room = (arm.model.context or 10**9) - len(episode.prompt)
+            episodes.append(Episode(episode.prompt, episode.completion[:room], episode.mask[:room]))
         share = step / settings.steps
         lr = settings.lr * min(1.0, share / _WARM_UP_SHARE, (1 - share) / _DECAY_SHARE + 0.02)
         tokens = sum(len(episode.scored) for episode in episodes)
@@ -130,11 +130,6 @@ def train_on_traces(
             states.save(learner, position, ledger)
             saved_at = time.monotonic()
     return ledger
-
-
-def _within(episode: Episode, context: int | None) -> Episode:
-    room = (context or 10**9) - len(episode.prompt)
-    return Episode(episode.prompt, episode.completion[:room], episode.mask[:room])
 
 
 def _mean_loss(tokens: int, logprobs: torch.Tensor, _: object) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:

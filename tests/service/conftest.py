@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from rlscale.components.runtime.stack import local_stack
+from rlscale.components.runtime.services import local_stack
 from rlscale.components.system.child import free_port
 
 

@@ -7,11 +7,10 @@ from rlscale.components.drivers.builtin.branching import Siblings, decay_branch,
 from rlscale.components.drivers.checkpoints import CannotAdvance, CheckpointDriver, budget_of, tier_ends
 from rlscale.components.drivers.driver import Description
 from rlscale.components.runtime.protocol import Train
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.manifest import flatten, training_settings
-from rlscale.components.storage.repair import roll_back
-from rlscale.components.storage.retention import prune
+from rlscale.components.storage.retention import prune, roll_back
+from rlscale.components.storage.store import DamagedStore
 from rlscale.components.training.schedule import Limit
 
 

@@ -15,7 +15,7 @@ from rlscale.components.models.external.finding import Findings, Found, find_che
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.storage.trainer_folder import TrainerFolder, full_address, open_folder, split_pattern
+from rlscale.components.storage.trainer_folder import TrainerFolder, open_folder, split_pattern
 
 
 def run_name(address: str, name: str | None) -> str:
@@ -76,7 +76,8 @@ def register_run(
     findings, name = find_checkpoints(folder), run_name(path, name)
     like = _arm_of_the_model(manifest, model)
     arm_id = content_id(["external", name, seed, like.model.fingerprint])
-    known, address = store.find(run_key(arm_id), ExternalRun), full_address(folder)
+    known = store.find(run_key(arm_id), ExternalRun)
+    address = f"{folder.address}/{folder.pattern}" if folder.pattern else folder.address
     if known is None or known.folder != address:
         _require_checkpoints(folder, findings)
     for found in findings.whole:

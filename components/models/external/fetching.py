@@ -11,9 +11,8 @@ from rlscale.components.core.records import Files, Record
 from rlscale.components.models import adapters
 from rlscale.components.models.external.finding import CONFIG
 from rlscale.components.models.locking import base_folder
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import Checkpoint
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.storage.trainer_folder import open_folder
 from rlscale.components.system.home import home_folder
 

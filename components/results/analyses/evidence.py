@@ -40,9 +40,8 @@ from rlscale.components.scaling.curve import mean_of_seeds
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.health import Signal
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
-from rlscale.components.storage.store import R, Store
+from rlscale.components.storage.store import DamagedStore, R, Store
 from rlscale.components.study.forecasting.forecasts import StoredRuns
 from rlscale.components.study.standing import collapse_of
 

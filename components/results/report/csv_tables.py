@@ -15,10 +15,9 @@ from rlscale.components.evaluation.measurements import first_samples, measuremen
 from rlscale.components.results.analyses.section import Cell, Table
 from rlscale.components.results.sentences import transcript
 from rlscale.components.results.study_result import Spending, StudyResult
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.store import DamagedStore, Store
 
 SAMPLE_FIELDS = ("step", "question", "gold", "response", "verdict", "finish_reason")
 _SAMPLE_PROBLEMS = 200

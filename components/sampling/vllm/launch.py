@@ -8,15 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 from uuid import uuid4
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.hardware import Hardware
+from rlscale.components.models.weights import State
 from rlscale.components.sampling.sampler import require_vllm_settings
-from rlscale.components.sampling.vllm.channels import Channel
-from rlscale.components.sampling.vllm.hosts import Host, LocalHost, transfer_argument
-from rlscale.components.sampling.vllm.relay import RELAYS_VARIABLE, RelayedHost
+from rlscale.components.sampling.vllm.hosts import RELAYS_VARIABLE, Host, LocalHost, RelayedHost, transfer_argument
 from rlscale.components.sampling.vllm.servers import VllmServer
 from rlscale.components.system.ranks import Ranks
 from rlscale.components.system.scratch import new_scratch_folder
@@ -76,6 +75,13 @@ def choose_setup(arm: Arm, hardware: Hardware, ranks: Ranks, memory_share: float
         return by_disk
     route: Route = "ipc" if vllm.shares_devices else "nccl"
     return replace(by_disk, route=route, route_arguments=[transfer_argument(route)])
+
+
+class Channel(Protocol):
+    """Hands tensors from the trainer's GPU to vLLM's, in a form that its weight-transfer engines take."""
+
+    def send(self, bucket: State) -> None:
+        """Return once every server has taken these tensors."""
 
 
 class VllmServers:

@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from rlscale.components.core.errors import RlscaleError, first_line
-from rlscale.components.sampling.vllm.hosts import Host, new_client
+from rlscale.components.sampling.vllm.hosts import Host, ServerDown, new_client
 from rlscale.components.system import preemption
 
 _SECONDS_TO_START = 1800
@@ -22,17 +22,13 @@ _MOST_REVIVALS = 3
 _WORK_DONE = re.compile(r"^vllm:(?:generation|prompt)_tokens_total\S* (\S+)", re.MULTILINE)
 
 
-class ServerDown(RlscaleError):
-    pass
-
-
 class VllmServer:
-    def __init__(self, place: str | Host, arguments: list[str] | None = None) -> None:
+    def __init__(self, place: str | Host, arguments: list[str]) -> None:
         """`place` is a host on which to start the server, or the address of one that someone else runs."""
         self.url = place if isinstance(place, str) else place.url
         self.host = None if isinstance(place, str) else place
         self.is_asleep = False
-        self._arguments = arguments or []
+        self._arguments = arguments
         self._model = self._adapter = ""
         self._weights_path = self._adapter_path = ""
         self._is_on_disk = True

@@ -39,10 +39,9 @@ from rlscale.components.evaluation.regrade import count_changed_rewards
 from rlscale.components.models.chat_template import ChatSettings, TemplateFacts, chat_settings, template_facts
 from rlscale.components.models.locking import load_tokenizer, lock_model
 from rlscale.components.sampling.sampler import require_vllm_settings, uses_vllm, vllm_python
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.manifest import DataNote, Manifest, arms_to_go_on
 from rlscale.components.storage.migration import StoredArms
-from rlscale.components.storage.store import Store, store_at
+from rlscale.components.storage.store import DamagedStore, Store, store_at
 from rlscale.components.system.scratch import scratch_folder
 from rlscale.components.verifiers.judging.verdicts import judge_identity
 from rlscale.components.verifiers.markup import COMMON_THINKING_TAGS, THINKING_TAGS

@@ -20,10 +20,9 @@ from rlscale.components.drivers.registry import driver_of
 from rlscale.components.evaluation.measurements import find_scored, measurements, problem_scores
 from rlscale.components.evaluation.regrade import mend_evaluations
 from rlscale.components.runtime.worker import Worker
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmBusy, ArmHistory, LeaseLost, hold_lease
 from rlscale.components.storage.manifest import Manifest
-from rlscale.components.storage.store import Store
+from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.study.decisions import latest_decision, store_decision
 from rlscale.components.study.forecasting.forecasts import store_forecast
 from rlscale.components.study.forecasting.model_sizes import store_size_forecast

@@ -12,8 +12,7 @@ from rlscale.cli.output import Output
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.units import byte_size, count_of
 from rlscale.components.drivers.log.driver import LOGS_STORE
-from rlscale.components.runtime.services import BUCKET
-from rlscale.components.runtime.stack import local_stack
+from rlscale.components.runtime.services import BUCKET, local_stack
 from rlscale.components.system.home import prefect_password_file, quiet_libraries
 
 

@@ -4,7 +4,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rlscale.components.core.ledger import Shape, step_cost
 from rlscale.components.core.settings.recipe import Recipe
-from rlscale.components.models.describe import shape_of
+from rlscale.components.models.loading import shape_of
 from support import tiny_policy
 
 

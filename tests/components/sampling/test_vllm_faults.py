@@ -19,8 +19,8 @@ from pretend_gpu import GPU, PretendGpu
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.runtime.rank import Rank
 from rlscale.components.sampling.sampler import Request
-from rlscale.components.sampling.vllm import channels, engine, hosts, weight_transfer
-from rlscale.components.sampling.vllm.relay import RELAYS_VARIABLE, Relay
+from rlscale.components.sampling.vllm import engine, hosts, weight_transfer
+from rlscale.components.sampling.vllm.hosts import RELAYS_VARIABLE, Relay
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.system import preemption
 from rlscale.components.system.ranks import Ranks
@@ -77,8 +77,8 @@ def as_on_gpus(monkeypatch):
                     fake_vllm.BROADCASTS[rank].put(tensor.clone())
 
     monkeypatch.setattr(Ranks, "gpu_bytes", 80e9)
-    monkeypatch.setattr(channels, "NcclGroup", Group)
-    monkeypatch.setattr(channels, "ipc_handles", lambda tensors: [{"this GPU": each} for each in tensors])
+    monkeypatch.setattr(weight_transfer, "NcclGroup", Group)
+    monkeypatch.setattr(weight_transfer, "ipc_handles", lambda tensors: [{"this GPU": each} for each in tensors])
     monkeypatch.setattr(weight_transfer, "_BUCKET_BYTES", 10_000)
 
 
@@ -106,7 +106,7 @@ def test_weights_go_directly_in_buckets_and_a_shared_server_sleeps(store, starte
 
 @pytest.mark.parametrize("settings", [[""], ["gpus: 1"], ["transfer: disk"], ["", "recipes.lora={rank: 2}"]])
 def test_every_route_works_from_a_pretend_gpu_in_bfloat16(store, started, as_on_gpus, monkeypatch, settings):
-    monkeypatch.setattr(channels, "ipc_handles", lambda tensors: [{"this GPU": each.cpu()} for each in tensors])
+    monkeypatch.setattr(weight_transfer, "ipc_handles", lambda tensors: [{"this GPU": each.cpu()} for each in tensors])
     with PretendGpu():
         run = run_of(store, study(*settings, "precision=bfloat16", "environments.held_out=2"), worker=Rank(Ranks(GPU)))
     assert gaps(store, run) < 0.02 and run.display.notes == []
@@ -179,7 +179,7 @@ def lose_the_head(monkeypatch):
     ("settings", "fault", "route"),
     [
         (["gpus: 1"], lose_the_head, "NCCL"),
-        (["gpus: 1"], lambda patch: patch.setattr(channels.NcclGroup, "__init__", None), "NCCL"),
+        (["gpus: 1"], lambda patch: patch.setattr(weight_transfer.NcclGroup, "__init__", None), "NCCL"),
         ([""], lambda patch: patch.setattr(FakeVllm, "update_weights", None), "CUDA IPC"),
         (
             ["", "recipes.lora={rank: 2}", "precision=bfloat16"],

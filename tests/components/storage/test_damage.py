@@ -12,11 +12,10 @@ from rlscale.components.evaluation.measurements import evaluation_key
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
 from rlscale.components.results.tracking.runs import training_metrics
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.retention import collect_garbage
-from rlscale.components.storage.store import store_at
+from rlscale.components.storage.store import DamagedStore, store_at
 from support import climb, last_checkpoint, prepare, run_of, small_study, write_jsonl
 
 SETTINGS = ["checkpoints.per_doubling=8", "recipes.reward=random"]

@@ -9,9 +9,9 @@ from rlscale import UserError
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Files, Record
-from rlscale.components.storage.damage import DamagedStore
 from rlscale.components.storage.history import LEASE_SECONDS, ArmBusy, ArmHistory, LeaseLost
 from rlscale.components.storage.retention import prune
+from rlscale.components.storage.store import DamagedStore
 
 
 class Number(Record):

@@ -13,7 +13,7 @@ from rlscale.components.core.settings.recipe import Critic, Recipe
 from rlscale.components.models.logprobs import micro_batches
 from rlscale.components.models.policy import MASK_DRIVEN_MODELS
 from rlscale.components.training.advantages import generalised_advantages, group_std
-from rlscale.components.training.experience import value_loss
+from rlscale.components.training.learner import value_loss
 from rlscale.components.training.loop import estimate_advantages, learn
 from rlscale.components.training.objectives import value_errors
 from support import ARCHITECTURES, naive_logprobs, tiny_policy

@@ -13,7 +13,7 @@ from rlscale import UserError
 from rlscale.components.core.episode import Episode
 from rlscale.components.core.errors import OutOfMemory
 from rlscale.components.core.settings.recipe import Recipe
-from rlscale.components.models.describe import describe
+from rlscale.components.models.loading import describe
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import MASK_DRIVEN_MODELS, Policy
 from rlscale.components.models.scratch_model import character_tokenizer
@@ -25,7 +25,7 @@ from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.store import store_at
 from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.system.ranks import Ranks
-from rlscale.components.training.experience import TokenLayout
+from rlscale.components.training.learner import TokenLayout
 from rlscale.components.training.loop import estimate_advantages
 from rlscale.components.training.memory import layer_bytes
 from support import climb, last_checkpoint, naive_logprobs, run_of, small_study, tiny_policy

@@ -9,7 +9,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.problem import Response
 from rlscale.components.data.readers.problems import RowReader
 from rlscale.components.environments.generators import draw_puzzles
-from rlscale.components.evaluation.screening import find_screening, rows_to_train_on
+from rlscale.components.evaluation.measurements import find_screening, rows_to_train_on
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.verifiers import puzzles
