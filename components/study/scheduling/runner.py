@@ -115,6 +115,7 @@ class StudyRun:
         for driver in drivers:
             mend_evaluations(self.store, driver.arm, self.study.grading)
             if driver.history.needs_repair():
+                self._note_damage()
                 self._hold(driver, Lane(new_worker()), lambda: None)
         self._read_store(drivers)
         self._warn_if_budget_is_too_small()
@@ -138,9 +139,12 @@ class StudyRun:
 
     def _read_again(self, arm: Arm) -> ArmState:
         self._states[arm.id] = read_state(self._drivers[arm.id], self._states[arm.id].done)
+        self._note_damage()
+        return self._states[arm.id]
+
+    def _note_damage(self) -> None:
         for damage in list(self.store.damage.values()):
             self.display.note(str(damage))
-        return self._states[arm.id]
 
     def _snapshot(self) -> StudyState:
         decision = self._decision if self.study.budget else None

@@ -112,12 +112,12 @@ def test_a_rival_is_parked_if_it_would_keep_the_winner_from_the_top(start):
 
 def test_when_the_leader_collapses_it_stops_and_a_parked_arm_goes_on(start):
     with following({"a": Script(0.9, collapses_at=12), "b": LOSER}):
-        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 45, 64]")).store)
+        result = analyse_study(trained(start("budget.flops=1e30", "checkpoints.per_doubling=4")).store)
     decisions = [(each.cause, actions(each)) for each in result.decisions]
     assert decisions[:2] == [("tier", ["continue", "park"]), ("leader stopped", ["stopped", "continue"])]
     fallen, slow = result.arms
     assert (fallen.status, fallen.collapsed, slow.status) == ("stopped", True, "finished")
-    assert fallen.best_step == 11 < fallen.ledger.steps < 64
+    assert fallen.best_step == 11 < fallen.ledger.steps < 45
 
 
 def test_without_a_budget_a_collapse_stops_an_arm_only_while_the_study_asks(start):
