@@ -37,8 +37,8 @@ def _best_checkpoint(arm: ArmResult) -> str | None:
     best = arm.best_checkpoint
     if best is None or (best.arm, best.step) == (arm.name, arm.curve[-1].step):
         return None
-    place = f"step {best.step}" if best.arm == arm.name else f"step {best.step} of its branch {best.arm}"
-    return f"The best checkpoint is {place}, which scored {best.score:.3f}."
+    place = f"step {best.step}" if best.arm == arm.name else f"step {best.step} of {best.arm}"
+    return f"The best checkpoint is {place}, at {best.score:.3f}."
 
 
 def next_step(result: StudyResult, study: Study) -> str:
@@ -100,11 +100,9 @@ def _chance_of_leading(result: StudyResult, best: ArmResult) -> str | None:
     chances = _chances(result)
     if not result.comparison or len(chances) < 2 or best.name_without_seed not in chances:
         return None
-    own = (
-        f"If every recipe trained to {compact(result.comparison.at)} {UNIT_NAMES[result.compute_unit]}, this one's "
-        f"chance of being the best would be {percent(chances[best.name_without_seed])}"
-    )
-    return f"{own}, and that of {rival} {percent(chances[rival])}." if (rival := _rival(result, best)) else f"{own}."
+    horizon = f"{compact(result.comparison.at)} {UNIT_NAMES[result.compute_unit]}"
+    own = f"At {horizon}, its recipe's chance of being the best is {percent(chances[best.name_without_seed])}"
+    return f"{own}, and {rival} has {percent(chances[rival])}." if (rival := _rival(result, best)) else f"{own}."
 
 
 def _finish(result: StudyResult, offer: str = "", study: Study | None = None) -> str:

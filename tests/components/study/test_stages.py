@@ -119,7 +119,7 @@ def test_decay_is_a_side_branch_that_leaves_the_ladder_as_it_was(store, other, t
     study = small_study(*BASE, "decay.share=0.5")
     plan, run = plan_study(store, study), run_of(store, study)
     assert weights(run) == weights(run_of(other, small_study(*BASE)))
-    assert run.steps_trained == 8 + 2 + 4 and sum(run_of(store, study).steps_trained) == 0
+    assert run.steps_trained == 8 + 2 + 4 and run_of(store, study).steps_trained == 0
     result = analyse_study(store)
     [arm] = result.arms
     assert [(each.tier, each.from_step, each.step) for each in arm.decays] == [(1, 3, 5), (2, 8, 12)]
