@@ -13,8 +13,8 @@ from pydantic import BeforeValidator, WithJsonSchema
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import read_study
 from rlscale.components.storage.migration import upgrade_deployment
+from rlscale.components.storage.study_file import read_study
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,7 +15,7 @@ from rlscale.components.core.arm import Arm, GradedProblems, SuiteProblems
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
-from rlscale.components.core.settings.fields import model_in
+from rlscale.components.core.settings.fields import as_list, model_in
 from rlscale.components.core.settings.grading import Grading
 from rlscale.components.core.settings.schema import Study
 
@@ -37,7 +37,7 @@ def _ledger_with_resources(old: Json) -> Json:
 
 def _hardware_with_nulls(old: Json) -> Json:
     """A setting that was to be chosen to fit had a value all the same, and was named in the list `automatic`."""
-    automatic = old.pop("automatic", [])
+    automatic = as_list(old.pop("automatic", []))
     for name, stand_in in {"micro_batch_tokens": 2048, "activation_checkpointing": False}.items():
         if name in automatic and old.get(name) == stand_in:
             old[name] = None

@@ -36,6 +36,9 @@ UPGRADE_STEPS = {
     "agents, judges, stages and a budget": ["grading.judges.input_price=0", "grading.judges.output_price=0"],
 }
 """The settings that CHANGELOG.md tells the owner of such a study to add."""
+NEW_DEFAULTS = {"pool='rlscale'": "pool=None"}
+"""As CHANGELOG.md says, deploying again keeps a deployment's pool."""
+NO_LONGER_SETTINGS = {"automatic", "host"}
 AWAITING_STRICT_SCORES = {"status", "probe_flops_left", "from_format", "from_correctness"}
 """These follow the strict verifier, with which a stored study has yet to be graded and probed."""
 COST_OF_STRICT_SCORES = {"evaluation_flops", "evaluation_device_hours", "from_format", "from_correctness"}
@@ -109,6 +112,14 @@ def as_rewarded(result):
     return result
 
 
+def settings_of(study):
+    """Write a study out as the releases did, which gave a value even to a setting that was to be chosen to fit."""
+    settings = study.model_dump(mode="json")
+    stand_ins = {"micro_batch_tokens": 2048, "activation_checkpointing": False}
+    settings["hardware"] |= {name: value for name, value in stand_ins.items() if settings["hardware"][name] is None}
+    return settings
+
+
 def status_of(study, overrides=()):
     return as_rewarded(rlscale.status(study, overrides).model_dump(mode="json"))
 
@@ -150,7 +161,7 @@ def test_a_function_or_flow_is_found_by_its_path_and_takes_the_same_calls(name, 
     function = pkgutil.resolve_name(name)
     parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
     by_position = [str(each) for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
-    known = released["positional"] + released["keyword"]
+    known = [NEW_DEFAULTS.get(each, each) for each in released["positional"] + released["keyword"]]
     assert by_position[: len(released["positional"])] == released["positional"]
     assert set(known) <= set(map(str, parameters))
     assert all(str(each) in known for each in parameters if each.default is each.empty)
@@ -158,7 +169,7 @@ def test_a_function_or_flow_is_found_by_its_path_and_takes_the_same_calls(name, 
         assert function.name == released["flow_name"]
         for stored in released["stored_parameters"]:
             valid = function.validate_parameters(stored)
-            assert_still_says(valid | {"study": valid["study"].model_dump(mode="json")}, stored)
+            assert_still_says(valid | {"study": settings_of(valid["study"])}, stored, NO_LONGER_SETTINGS)
 
 
 @for_each("study_files")
@@ -166,7 +177,7 @@ def test_a_study_file_means_the_same_with_its_defaults_left_out_or_written(name,
     for form in (released["written"], released["read"]):
         Path("tried.yaml").write_text(json.dumps(form))
         study = rlscale.load_study("tried.yaml", UPGRADE_STEPS.get(name, []))
-        assert_still_says(study.model_dump(mode="json"), released["read"])
+        assert_still_says(settings_of(study), released["read"], NO_LONGER_SETTINGS)
 
 
 @of_first

@@ -5,14 +5,15 @@ import re
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
 import rlscale
 from guides import follow
-from rlscale.components.core.settings.study_file import as_yaml, parse_yaml
+from rlscale.components.storage.study_file import as_yaml, parse_yaml
 from servers import Prefect, mlflow_runs
-from support import as_flags, cli_json, wait_for
+from support import as_flags, cli_json, run_cli, simulated_curve, wait_for, write_curve
 
 SMALL_SWEEP = {
     "models": "scratch",
@@ -104,6 +105,24 @@ def test_the_mlflow_link_shows_the_best_arm_and_its_forecast_and_one_click_every
         assert [10**x for x in trace["x"]] == pytest.approx([point.flops for point in arm.curve[1:]])
     far = result.best_arm.outlook[-1]
     assert any((10 ** each["x"][-1], each["y"][-1]) == pytest.approx((far.flops, far.score)) for each in drawn)
+
+
+def test_the_link_of_an_import_shows_its_log_and_our_arms_in_one_table_and_one_chart(sweep, stack, screen, tmp_path):
+    curve = simulated_curve(np.random.default_rng(0), midpoint=10, end=30)
+    log = write_curve(tmp_path / "theirs.csv", curve)
+    log.write_text(log.read_text().replace("compute,", "step,"))
+    rlscale.import_logs([log])
+    [link] = re.findall(r"beside the imported logs at (\S+)", run_cli("sync", sweep.file).stderr)
+    result = rlscale.status(sweep.file)
+    screen.goto(link)
+
+    for name in ("theirs.csv", *(arm.name for arm in result.arms)):
+        expect(screen.locator(".ag-row").get_by_text(name).first).to_be_visible()
+    screen.locator("label:has(input[value=CHART])").click()
+    chart = screen.locator(".js-plotly-plot").first
+    expect(chart.locator(".scatterlayer .trace").nth(5)).to_be_attached()
+    drawn = chart.evaluate("each => each.data.map(trace => trace.y)")
+    assert curve.score.tolist() in drawn and [point.score for point in result.best_arm.curve[1:]] in drawn
 
 
 @pytest.mark.parametrize("interface", ["", "/v2"])

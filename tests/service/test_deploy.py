@@ -9,7 +9,7 @@ from prefect.exceptions import Pause
 from prefect.flow_engine import run_flow
 
 import rlscale
-from rlscale.components.core.settings.study_file import read_study
+from rlscale.components.storage.study_file import read_study
 from rlscale.flows import study as flows
 from rlscale.presets import find_study_file
 from rlscale.tasks.prefect_client import connected

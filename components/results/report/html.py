@@ -14,7 +14,6 @@ from plotly.offline import get_plotlyjs
 
 from rlscale.components.core import units
 from rlscale.components.core.ledger import UNIT_NAMES
-from rlscale.components.core.settings.study_file import as_yaml
 from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.results.analyses.section import TITLES, Analyses, Cell, Section
 from rlscale.components.results.report.charts import AXIS_LABELS, MOST_GROUPS_PLOTTED, scaling_chart, section_chart
@@ -24,6 +23,7 @@ from rlscale.components.results.study_result import StudyResult
 from rlscale.components.scaling.estimate import percent
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
+from rlscale.components.storage.study_file import as_yaml
 
 REPORT_KEY = "report.html"
 _SAMPLE_PROBLEMS = 4

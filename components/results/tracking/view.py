@@ -6,7 +6,6 @@ from pathlib import Path
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import as_yaml
 from rlscale.components.drivers.log.driver import LOGS_STORE, LogDriver
 from rlscale.components.drivers.registry import arms_by_id, driver_of
 from rlscale.components.results.reading import analyse_arm
@@ -28,6 +27,7 @@ from rlscale.components.results.tracking.runs import COMPUTE_TAG, describe_arm, 
 from rlscale.components.results.tracking.saved_view import CURRENT_TAG, save_view
 from rlscale.components.storage.manifest import Manifest, stored_arms
 from rlscale.components.storage.store import Store
+from rlscale.components.storage.study_file import as_yaml
 
 _LONGEST_NOTE = 4000
 _NO_MODEL = (

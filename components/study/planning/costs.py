@@ -138,7 +138,8 @@ class Costs:
         """Return what an advance's first step should take of the budget."""
         if work.checkpoint.steps:
             return self.last_step(work)
-        return self.of([WorkLeft(arm, training=self.pace(arm).step_flops)]).in_unit(self._unit)
+        first = driver_of(self._store, self._study, arm).pace([]).step_flops
+        return self.of([WorkLeft(arm, training=first)]).in_unit(self._unit)
 
     def of_hours(self, work: Work, device_hours: float) -> float:
         """Return what training on for so long would take of the budget, at the rate of the last step."""

@@ -9,9 +9,9 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import load_study_file
 from rlscale.components.storage.manifest import MANIFEST_KEY, Manifest
 from rlscale.components.storage.store import Store
+from rlscale.components.storage.study_file import load_study_file
 
 
 class Origin(Record):

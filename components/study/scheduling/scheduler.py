@@ -106,10 +106,10 @@ def _goal(state: StudyState, bounds: Bounds, arm: ArmState) -> int:
 def _due(state: StudyState, bounds: Bounds, arms: list[ArmState]) -> list[tuple[ArmState, Work]]:
     """Pair the arms with the next work that this run may give them, the most urgent first."""
     has_acted_enough = state.decision is not None and state.decision.number > bounds.last_decision
-    may_train = bounds.device_hours > 0 and not has_acted_enough
     due = []
     for arm in (each for each in arms if each.arm.id not in bounds.given_up):
         work = arm.next_work(_goal(state, bounds, arm), bounds.given_up)
+        may_train = bounds.device_hours > 0 and (arm.arm.parent or not has_acted_enough)
         if work and (may_train or (arm.checkpoints and work.kind != "advance")):
             due.append((arm, work))
 

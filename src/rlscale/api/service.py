@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Literal
 from rlscale.api.studies import StudyLike, budget_options, external_options, load_study, store_of
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import as_written, as_yaml, sets_name
 from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import require_prefect
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.retention import Collected, collect_garbage
+from rlscale.components.storage.study_file import as_written, as_yaml, sets_name
 from rlscale.components.study.preparing.origins import StudyFile
 from rlscale.components.system.home import prefect_address, prepare_for_prefect, quiet_libraries
 from rlscale.presets import find_study_file

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.settings.study_file import load_study_file, sets_name
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.store import DamagedStore, Store, open_store
+from rlscale.components.storage.study_file import load_study_file, sets_name
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.preparing.origins import claim_store, require_own_results
 from rlscale.components.system.home import prepare_for_prefect, quiet_libraries

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import rlscale
 from rlscale import UserError
-from rlscale.components.core.settings.study_file import as_written, as_yaml, parse_yaml, read_study
+from rlscale.components.storage.study_file import as_written, as_yaml, parse_yaml, read_study
 from rlscale.presets import find_study_file, preset_names
 
 MINIMAL = "models: scratch\nenvironments: generator:arithmetic\ntiers: {unit: steps, budgets: [1, 2]}\n"

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 import rlscale
-from rlscale.components.core.settings.study_file import sets_name
 from rlscale.components.storage.store import open_store
+from rlscale.components.storage.study_file import sets_name
 from rlscale.components.study.preparing.origins import claim_store
 from support import climb
 

@@ -27,6 +27,7 @@ from rlscale.components.core.settings.schema import (
 from rlscale.components.core.settings.spending import BUDGET_UNITS
 from rlscale.components.core.settings.tools import ToolUse
 from rlscale.components.core.text_files import read_text
+from rlscale.components.storage.migration import upgrade
 
 _TEXT_KEYS = ("prompt", "system", "revision", "force", "rubric")
 _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
@@ -161,6 +162,8 @@ def as_written(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
         raise UserError(
             f"{path} has format {raw['format']}, and this rlscale reads up to {STUDY_FORMAT}. Upgrade rlscale."
         )
+    # MLflow holds each study with every setting written out, some of which are no more.
+    raw = upgrade(raw, Study, written_in=2)
     raw.setdefault("name", name_from(path.stem))
     _anchor_paths(raw, path.resolve().parent)
     return _overridden(raw, overrides)
