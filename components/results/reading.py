@@ -241,7 +241,7 @@ def _suite_result(
     )
     result.answer = answer_for(result, diagnosed.diagnoses)
     result.remarks = stages_and_decays(result)
-    result.warnings = warnings_for(result, diagnosed.diagnoses, _cut_short(suite, points[-1][1]) if points else 0.0)
+    result.warnings = warnings_for(result, diagnosed.diagnoses, _cut_short(suite, points))
     if wanted.strict and not suite.strict:
         result.warnings.append(
             f"These scores are by {suite.verifier}, since {wanted.strict[0]} has yet to grade the samples. "
@@ -254,13 +254,14 @@ def _suite_result(
     return result
 
 
-def _cut_short(suite: SuiteProblems, evaluation: Evaluation) -> float:
-    """Return the share of samples that the limit on length may have kept from answering."""
-    cut_off, samples = evaluation.truncated, evaluation.ledger.samples
-    # A limit this low has room for an answer alone, so a sample that gave one lost nothing.
-    if suite.max_new_tokens <= _TOKENS_OF_A_BARE_ANSWER:
-        cut_off = min(cut_off, samples - sum(evaluation.answered))
-    return cut_off / samples
+def _cut_short(suite: SuiteProblems, points: Sequence[Measured]) -> float:
+    """Return the share of the last checkpoint's samples that the limit on length may have kept from answering."""
+    # A limit this low has room for an answer alone, so if that ever fitted, no sample needs more.
+    is_enough = suite.max_new_tokens <= _TOKENS_OF_A_BARE_ANSWER and any(any(each.correct) for _, each in points)
+    if not points or is_enough:
+        return 0.0
+    _, last = points[-1]
+    return last.truncated / last.ledger.samples
 
 
 def _rewarded(driver: CheckpointDriver, suite: SuiteProblems, line: Sequence[Checkpoint]) -> Rewarded:

@@ -207,9 +207,8 @@ def _verdict(candidate: Candidate, costs: Costs) -> Verdict:
         action = "finished"
     forecast, chance = (None, None) if candidate.is_down else (candidate.forecast, candidate.chance)
     if forecast and chance is not None:
-        reason += (
-            f" For the top tier its forecast was then {forecast}, and its chance of being the best {percent(chance)}."
-        )
+        level = "Its trend ended at" if action == "finished" else "For the top tier its forecast was then"
+        reason += f" {level} {forecast}, and its chance of being the best was {percent(chance)}."
     elif candidate.is_down:
         reason += " Its score had fallen."
     return Verdict(
@@ -236,5 +235,7 @@ def _answer(number: int, tier: int, verdicts: list[Verdict], leader: Candidate |
         return counts
     if leader.is_down:
         return f"{counts} {leader.name} led, though its score had fallen."
+    if leader.ground == "ended" and leader.forecast:
+        return f"{counts} {leader.name} led, and its trend ended at {leader.forecast}."
     outlook = f", with a forecast of {leader.forecast} for the top tier" if leader.forecast else " on its latest score"
     return f"{counts} {leader.name} led{outlook}."

@@ -55,6 +55,11 @@ def test_the_next_step_follows_from_the_result(finished, alter, advice):
     assert next_step(result, finished[1]).startswith(advice)
 
 
+def test_where_one_token_is_the_whole_answer_no_sample_is_said_to_be_cut_off(finished):
+    [arm] = finished[0].arms
+    assert arm.curve[-1].truncation_rate > 0.9 and not any("cut off" in each for each in arm.warnings)
+
+
 def test_a_tier_past_the_top_is_priced_as_the_work_of_doubling(finished):
     result, _ = finished
     assert f"Training to 40 steps would take {result.spending.next_tier.cost}" in result.next_step

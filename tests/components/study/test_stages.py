@@ -115,6 +115,15 @@ def test_a_longer_limit_must_fit_the_model(store):
         prepare(store, with_stages("[{at: 5, max_new_tokens: 999}]"))
 
 
+def test_a_decay_that_scores_highest_is_the_best_checkpoint_of_the_answer_and_of_the_export(store, tmp_path):
+    learns = "recipes={prompts_per_step: 16, max_new_tokens: 1, kl: 0, lr: 1e-3}", "environments.held_out=96"
+    result = analyse_study(store, run_of(store, small_study(*learns, "tiers.budgets=[4]", "decay.share=1")).manifest)
+    [arm], best = result.arms, result.best_checkpoint
+    assert (best.arm, best.step, best.score) == (arm.decays[0].name, 8, pytest.approx(arm.decays[0].score))
+    exported = export_checkpoint(store, tmp_path / "best", None, "best")
+    assert (exported.arm, exported.step) == (best.arm, 8) and f"step 8 of {best.arm}" in result.answer
+
+
 def test_decay_is_a_side_branch_that_leaves_the_ladder_as_it_was(store, other, tmp_path):
     study = small_study(*BASE, "decay.share=0.5")
     plan, run = plan_study(store, study), run_of(store, study)
