@@ -89,7 +89,8 @@ class Account:
         self._lost[history.prefix] = history.head().lost
         before = Ledger()
         for checkpoint in history.checkpoints():
-            if checkpoint.id not in self._counted and not checkpoint.external:
+            # Training that the study only read of was not timed, and is not its to pay for.
+            if checkpoint.id not in self._counted and (checkpoint.ledger.device_seconds or not checkpoint.external):
                 self._count(checkpoint.id, checkpoint.ledger - before)
             before = checkpoint.ledger
 

@@ -91,7 +91,7 @@ class Throughput:
     def __init__(self, store: Store, study: Study, lines: Mapping[str, Sequence[Checkpoint]], arms: list[Arm]) -> None:
         self._store, self._study, self._lines = store, study, lines
         self._trained = [arm for arm in arms if len(lines[arm.id]) > 1]
-        self._by_model: dict[str, _Speeds] = {}
+        self._by_model: dict[tuple[str, str], _Speeds] = {}
         # Most overhead does not grow with the work, so only a budget, which must not be passed, is priced as if it did.
         overhead = store.find(OVERHEAD_KEY, Overhead) if study.budget else None
         self._overhead = overhead.factor if overhead else 1.0
@@ -113,14 +113,13 @@ class Throughput:
         return f"Hours rest on {', and on '.join(dict.fromkeys(self._speeds(arm).basis for arm in arms))}."
 
     def _speeds(self, arm: Arm) -> _Speeds:
-        if (model := arm.model.fingerprint) not in self._by_model:
-            if own := [each for each in self._trained if each.model.fingerprint == model]:
+        if (model := (arm.model.fingerprint, arm.driver)) not in self._by_model:
+            trained = [each for each in self._trained if each.driver == arm.driver]
+            if own := [each for each in trained if each.model.fingerprint == arm.model.fingerprint]:
                 self._by_model[model] = self._measured(own, _LEAST_DOUBT, "the speed that this store has measured")
-            elif self._trained:
-                size = min(
-                    (each.model.parameters for each in self._trained), key=lambda n: abs(n - arm.model.parameters)
-                )
-                nearest = [each for each in self._trained if each.model.parameters == size]
+            elif trained:
+                size = min((each.model.parameters for each in trained), key=lambda n: abs(n - arm.model.parameters))
+                nearest = [each for each in trained if each.model.parameters == size]
                 basis = "another model's measured speed, give or take a factor of 2"
                 self._by_model[model] = self._measured(nearest, _DOUBT_FOR_ANOTHER_MODEL, basis)
             else:

@@ -145,7 +145,7 @@ class Arm(Record):
     precision: Precision
     warm_start: WarmStart | None
     plugins: dict[str, str]
-    """The identity of the source of each part of the recipe that the user wrote."""
+    """The identity of the source of each part of the recipe that the user wrote, or of what its command depends on."""
     environments: list[TrainingProblems]
     suites: list[SuiteProblems]
     """The first is the main suite."""
@@ -198,7 +198,8 @@ class Arm(Record):
                 {**each.identity(), "share": share}
                 for each, share in zip(self.environments, self._shares(), strict=True)
             ],
-            "recipe": recipe.model_dump(exclude={"name", "algorithm"}, exclude_defaults=True) | self.plugins,
+            "recipe": recipe.model_dump(exclude={"name", "algorithm", "working_folder"}, exclude_defaults=True)
+            | self.plugins,
             "seed": self.seed,
             "precision": self.precision,
             **self.model.quirks(),

@@ -15,7 +15,7 @@ from rlscale.components.core.records import Files
 from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.units import count_of
 from rlscale.components.drivers.commands import Commands
-from rlscale.components.drivers.driver import Driver
+from rlscale.components.drivers.driver import Driver, JobStatus
 from rlscale.components.drivers.pace import Pace
 from rlscale.components.evaluation.measurements import curve_of, find_evaluation, measurements, rows_to_train_on
 from rlscale.components.evaluation.regrade import regrade
@@ -110,6 +110,16 @@ class CheckpointDriver(Driver):
     def begin(self) -> None:
         """Make the arm ready to be advanced, now that its lease is held."""
         self.history.begin(self.lease, self.arm.start_id)
+
+    def needs_attention(self) -> bool:
+        """Say whether the store is out of date for the arm, so that it must `begin` before any work is planned."""
+        return self.history.needs_repair()
+
+    def job_status(self) -> JobStatus | None:
+        return None
+
+    def end_jobs(self) -> None:
+        """End any job that is under way, and store what it did and cost."""
 
     def roll_back(self) -> bool:
         """Go back from a damaged checkpoint to a sound one, and say whether that was done."""

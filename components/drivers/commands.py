@@ -69,14 +69,17 @@ class Commands:
             self.finish_storing()
         self._last = command
         devices = command.hardware.ranks[0] + command.hardware.vllm.gpus
-        started, steps_before = time.monotonic(), self._history.ledger().steps
+        asked = started = time.monotonic()
+        steps_before = self._history.ledger().steps
 
         def show(progress: Progress) -> None:
             nonlocal started
             if progress.uploading or progress.is_stored:
                 self._history.uploading = progress.uploading
-            elif progress.warning:
+            elif progress.warning and not progress.is_waiting:
                 self.display.note(progress.warning)
+            elif progress.is_waiting:
+                self._show_waiting(progress.warning, asked)
             else:
                 self.display.advance(progress.done, progress.total, _in_words(progress, counted, started))
             if progress.is_waiting:
@@ -96,6 +99,10 @@ class Commands:
         finally:
             self.lane.count_time()
             self.lane.steps_trained += self._history.ledger().steps - steps_before
+
+    def _show_waiting(self, reason: str | None, since: float) -> None:
+        if reason:
+            self.display.advance(0, 1, f"{reason} It has waited {duration(time.monotonic() - since)}.")
 
     def finish_storing(self) -> None:
         """Wait until the checkpoint that is being uploaded, if there is one, is in the store."""

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.records import Record
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.health import StoredSignal
@@ -36,6 +37,19 @@ class Description:
     """Whether a trainer that the study does not control has said that it is done."""
     caveats: list[str] = field(default_factory=list)
     """Sentences on what is less sure about the arm's figures."""
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """What the scheduler must know of an arm that trains in jobs, which go on between advances and between runs."""
+
+    program: str
+    """Arms that share this run the same code."""
+    started: int
+    promised: Ledger | None
+    """The most that a job under way may yet spend. None if there is no such job."""
+    least_device_hours: float
+    """A new job with less than this would end before its first checkpoint."""
 
 
 class Driver(ABC):

@@ -4,6 +4,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.drivers.builtin.driver import BuiltinDriver
 from rlscale.components.drivers.checkpoints import CheckpointDriver
+from rlscale.components.drivers.command.driver import CommandDriver
 from rlscale.components.drivers.folder.driver import FolderDriver
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
@@ -11,6 +12,7 @@ from rlscale.components.storage.store import Store
 
 DRIVERS: dict[str, type[CheckpointDriver]] = {
     "builtin": BuiltinDriver,
+    "command": CommandDriver,
     "folder": FolderDriver,
 }
 

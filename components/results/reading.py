@@ -165,7 +165,7 @@ def _spending(driver: CheckpointDriver, line: Sequence[Checkpoint]) -> tuple[Spe
     paid_for: dict[str, Ledger] = {}
     for work in work_called_for(arm, driver.tiers(line), line):
         if (stored := store.find(work.key, StoredCost)) is None:
-            is_scored &= work.kind not in ("evaluate", "regrade")
+            is_scored &= work.kind not in ("evaluate", "regrade") or not driver.can_score(work.checkpoint)
         elif work.kind == "warm_start":
             warm_start = stored.ledger
         else:
@@ -247,10 +247,11 @@ def _suite_result(
             f"These scores are by {suite.verifier}, since {wanted.strict[0]} has yet to grade the samples. "
             "Run the study again for the strict scores."
         )
+    result.warnings += driver.describe().caveats
     if not driver.trains:
         stated = next(each for each in study.suites if each.name == suite.name)
         is_held_out = stated.data is None and not stated.unseen
-        result.warnings += driver.describe().caveats + warnings_for_external(result, line, is_held_out=is_held_out)
+        result.warnings += warnings_for_external(result, line, is_held_out=is_held_out)
     return result
 
 

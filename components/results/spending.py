@@ -64,6 +64,8 @@ def _next_tier(store: Store, costs: Costs, seeds: list[Arm], diagnosed: Diagnose
         return None
     tier, ladder = min(map(costs.tiers_finished, live)) + 1, tiers.ladder
     if is_new := tier > len(ladder):
+        if "last_step" in live[0].plugins:
+            return None
         ladder = [*ladder, ladder[-1] * tiers.last_ratio]
         study = manifest.study.model_copy(update={"tiers": tiers.model_copy(update={"budgets": ladder})})
         costs = Costs(store, manifest.model_copy(update={"study": study, "arms": live}))

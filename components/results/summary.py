@@ -3,6 +3,7 @@
 import math
 
 from rlscale.components.core.ledger import UNIT_NAMES
+from rlscale.components.core.settings.command import names_in
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.results.study_result import ArmResult, NextTier, StudyResult
@@ -61,6 +62,8 @@ def next_step(result: StudyResult, study: Study) -> str:
         return _finish(result, f" {_offer(ahead, study)}" if ahead and ahead.is_in_study else "", study)
     if best.status == "stopped" or best.has_fallen:
         return f"Do not train this recipe further as it is. Try a lower learning rate. {_EXPORT}"
+    if ahead is None and any("last_step" in names_in(each.command or []) for each in study.recipes):
+        return f"{_EXPORT} A further tier would change {{last_step}}, and so start each arm that is told it again."
     if ahead is None:
         return _EXPORT
     if best.gain is None or best.gain.low <= 0:

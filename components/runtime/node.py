@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Protocol
 
+import psutil
+
 from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.system.child import LOOPBACK, Channel, Child
@@ -115,6 +117,12 @@ class LocalNode:
             "The trainer was killed, most often for lack of memory. Lower hardware.micro_batch_tokens or "
             f"hardware.sampling_batch and run again. Its log is {self.log()}."
         )
+
+
+def gloo_interface(address: str) -> dict[str, str]:
+    """Name the interface that has this node's address. Gloo would go by the host's name, which may mean loopback."""
+    names = [name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own)]
+    return {"GLOO_SOCKET_IFNAME": names[0]} if names and "GLOO_SOCKET_IFNAME" not in os.environ else {}
 
 
 def launch_here(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:

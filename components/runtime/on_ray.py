@@ -10,11 +10,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import psutil
-
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.settings.hardware import Hardware
-from rlscale.components.runtime.node import LocalNode, Node, NodeSpec, Waiting, WorkerDied
+from rlscale.components.runtime.node import LocalNode, Node, NodeSpec, Waiting, WorkerDied, gloo_interface
 from rlscale.components.sampling.sampler import uses_vllm
 from rlscale.components.sampling.vllm.hosts import RELAYS_VARIABLE, LocalHost, Relay
 from rlscale.components.system.child import free_port
@@ -59,12 +57,6 @@ class _ServerHost:
 
     def stop(self) -> None:
         self._resources.close()
-
-
-def gloo_interface(address: str) -> dict[str, str]:
-    """Name the interface that has this node's address. Gloo would go by the host's name, which may mean loopback."""
-    names = [name for name, own in psutil.net_if_addrs().items() if any(each.address == address for each in own)]
-    return {"GLOO_SOCKET_IFNAME": names[0]} if names and "GLOO_SOCKET_IFNAME" not in os.environ else {}
 
 
 def _end(actor: Any, last_call: Callable[[], Any]) -> None:

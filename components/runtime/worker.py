@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from rlscale.components.core.errors import RlscaleError, is_out_of_memory
 from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.runtime.node import Node, Waiting, launch_here
+from rlscale.components.runtime.on_slurm import launch_on_slurm
 from rlscale.components.runtime.protocol import (
     GIVE_WAY,
     KNOWN_ERRORS,
@@ -30,6 +31,8 @@ def launch(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[N
         from rlscale.components.runtime.on_ray import launch_on_ray
 
         return launch_on_ray(hardware, resources, waiting)
+    if hardware.launcher == "slurm":
+        return launch_on_slurm(hardware, resources, waiting)
     return launch_here(hardware, resources, waiting)
 
 

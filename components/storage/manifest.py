@@ -9,6 +9,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError, suggest
 from rlscale.components.core.records import Dropped, Reading, Record
 from rlscale.components.core.settings.grading import is_judge
+from rlscale.components.core.settings.recipe import OF_A_COMMAND
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.migration import FIXES, StoredArms
@@ -21,6 +22,7 @@ _CAUSES = {
     "tools": "a tool's file was edited, or its server has another version",
     "verifier": "the verifier was edited or mended, and its rewards cannot be shown to be the same",
     "data": "the source has changed, or this version reads its rows or writes its prompts differently",
+    "last_step": "the command is told the top tier's end, on which its learning rate may depend",
     **FIXES,
 }
 
@@ -177,7 +179,9 @@ def training_settings(study: Study, arm: Arm) -> dict[str, Any]:
         **({"grading": grading} if grading else {}),
         "models": model.model_dump(exclude={"name", "recipe"}),
         "environments": {each.name: each.model_dump(exclude={"name"}) for each in study.environments},
-        "recipes": arm.recipe.model_dump(exclude={"name"}),
+        "recipes": arm.recipe.model_dump(
+            include=OF_A_COMMAND if arm.recipe.command else None, exclude={"name", "working_folder"}
+        ),
         "precision": arm.precision,
     }
 

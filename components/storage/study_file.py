@@ -32,7 +32,7 @@ from rlscale.components.storage.migration import upgrade
 _TEXT_KEYS = ("prompt", "system", "revision", "force", "rubric")
 _ITEM_KEYS = {key for item in (Model, Environment, Recipe, Suite) for key in item.model_fields}
 # Studies from before these keys may have an item with such a name, which an override must still find.
-_ITEM_KEYS -= ToolUse.model_fields.keys()
+_ITEM_KEYS -= {*ToolUse.model_fields, "command", "merge"}
 _SERIES = ("first", "factor", "count")
 _OTHER_FORM_OF_TIERS = {"budgets": _SERIES, **dict.fromkeys(_SERIES, ("budgets",))}
 MAX_STUDY_BYTES = 1_000_000
@@ -241,6 +241,12 @@ def _anchor_paths(raw: dict[str, Any], folder: Path) -> None:
     for holder, key in _items(raw["grading"], "judges") if isinstance(raw.get("grading"), dict) else []:
         if isinstance(holder[key], dict) and "reward_model" in holder[key]:
             anchor(holder[key], "reward_model", lambda path: (path / "config.json").is_file())
+    for recipe in (holder[key] for holder, key in _items(raw, "recipes")):
+        if isinstance(recipe, dict) and (recipe.get("command") or "recipes.command" in grid):
+            recipe.setdefault("working_folder", ".")
+            anchor(recipe, "working_folder", lambda _: True)
+    if isinstance(raw.get("hardware"), dict) and "work_folder" in raw["hardware"]:
+        anchor(raw["hardware"], "work_folder", lambda _: True)
     if "store" in raw:
         anchor(raw, "store", lambda _: True)
 

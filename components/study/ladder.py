@@ -9,6 +9,7 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Tiers
 from rlscale.components.drivers.checkpoints import CheckpointDriver, Work, tier_ends
+from rlscale.components.drivers.driver import JobStatus
 from rlscale.components.evaluation.measurements import budget_key, evaluation_key, regrade_key, text_key
 from rlscale.components.models.locking import warm_start_key
 from rlscale.components.scaling.curve import MIN_POINTS
@@ -32,6 +33,16 @@ class ArmState:
     """Whether its driver trains it, as opposed to reading what another trainer has done."""
     unscorable: frozenset[str] = frozenset()
     """The ids of the checkpoints whose weights are gone."""
+    jobs: JobStatus | None = None
+
+    @property
+    def has_job(self) -> bool:
+        return self.jobs is not None and self.jobs.promised is not None
+
+    def advance_towards(self, tier: int) -> Work:
+        newest, started = self.line[-1], self.jobs.started if self.jobs else 0
+        key = f"{self.arm.id} from step {newest.step}, after {started} jobs, {'in' if self.has_job else 'for'} another"
+        return Work("advance", key, newest, min(tier, len(self.tiers.ladder)))
 
     @cached_property
     def line(self) -> Sequence[Checkpoint]:
@@ -89,8 +100,8 @@ class ArmState:
         """
         tier, newest = self.tiers_finished + 1, self.line[-1]
         works = [work for work in self.pending if last_tier or work.kind != "forecast"]
-        if self.trains and tier <= last_tier:
-            works.append(Work("advance", f"{self.arm.id} from step {newest.step}", newest, tier))
+        if self.trains and (tier <= last_tier or (last_tier and self.has_job and not self.stopped)):
+            works.append(self.advance_towards(tier))
         elif last_tier and not self.trains:
             works.insert(0, Work("advance", f"{self.arm.id} read", newest, tier))
         elif not self.checkpoints:
@@ -142,4 +153,5 @@ def read_state(driver: CheckpointDriver, known_done: Container[str] = ()) -> Arm
         done=frozenset(each.key for each in works if each.key in known_done or driver.store.find(each.key, Record)),
         stopped=driver.trains and has_stopped(driver.history, driver.study, arm, line),
         unscorable=frozenset(each.id for each in line if not driver.can_score(each)),
+        jobs=driver.job_status(),
     )

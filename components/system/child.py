@@ -121,11 +121,7 @@ class Child:
         self.process.communicate()
 
     def _new_log(self) -> Path:
-        logs = home_folder("logs")
-        for old in logs.glob("*.log"):
-            if old.name < time.strftime("%Y%m%d", time.localtime(time.time() - _LOG_DAYS * 86400)):
-                old.unlink(missing_ok=True)
-        return logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{self.name}-{uuid4().hex[:6]}.log"
+        return new_log(self.name)
 
 
 class ServingChild(Child):
@@ -145,6 +141,15 @@ class ServingChild(Child):
 
     def _new_log(self) -> Path:
         return Path(os.devnull)
+
+
+def new_log(name: str) -> Path:
+    """Return the path for a new log file, having removed those that are old."""
+    logs = home_folder("logs")
+    for old in logs.glob("*.log"):
+        if old.name < time.strftime("%Y%m%d", time.localtime(time.time() - _LOG_DAYS * 86400)):
+            old.unlink(missing_ok=True)
+    return logs / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{uuid4().hex[:6]}.log"
 
 
 def channel_to_parent() -> Channel:

@@ -46,7 +46,7 @@ def claim_gpus(count: int, held: ExitStack) -> list[str] | None:
     if 0 < len(visible_gpus()) < count:
         raise UserError(
             f"An arm needs {count} GPUs on this machine, which has {len(visible_gpus())}. "
-            "Lower hardware.ranks or hardware.vllm.gpus, or use the ray launcher."
+            "Lower hardware.ranks or hardware.vllm.gpus, or use the slurm or the ray launcher."
         )
     # Open to all and not sticky, since filelock refuses another user's file directly in the temporary folder.
     with suppress(FileExistsError):

@@ -41,7 +41,7 @@ class Device:
     @classmethod
     def expected(cls, hardware: Hardware) -> Self:
         """Describe the device that a run will get, as far as this machine can tell."""
-        is_elsewhere = hardware.device_memory_gb and (hardware.device == "gpu" or hardware.launcher == "ray")
+        is_elsewhere = hardware.device_memory_gb and (hardware.device == "gpu" or hardware.launcher != "local")
         return cls.of(hardware, None if hardware.device == "cpu" else smallest_gpu_bytes() or is_elsewhere)
 
 

@@ -59,7 +59,8 @@ def _combinations(group: str, item: Any, axes: dict[str, list[Any]]) -> list[Any
         item = {short: item}
     elif not isinstance(item, dict):
         return [item]
-    stem = item.get("name") or ("" if short in axes else name_from(str(item.get(short, "grpo"))))
+    stem = item.get("name") or ("command" if item.get("command") else None)
+    stem = stem or ("" if short in axes else name_from(str(item.get(short, "grpo"))))
     made = []
     for name, values in zip(_names(str(stem), short, axes), product(*axes.values()), strict=True):
         each = deepcopy(item) | {"name": name}
@@ -85,7 +86,7 @@ def _set(holder: Any, path: Sequence[str], value: Any, key: str) -> None:
 
 def _names(stem: str, short: str, axes: dict[str, list[Any]]) -> list[str]:
     """Name each combination, as in grpo-lr_3e-6-samples_per_prompt_4, and more briefly where that is too long."""
-    words = [re.split(r"[._]", key.removeprefix("scratch.")) for key in axes]
+    words = [re.split(r"[._]", key.removeprefix("scratch.").removeprefix("options.")) for key in axes]
     labels = [_labels(values) for values in axes.values()]
     for keys in (map("_".join, words), (w[0] if len(w) == 1 else "".join(part[:1] for part in w) for w in words)):
         parts = [

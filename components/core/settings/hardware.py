@@ -1,20 +1,29 @@
 """Where the work runs, and how it is cut to fit. None of it is part of an arm's identity."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from rlscale.components.core.settings.fields import Count, OneOrMore, Positive, Settings, Whole
+from rlscale.components.core.settings.fields import Count, OneOrMore, Positive, Settings, Whole, as_list, optional
 
 # An attention mask grows with the square of a pack's tokens, so it serves only small packs.
 MOST_MASKED_TOKENS, LONGEST_MASKED = 2048, 128
 # Without one, attention sees a shared token once for each sequence. This bounds that, in multiples of a micro-batch.
 MOST_UNFOLDED = 2
+_OUR_SBATCH_FLAGS = ("job-name", "output", "error", "time", "nodes", "array", "wrap", "wait", "test-only", "clusters")
 
 
 def logits_per_chunk(gpu_bytes: float | None) -> int:
     """Say how many logits to compute at a time: enough to keep a GPU busy, in about a twentieth of its memory."""
     return max(2**25, int((gpu_bytes or 0) / 256))
+
+
+def _as_flags(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return as_list(value)
+    named = {f"--{name.lstrip('-').replace('_', '-')}": each for name, each in value.items() if each is not False}
+    return [flag if each is True or each is None else f"{flag}={each}" for flag, each in named.items()]
 
 
 def _plain_url(url: str) -> str:
@@ -68,6 +77,45 @@ class Vllm(Settings):
         return self
 
 
+def slurm_seconds(time: str) -> float:
+    """Read a time as Slurm writes it: minutes, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    days, _, clock = time.rpartition("-")
+    parts = [int(each) for each in clock.split(":")]
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    return 86400 * int(days or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+
+
+def _slurm_time(time: str) -> str:
+    if not re.fullmatch(r"([0-9]{1,9}-)?[0-9]{1,9}(:[0-9]{1,9}){0,2}", time) or not slurm_seconds(time):
+        raise ValueError("must be a time above 0 as Slurm takes it, such as 90 (minutes), 04:00:00 or 2-00:00:00")
+    return time
+
+
+def _sbatch_flag(flag: str) -> str:
+    if not re.fullmatch(r"--[a-z][a-z-]*(=.*)?", flag):
+        raise ValueError("must be a long flag of sbatch with its value, as in --mem=64G")
+    # sbatch takes any beginning of a flag's name.
+    name = flag[2:].partition("=")[0]
+    if name not in ("wait-all-nodes", "time-min") and any(each.startswith(name) for each in _OUR_SBATCH_FLAGS):
+        raise ValueError(f"rlscale decides --{name} itself; remove it, and use hardware.slurm.time or hardware.nodes")
+    return flag
+
+
+class Slurm(Settings):
+    """These settings apply when the launcher is [Slurm](slurm.md)."""
+
+    partition: str | None = None
+    """Jobs go to this partition. By default it is the cluster's."""
+    account: str | None = None
+    """Jobs are charged to this account."""
+    time: Annotated[str, AfterValidator(_slurm_time)] | None = None
+    """No job runs for longer than this, as in `04:00:00`. An arm that needs more gets another job."""
+    setup: Annotated[list[str], BeforeValidator(as_list)] = []
+    """These lines of bash run first on the node, as in `module load cuda`."""
+    options: Annotated[list[Annotated[str, AfterValidator(_sbatch_flag)]], BeforeValidator(_as_flags)] = []
+    """These flags are passed to sbatch, as in `[--mem=64G, --qos=high]` or `{mem: 64G}`."""
+
+
 class Hardware(Settings):
     """These settings say [where the work runs](hardware.md). Changing them never starts a new arm."""
 
@@ -76,8 +124,13 @@ class Hardware(Settings):
     holds for any further tiers."""
     nodes: Count = 1
     """The ranks are spread over this many machines."""
-    launcher: Literal["local", "ray"] = "local"
-    """`ray` places the nodes on a [cluster](operating.md#ray), and `local` runs them all here."""
+    launcher: Literal["local", "ray", "slurm"] = "local"
+    """[`slurm`](slurm.md) and [`ray`](operating.md#ray) place the nodes on a cluster, and `local` runs them all here."""
+    slurm: Slurm = optional(Slurm())
+    """This sets up Slurm's jobs."""
+    work_folder: str | None = optional(None)
+    """Your own trainers save under this folder, which every node must see. By default it is in the study's store, or
+    for a store on S3, in `RLSCALE_HOME`."""
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`gpu` or `cpu` insists on that device. `auto` says so if there is a GPU that torch cannot use."""
     parallel_arms: Count = 1
@@ -107,6 +160,8 @@ class Hardware(Settings):
     def _consistent(self) -> Self:
         if any(ranks % self.nodes for ranks in self.ranks):
             raise ValueError("ranks is the total over all nodes, so it must be a multiple of nodes")
+        if self.launcher == "slurm" and self.nodes > 1 and self.vllm.gpus:
+            raise ValueError("on several Slurm nodes, vLLM shares the ranks' GPUs; remove vllm.gpus, or use vllm.urls")
         if self.vllm.urls and self.parallel_arms > 1:
             raise ValueError("parallel arms would overwrite each other's weights on the servers in vllm.urls")
         return self

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, StrictBool, StrictFloat, StrictInt, model_validator
 
 from rlscale.components.core.errors import suggest
 from rlscale.components.core.plugins import is_plugin
+from rlscale.components.core.settings.command import BATCH, check_placeholders
 from rlscale.components.core.settings.fields import (
     Count,
     Name,
@@ -23,6 +24,7 @@ from rlscale.components.core.settings.fields import (
 Share = Annotated[NonNegative, Field(le=1)]
 
 MAX_STAGES = 100
+OF_A_COMMAND = {"name", "command", "options", "merge", "working_folder", *BATCH}
 PARTS = {
     "advantage": ("group_std", "group_mean", "leave_one_out", "batch_std", "gae"),
     "objective": ("clip", "sequence_clip", "cispo", "reinforce"),
@@ -231,6 +233,16 @@ class Recipe(Settings):
     stages: Annotated[list[Stage], Field(max_length=MAX_STAGES)] = optional([])
     """These change settings at stated points of the run."""
 
+    command: Annotated[list[str], Field(min_length=1)] | None = optional(None)
+    """These words start [your own trainer](commands-as-recipes.md), in place of the built-in one. Beside them, only
+    `prompts_per_step`, `samples_per_prompt` and `max_new_tokens` may be set."""
+    options: dict[str, StrictBool | StrictInt | StrictFloat | str] = optional({})
+    """Each of these fills a placeholder of the same name in the command."""
+    merge: list[str] = optional([])
+    """These words turn the shards in `{checkpoint}` into safetensors, if the trainer saves nothing else."""
+    working_folder: str | None = optional(None)
+    """The command starts in this folder. By default it is the study file's."""
+
     def after(self, begun: Sequence[Stage]) -> Self:
         """Return the recipe as it stands once these of its stages have begun, without the later ones."""
         changed = {name: value for stage in begun for name, value in stage.settings.items()}
@@ -275,10 +287,27 @@ class Recipe(Settings):
         value = {"algorithm": value} if isinstance(value, str) else value
         if not isinstance(value, dict) or str(algorithm := value.get("algorithm", "grpo")) not in ALGORITHMS:
             return value
-        preset = {"name": algorithm, **ALGORITHMS[algorithm]}
+        if isinstance(value.get("command"), str):
+            raise ValueError("command must be a list of words, as in [python, train.py], since no shell reads it")
+        preset = {"name": "command" if value.get("command") else algorithm, **ALGORITHMS[algorithm]}
         if isinstance(prompts := value.get("prompts_per_step", 8), int):
             preset["updates_per_batch"] = math.gcd(preset.get("updates_per_batch", 1), prompts)
         return preset | value
+
+    @model_validator(mode="after")
+    def _has_one_trainer(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys()
+        if not self.command:
+            if stray := sorted(given & {"options", "merge"}):
+                raise ValueError(f"{stray[0]} goes with a command; add one, or remove it")
+            return self
+        if stray := sorted(given - OF_A_COMMAND):
+            raise ValueError(
+                f"{stray[0]} is a setting of the built-in trainer, which this recipe's command replaces; put it in "
+                f"options, and {{{stray[0]}}} in the command"
+            )
+        check_placeholders(self.command, self.merge, self.options)
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

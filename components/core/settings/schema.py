@@ -167,8 +167,9 @@ class Model(NamedBySource):
             raise ValueError(f"the recipe of model '{self.name}' cannot set name or algorithm; list those in recipes")
         settings = dict(recipe)
         for key, value in self.recipe.items():
-            is_part = isinstance(value, dict) and isinstance(settings.get(key), Settings)
-            settings[key] = settings[key].model_dump() | value if is_part else value
+            if isinstance(value, dict) and isinstance(settings.get(key), Settings | dict):
+                value = dict(settings[key]) | value
+            settings[key] = value
         try:
             return Recipe.model_validate(settings)
         except ValidationError as error:
@@ -331,6 +332,11 @@ class Tiers(Settings):
         assert self.first and self.factor and self.count
         # Rounded so that 100 * 1.1 is 110 steps and not a hair more.
         return [float(f"{self.first * self.factor**index:.12g}") for index in range(self.count)]
+
+    @property
+    def last_step(self) -> int:
+        """The top tier's end, for tiers in steps."""
+        return math.ceil(self.ladder[-1])
 
     @property
     def last_ratio(self) -> float:
@@ -507,11 +513,23 @@ class Study(Settings):
                 )
         for model, recipe in product(self.models, self.recipes):
             self._check_stages(model.own_version_of(recipe))
+        if any(recipe.command for recipe in self.recipes):
+            self._check_for_commands()
         if self.decay and max(self.decay.tiers or [0]) > len(self.tiers.ladder):
             raise ValueError(f"decay.tiers counts tiers, so each must be from 1 to {len(self.tiers.ladder)}")
         if self.budget and self.budget.money and not self.prices.gpu_hour:
             raise ValueError("a budget in money needs the price of a device-hour; set prices.gpu_hour")
         return self
+
+    def _check_for_commands(self) -> None:
+        if self.tiers.unit != "steps":
+            raise ValueError("a command is stopped and started by its steps, so set tiers.unit to steps")
+        if self.decay:
+            raise ValueError("a command sets its own learning rate, so remove decay")
+        if self.hardware.launcher == "ray":
+            raise ValueError("a command runs with the launcher local or slurm; it may start Ray itself")
+        if any(each.weight != 1 for each in self.environments):
+            raise ValueError("a command gets all environments' problems in one file, so remove their weights")
 
     def _check_stages(self, recipe: Recipe) -> None:
         weights = {each.name: each.weight for each in self.environments}

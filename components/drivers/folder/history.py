@@ -37,7 +37,7 @@ _ADAPTER_SETTINGS = ("r", "lora_alpha", "base_model_name_or_path")
 
 
 @dataclass(frozen=True)
-class _Saved:
+class Saved:
     step: int
     weights: ExternalWeights
     logged: list[tuple[int, str]]
@@ -47,7 +47,7 @@ class _Saved:
     def key(self) -> str:
         return f"{self.step} {self.weights.fingerprint} {self.weights.modified}"
 
-    def contradicts(self, other: "_Saved") -> bool:
+    def contradicts(self, other: "Saved") -> bool:
         """Say whether two checkpoints cannot be of one run."""
         earlier, later = sorted((self, other), key=lambda each: (each.step, bool(each.logged)))
         if earlier.weights.past and later.logged:
@@ -63,7 +63,7 @@ class ExternalHistory:
         """Add the new checkpoints. Deleted ones stay, and those that the trainer went back on leave the curve."""
         self._note_what_is_left(findings)
         run, line = self._store.get(run_key(self._arm.id), ExternalRun), self._history.checkpoints()
-        known = {each.step: _Saved(each.step, each.external, []) for each in line if each.external}
+        known = {each.step: Saved(each.step, each.external, []) for each in line if each.external}
         kept = self._with_found(known, findings, run.abandoned)
         if abandoned := [each for step, each in known.items() if step not in kept or kept[step].contradicts(each)]:
             run = run.model_copy(update={"abandoned": [*run.abandoned, *(each.key for each in abandoned)]})
@@ -71,7 +71,7 @@ class ExternalHistory:
             steps = ", ".join(str(each.step) for each in abandoned)
             self._note(f"The trainer has gone back and trained again, so its earlier steps {steps} leave the curve.")
         saved = [kept[step] for step in sorted(kept)]
-        ledgers = self._ledgers(run, saved, self._stored_log(saved, findings, log))
+        ledgers = self._ledgers(run, saved, self.stored_log(saved, findings, log))
         stored = {each.step: each.ledger for each in line}
         # MLflow cannot take a point back, and gives an arm with a new first checkpoint a new run.
         is_rewritten = abandoned or any(stored.get(each.steps, each) != each for each in ledgers)
@@ -81,7 +81,7 @@ class ExternalHistory:
         for each, ledger in zip(saved, ledgers, strict=True):
             old = following.get(new[-1].id)
             is_same = old and (old.external, old.ledger) == (each.weights, ledger)
-            new.append(old if old and is_same else self._checkpoint(each, ledger, new[-1]))
+            new.append(old if old and is_same else self.checkpoint(each, ledger, new[-1]))
         if [each.id for each in new] != [each.id for each in line]:
             self._history.replace(lease, new)
 
@@ -93,12 +93,12 @@ class ExternalHistory:
         if (more := len(findings.unreadable) - _MOST_CONVERSIONS_SHOWN) > 0:
             self._note(f"{more} more need converting in the same way.")
 
-    def _with_found(self, known: dict[int, _Saved], findings: Findings, abandoned: list[str]) -> dict[int, _Saved]:
+    def _with_found(self, known: dict[int, Saved], findings: Findings, abandoned: list[str]) -> dict[int, Saved]:
         kept, read = dict(known), []
         # A known checkpoint is read again only to compare its log with that of an earlier one that has changed.
         for found in dropwhile(lambda each: self._is_unchanged(each, known.get(each.step)), findings.whole):
             with suppress(FileNotFoundError):
-                read.append(self._read(found))
+                read.append(self.read(found))
         for new in sorted(read, key=lambda each: each.weights.modified):
             at_odds = [each for each in kept.values() if new.contradicts(each)]
             if new.key in abandoned or any(each.weights.modified > new.weights.modified for each in at_odds):
@@ -110,10 +110,10 @@ class ExternalHistory:
     def _modified(self, found: Found) -> float:
         return max(self._folder.files[path].modified for path in found.files.values())
 
-    def _is_unchanged(self, found: Found, known: _Saved | None) -> bool:
+    def _is_unchanged(self, found: Found, known: Saved | None) -> bool:
         return bool(known and known.weights.files == found.files and known.weights.modified == self._modified(found))
 
-    def _read(self, found: Found) -> _Saved:
+    def read(self, found: Found) -> Saved:
         state: dict[str, Any] = {}
         with suppress(FileNotFoundError):
             state = read_json(self._folder, found.state) if found.state else {}
@@ -127,9 +127,9 @@ class ExternalHistory:
             past=_past(logged, found.step),
             tokens=tokens if isinstance(tokens := state.get("num_input_tokens_seen"), int) else 0,
         )
-        return _Saved(found.step, weights, logged)
+        return Saved(found.step, weights, logged)
 
-    def _stored_log(self, saved: list[_Saved], findings: Findings, named: str | None) -> TrainerLog:
+    def stored_log(self, saved: list[Saved], findings: Findings, named: str | None) -> TrainerLog:
         """Read the log that was named, or else the newest checkpoint's state, or a log with one of the usual names."""
         log = trainer_log(self._store, self._arm)
         newest = next((found for found in findings.whole if saved and found.step == saved[-1].step), None)
@@ -157,7 +157,7 @@ class ExternalHistory:
             log = log.model_copy(update={"settings": log.settings | adapter})
         return self._store.update(log_key(self._arm.id), TrainerLog, lambda _: log)
 
-    def _ledgers(self, run: ExternalRun, saved: list[_Saved], log: TrainerLog) -> list[Ledger]:
+    def _ledgers(self, run: ExternalRun, saved: list[Saved], log: TrainerLog) -> list[Ledger]:
         counts = [each.weights.tokens or logged_tokens(log, each.step) for each in saved]
         if not all(later > earlier for earlier, later in zip([0, *counts], counts, strict=False)):
             return [Ledger(steps=each.step) for each in saved]
@@ -167,7 +167,7 @@ class ExternalHistory:
             for each, tokens in zip(saved, counts, strict=True)
         ]
 
-    def _checkpoint(self, saved: _Saved, ledger: Ledger, parent: Checkpoint) -> Checkpoint:
+    def checkpoint(self, saved: Saved, ledger: Ledger, parent: Checkpoint) -> Checkpoint:
         # An adapter, or weights with no config, mean nothing without the model that they belong to.
         base = None if CONFIG in saved.weights.files else self._arm.start_id
         own = {"parent": parent.id, "time": time.time(), "ledger": ledger, "external": saved.weights}

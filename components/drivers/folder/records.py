@@ -45,6 +45,14 @@ class ExternalRun(Record):
     """The checkpoints that the trainer has gone back on, which may still lie in its folder."""
 
 
+def assumed_batch(arm: Arm) -> AssumedBatch:
+    return AssumedBatch(
+        prompt_tokens=max(1, round(arm.environments[0].problems.mean_prompt)),
+        answer_tokens=arm.recipe.max_new_tokens,
+        samples_per_prompt=arm.recipe.samples_per_prompt,
+    )
+
+
 def run_key(arm_id: str) -> str:
     return f"external/{arm_id}.json"
 

@@ -8,7 +8,7 @@ from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.fields import name_from
 from rlscale.components.core.settings.schema import Source, Study
 from rlscale.components.core.step_names import step_in_path
-from rlscale.components.drivers.folder.records import AssumedBatch, ExternalRun, external_arm, external_runs, run_key
+from rlscale.components.drivers.folder.records import ExternalRun, assumed_batch, external_arm, external_runs, run_key
 from rlscale.components.drivers.folder.same_start import require_same_kind, require_same_start
 from rlscale.components.environments.pools import is_generated
 from rlscale.components.models.external.finding import Findings, Found, find_checkpoints
@@ -90,11 +90,7 @@ def register_run(
     # Two checkpoints are needed to see how far the run moves, and later ones can tell no more of where it began.
     if model is None and sum(bool(each.external) for each in ArmHistory(store, arm_id).checkpoints()) < 2:
         require_same_start(store, manifest.study, like, folder, findings.whole)
-    batch = AssumedBatch(
-        prompt_tokens=max(1, round(like.environments[0].problems.mean_prompt)),
-        answer_tokens=like.recipe.max_new_tokens,
-        samples_per_prompt=like.recipe.samples_per_prompt,
-    )
+    batch = assumed_batch(like)
     new = ExternalRun(id=arm_id, name=name, seed=seed, model=like.model.fingerprint, folder=address, batch=batch)
     run = store.update(run_key(arm_id), ExternalRun, lambda old: (old or new).model_copy(update={"folder": new.folder}))
     return external_arm(run, like)

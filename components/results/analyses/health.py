@@ -70,7 +70,7 @@ def health_in_logs(seeds: Sequence[Mapping[str, Signal]], setbacks: Sequence[str
     if not (signals := next(filter(None, seeds), None)):
         if setbacks:
             return Section(answer=_UNHEALTHY, verdict="no", warnings=list(setbacks))
-        return lacking("The trainer left no entropy, KL or lengths. Name its log with `rlscale evaluate --log`.")
+        return lacking("The trainer left no entropy, KL or lengths. Have it write metrics.jsonl in its folder.")
     changes = {name: change_of(each.values) for name, each in signals.items()}
     lines = [_line(name, each.compute, each.values) for name, each in signals.items() if name != "length"]
     basis = f"This rests on the trainer's own log of {', '.join(each.column for each in signals.values())}."

@@ -49,11 +49,11 @@ class Costs:
         self._store, self.manifest, self._study = store, manifest, manifest.study
         begun = set(store.backend.children("arms"))
         self.states: dict[str, ArmState] = {}
-        unbegun: dict[tuple[str, str], ArmState] = {}
+        unbegun: dict[tuple[str, ...], ArmState] = {}
         for arm in manifest.arms:
             if arm.id in begun:
                 self.states[arm.id] = read_state(driver_of(store, self._study, arm))
-            elif (key := _first_work_of(arm)) in unbegun:
+            elif (key := (*_first_work_of(arm), str(arm.recipe.command))) in unbegun:
                 self.states[arm.id] = replace(unbegun[key], arm=arm)
             else:
                 self.states[arm.id] = unbegun[key] = read_state(driver_of(store, self._study, arm))
@@ -131,7 +131,9 @@ class Costs:
 
     def last_step(self, work: Work) -> float:
         """Return what the last step before a piece of work took of the budget."""
-        cost = _last_step_of(work)
+        return self.of_ledger(_last_step_of(work))
+
+    def of_ledger(self, cost: Ledger) -> float:
         return self._of_budget(cost.flops, cost.device_hours, cost.fees)
 
     def next_step(self, arm: Arm, work: Work) -> float:
@@ -143,8 +145,11 @@ class Costs:
 
     def of_hours(self, work: Work, device_hours: float) -> float:
         """Return what training on for so long would take of the budget, at the rate of the last step."""
-        last = _last_step_of(work)
-        return device_hours * self.last_step(work) / last.device_hours if last.device_hours else 1e-9
+        last = _last_step_of(work) if work.checkpoint.steps else work.checkpoint.ledger
+        if last.device_hours:
+            return device_hours * self.of_ledger(last) / last.device_hours
+        # With no step timed, FLOPs are not known, and the least amount buys one step.
+        return self._of_budget(1e-9, device_hours, 0)
 
     def end_after(self, work: Work, amount: float) -> Budget:
         """Return where an advance will have spent so much of the budget, on its arm's own ledger."""

@@ -39,7 +39,7 @@ class PlannedTier(BaseModel):
     reached: bool
     ranks: int = 1
     memory_bytes: int = 0
-    """An estimate, for one device."""
+    """An estimate, for one device. This and the next three are not known of a command, and stay 0."""
     host_memory_bytes: int = 0
     """An estimate, for the first node beside its GPUs."""
     micro_batch_tokens: int = 0
@@ -56,6 +56,7 @@ class PlannedArm(BaseModel):
     measured: bool
     """Whether the figures rest on this arm's own steps. If not, every sample is taken to be of full length."""
     tiers: list[PlannedTier]
+    command: list[str] | None = None
     flops_left: float | None = None
     device_hours_left: float | None = None
     evaluation_flops_left: float | None = None
@@ -146,20 +147,14 @@ def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -
     for tier, end in enumerate(tier_ends(study.tiers, line), 1):
         budget = budget_of(study.tiers, tier)
         steps, flops = (end.steps, end.flops) if end else pace.reaches(budget) or (None, None)
-        use = memory.of(arm, tier)
-        tiers.append(
-            PlannedTier(
-                budget=budget.amount,
-                steps=steps,
-                flops=flops,
-                reached=end is not None,
-                ranks=use.hardware.ranks[0],
-                memory_bytes=int(use.bytes),
-                host_memory_bytes=int(use.host_bytes),
-                micro_batch_tokens=use.passes.micro_batch_tokens,
-                activation_checkpointing=use.passes.activation_checkpointing,
-            )
-        )
+        [ranks] = study.hardware.for_tier(tier).ranks
+        planned = PlannedTier(budget=budget.amount, steps=steps, flops=flops, reached=end is not None, ranks=ranks)
+        if not arm.recipe.command:
+            use = memory.of(arm, tier)
+            planned.memory_bytes, planned.host_memory_bytes = int(use.bytes), int(use.host_bytes)
+            planned.micro_batch_tokens = use.passes.micro_batch_tokens
+            planned.activation_checkpointing = use.passes.activation_checkpointing
+        tiers.append(planned)
     plan = PlannedArm(
         name=arm.name,
         id=arm.id,
@@ -167,6 +162,7 @@ def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -
         steps_done=line[-1].step if line else 0,
         measured=pace.done.steps > 0,
         tiers=tiers,
+        command=arm.recipe.command,
         warm_start_flops_left=work.warm_start,
         probe_flops_left=work.probes,
         decay_flops_left=work.decay,
@@ -182,6 +178,8 @@ def _plan_arm(study: Study, costs: Costs, memory: MemoryPlans, work: WorkLeft) -
 
 
 def _checkpoint_bytes(study: Study, arm: Arm, kept: int) -> int:
+    if arm.recipe.command:
+        return arm.model.parameters * _WEIGHT_BYTES
     branches = len(study.decayed_tiers)
     states = min(kept, study.checkpoints.keep_states + len(arm.recipe.stages) + branches) + branches
     critic = arm.model.parameters * (_WEIGHT_BYTES + _OPTIMIZER_BYTES) * states if arm.recipe.has_critic else 0

@@ -52,6 +52,8 @@ def memory_warnings(manifest: Manifest) -> list[str]:
     warnings: dict[str, str] = {}
     plans, present = MemoryPlans(manifest.study.hardware), psutil.virtual_memory().total
     for (name, [arm, *_]), tier in product(manifest.seeds().items(), range(1, len(manifest.study.hardware.ranks) + 1)):
+        if arm.recipe.command:
+            continue
         plan = plans.of(arm, tier)
         is_here = plan.hardware.launcher == "local"
         if (is_here or plan.hardware.device_memory_gb) and plan.bytes > plan.device.bytes:

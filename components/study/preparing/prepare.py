@@ -30,6 +30,7 @@ from rlscale.components.core.settings.recipe import PARTS, Recipe
 from rlscale.components.core.settings.schema import Model, Probes, Study
 from rlscale.components.core.text_files import read_text
 from rlscale.components.data.problem_sets import DropTally, ProblemTable, save_problems
+from rlscale.components.drivers.command.inputs import as_command_arm, work_folder
 from rlscale.components.environments.calls import Call
 from rlscale.components.environments.conversation import Conversation, choose_call_format
 from rlscale.components.environments.pools import Pool, prepare_pools
@@ -87,13 +88,16 @@ def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
             notes.append(DataNote(**vars(pool) | outcome, model=model.name, fingerprint=problems.fingerprint))
         graded = [(pool, _graded(store, study, pool, problems, agent, identify)) for pool, problems, agent in prompted]
         for recipe in map(model.own_version_of, study.recipes):
-            template = _with_importance_cap(_arm_without_seed(study, model, locked, recipe, graded), stored)
+            template = _arm_without_seed(study, model, locked, recipe, graded)
+            template = as_command_arm(study, template) if recipe.command else _with_importance_cap(template, stored)
             template = _with_suites(store, study, template, graded, stored)
             if uses_vllm(study.hardware):
                 require_vllm_settings(template, study.hardware)
             identity = template.identity()
             for seed in study.seeds:
                 named = {"id": content_id(identity | {"seed": seed}), "name": f"{model.name}/{recipe.name}/seed{seed}"}
+                if recipe.command:
+                    named["folder"] = str(work_folder(store, study) / named["id"] / "out")
                 arms.append(template.model_copy(update=named | {"seed": seed}))
     names_by_id: dict[str, str] = {}
     for arm in arms:

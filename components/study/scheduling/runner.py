@@ -21,7 +21,7 @@ from rlscale.components.evaluation.measurements import find_scored, measurements
 from rlscale.components.evaluation.regrade import mend_evaluations
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.history import ArmBusy, ArmHistory, LeaseLost, hold_lease
-from rlscale.components.storage.manifest import Manifest
+from rlscale.components.storage.manifest import Manifest, stored_arms
 from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.study.decisions import latest_decision, store_decision
 from rlscale.components.study.forecasting.forecasts import store_forecast
@@ -114,9 +114,13 @@ class StudyRun:
         drivers = self._listed_drivers()
         for driver in drivers:
             mend_evaluations(self.store, driver.arm, self.study.grading)
-            if driver.history.needs_repair():
+            if driver.needs_attention():
                 self._note_damage()
                 self._hold(driver, Lane(new_worker()), lambda: None)
+        earlier = stored_arms(self.store, but={arm.id for arm in self.manifest.arms}).values()
+        self._end_jobs(
+            [driver_of(self.store, each.manifest.study, each.manifest.arms[0]) for each in earlier], new_worker
+        )
         self._read_store(drivers)
         self._warn_if_budget_is_too_small()
         if max_tiers:
@@ -163,14 +167,28 @@ class StudyRun:
     def _work(self, new_worker: Callable[[], Worker]) -> None:
         trunks = sum(not driver.arm.parent for driver in self._drivers.values())
         self._lanes = [Lane(new_worker()) for _ in range(min(self.study.hardware.parallel_arms, trunks))]
-        if len(self._lanes) == 1:
-            self._work_in(self._lanes[0])
-        else:
-            self._work_side_by_side()
+        try:
+            if len(self._lanes) == 1:
+                self._work_in(self._lanes[0])
+            else:
+                self._work_side_by_side()
+        finally:
+            if self._bounds.last_tier:
+                self._end_jobs(list(self._drivers.values()), new_worker)
         endless = replace(self._snapshot(), left=math.inf)
         self.is_out_of_budget = isinstance(next_assignment(endless, self._bounds_now()), Assignment)
         if self.is_out_of_budget:
             self.display.note("The study's budget cannot pay for its next piece of work. Raise it to go on.")
+
+    def _end_jobs(self, drivers: Sequence[CheckpointDriver], new_worker: Callable[[], Worker]) -> None:
+        """End the jobs that no lane follows any more, side by side, since a cancelled flow has little time."""
+
+        def end(driver: CheckpointDriver) -> None:
+            self._hold(driver, Lane(new_worker()), driver.end_jobs)
+
+        with_jobs = [driver for driver in drivers if (jobs := driver.job_status()) and jobs.promised]
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(end, with_jobs))
 
     def _work_side_by_side(self) -> None:
         with ThreadPoolExecutor(len(self._lanes)) as threads:
@@ -275,6 +293,8 @@ class StudyRun:
             if is_over:
                 self._after(assignment.work, state, was_stopped)
         driver.commands.finish_storing()
+        if self._states[arm.id].stopped:
+            driver.end_jobs()
         self._charge(driver, lane)
         with self._scheduling:
             self._read_again(arm)

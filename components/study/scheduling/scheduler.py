@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from rlscale.components.core.arm import Arm
+from rlscale.components.core.ledger import Ledger
 from rlscale.components.core.stages import stages_begun, trunk_id
 from rlscale.components.drivers.checkpoints import Work, budget_of
 from rlscale.components.drivers.driver import NO_LIMIT
@@ -32,6 +33,13 @@ class StudyState:
     @property
     def trunks(self) -> list[ArmState]:
         return [each for each in self.arms.values() if not each.arm.parent]
+
+    def free(self, under_way: Collection["Assignment"]) -> float:
+        """Return what is left of the budget, less all that lanes and jobs may yet spend."""
+        if math.isinf(self.left):
+            return self.left
+        promises = (each.jobs.promised for each in self.arms.values() if each.jobs)
+        return self.left - sum(each.held for each in under_way) - sum(map(self.costs.of_ledger, filter(None, promises)))
 
     @cached_property
     def going_on(self) -> dict[str, Verdict]:
@@ -87,8 +95,13 @@ def next_assignment(
             continue
         if any(_must_wait(arm, work, state.arms[other.arm.id], other.work) for other in under_way):
             continue
+        if work.kind == "advance" and _awaits_first_save(state, arm, under_way):
+            continue
         if assignment := _funded(state, bounds, arm, work, under_way, lanes):
             return assignment
+        # Scoring that cannot be paid for yet may be, once the job has ended and given back the rest of its share.
+        if arm.has_job and not arm.stopped:
+            return Assignment(arm.arm, arm.advance_towards(work.tier))
     return None
 
 
@@ -110,15 +123,21 @@ def _due(state: StudyState, bounds: Bounds, arms: list[ArmState]) -> list[tuple[
     for arm in (each for each in arms if each.arm.id not in bounds.given_up):
         work = arm.next_work(_goal(state, bounds, arm), bounds.given_up)
         may_train = bounds.device_hours > 0 and (arm.arm.parent or not has_acted_enough)
-        if work and (may_train or (arm.checkpoints and work.kind != "advance")):
+        if work and (may_train or arm.has_job or (arm.checkpoints and work.kind != "advance")):
             due.append((arm, work))
 
-    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, bool, int]:
+    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, bool, bool, int]:
         arm, work = each
         verdict = state.going_on.get(arm.arm.id)
         # A run that may run out of time climbs tier by tier, so that its arms stay comparable.
         tier = work.tier if math.isfinite(bounds.device_hours) else 0
-        return _ends_round(state, work), verdict is None, verdict is not None and verdict.ground != "leads", tier
+        return (
+            not arm.has_job,
+            _ends_round(state, work),
+            verdict is None,
+            verdict is not None and verdict.ground != "leads",
+            tier,
+        )
 
     return sorted(due, key=urgency)
 
@@ -148,12 +167,23 @@ def _must_wait(arm: ArmState, work: Work, other: ArmState, others_work: Work) ->
     return stages_begun(arm.arm.recipe, furthest) == stages_begun(other.arm.recipe, stored)
 
 
+def _awaits_first_save(state: StudyState, arm: ArmState, under_way: Collection[Assignment]) -> bool:
+    """Let one arm show that a program saves at all, before the others that run it are paid for."""
+    if arm.jobs is None or arm.has_job:
+        return False
+    alike = {name: each for name, each in state.arms.items() if each.jobs and each.jobs.program == arm.jobs.program}
+    is_being_tried = any(each.arm.id in alike and each.work.kind == "advance" for each in under_way)
+    return is_being_tried and not any(len(each.line) > 1 for each in alike.values())
+
+
 def _funded(
     state: StudyState, bounds: Bounds, arm: ArmState, work: Work, under_way: Collection[Assignment], lanes: int
 ) -> Assignment | None:
     """Give work its share of the budget and its limit, or return None if the budget cannot pay for it."""
-    costs, free = state.costs, state.left - sum(each.held for each in under_way)
+    costs, free = state.costs, state.free(under_way)
     is_training = work.kind == "advance" and arm.trains
+    if is_training and arm.has_job:
+        return Assignment(arm.arm, work)
     if math.isinf(free) and not is_training:
         return Assignment(arm.arm, work)
     if not is_training:
@@ -168,6 +198,8 @@ def _funded(
         if math.isfinite(hours):
             limit = Limit("device_hours", work.checkpoint.ledger.device_hours + hours, is_scored=False)
         return Assignment(arm.arm, work, limit)
+    if arm.jobs:
+        return _funded_job(costs, arm, work, free, hours, lanes - len(under_way))
     # The next checkpoint's scoring is set aside first. Only one lane may overrun by its last step.
     scoring, step = costs.scoring_after(arm.arm, work), costs.next_step(arm.arm, work)
     free -= scoring + step if under_way else scoring
@@ -180,6 +212,21 @@ def _funded(
         share = free
     end = costs.end_after(work, share)
     return Assignment(arm.arm, work, Limit(end.unit, end.amount, is_scored=share == free), share + scoring + step)
+
+
+def _funded_job(costs: Costs, arm: ArmState, work: Work, free: float, hours: float, lanes: int) -> Assignment | None:
+    """Give a job its share. It runs on to its tier's end, so the scoring of all its checkpoints is set aside."""
+    assert arm.jobs
+    one = costs.scoring_after(arm.arm, work)
+    scoring = max(one, min(one * costs.work_left([arm.arm], work.tier)[0].checkpoints, free / 2))
+    least = costs.of_ledger(Ledger(device_seconds=3600 * arm.jobs.least_device_hours))
+    if free - scoring <= least:
+        return None
+    share = (free - scoring) / max(lanes, 1)
+    if math.isfinite(hours):
+        share = min(share, costs.of_hours(work, hours))
+    end = costs.end_after(work, max(share, least))
+    return Assignment(arm.arm, work, Limit(end.unit, end.amount), max(share, least) + scoring)
 
 
 def within_tiers(state: StudyState, bounds: Bounds, max_tiers: int) -> Bounds:

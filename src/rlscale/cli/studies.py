@@ -1,5 +1,6 @@
 """The commands that work on a study."""
 
+import shlex
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -103,13 +104,18 @@ def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
     rows = []
     for tier in arm.tiers:
         figures = map(figure, (tier.budget, tier.steps, tier.flops, tier.ranks))
-        rows.append([*figures, byte_size(tier.memory_bytes), "done" if tier.reached else "to do"])
+        rows.append(
+            [*figures, byte_size(tier.memory_bytes) if tier.memory_bytes else "-", "done" if tier.reached else "to do"]
+        )
     out.table([f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"], rows)
     passes = dict.fromkeys(
         f"{tier.micro_batch_tokens:,} tokens{' with activation checkpointing' if tier.activation_checkpointing else ''}"
         for tier in arm.tiers
     )
-    out.line(f"To fit in memory, it trains on micro-batches of {', then '.join(passes)}.")
+    if arm.command:
+        out.line(f"It runs: {shlex.join(arm.command)}")
+    else:
+        out.line(f"To fit in memory, it trains on micro-batches of {', then '.join(passes)}.")
     if arm.warm_start_flops_left:
         out.line(f"The warm start takes {compact(arm.warm_start_flops_left)} FLOPs, once for all of the model's arms.")
     if arm.usage_left:
@@ -122,9 +128,14 @@ def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
         out.line(f"Its learning-rate decay will take {compact(arm.decay_flops_left)} FLOPs.")
     if arm.checkpoints and arm.checkpoint_bytes is not None:
         time = f" (about {duration(arm.device_hours_left * 3600)})" if arm.device_hours_left else ""
+        stored = (
+            "The store's copy of its best checkpoint"
+            if arm.command
+            else f"Its {count_of(arm.checkpoints, 'checkpoint')}"
+        )
         out.line(
             f"It has {figure(arm.flops_left)} FLOPs of training left{time}, and {figure(arm.evaluation_flops_left)} of "
-            f"evaluation. Its {count_of(arm.checkpoints, 'checkpoint')} will take {byte_size(arm.checkpoint_bytes)}."
+            f"evaluation. {stored} will take {byte_size(arm.checkpoint_bytes)}."
         )
 
 
