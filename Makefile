@@ -19,7 +19,7 @@ SYSTEM_TESTS := tests/service tests/flows tests/test_packaging.py tests/componen
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal $(addprefix --ignore=,$(SYSTEM_TESTS))
 
-# It needs SeaweedFS or MinIO, docker-compose, PostgreSQL and Chromium on PATH.
+# It needs SeaweedFS or MinIO, docker-compose, PostgreSQL, Slurm and Chromium on PATH.
 # These tests often wait, so it takes three workers to fill two cores.
 test-system: install $(OPENENV_VENV)/.installed
 	RLSCALE_TEST_OPENENV=$(abspath $(OPENENV_VENV))/bin/python $(BIN)/pytest -n 3 --dist loadgroup $(SYSTEM_TESTS)

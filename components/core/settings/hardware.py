@@ -125,7 +125,7 @@ class Hardware(Settings):
     nodes: Count = 1
     """The ranks are spread over this many machines."""
     launcher: Literal["local", "ray", "slurm"] = "local"
-    """[`slurm`](slurm.md) and [`ray`](operating.md#ray) place the nodes on a cluster, and `local` runs them all here."""
+    """[`slurm`](slurm.md) and [`ray`](operating.md#ray) place the nodes on a cluster, and `local` runs them here."""
     slurm: Slurm = optional(Slurm())
     """This sets up Slurm's jobs."""
     work_folder: str | None = optional(None)

@@ -234,7 +234,7 @@ class Recipe(Settings):
     """These change settings at stated points of the run."""
 
     command: Annotated[list[str], Field(min_length=1)] | None = optional(None)
-    """These words start [your own trainer](commands-as-recipes.md), in place of the built-in one. Beside them, only
+    """These words start [your own trainer](own-trainer.md), in place of the built-in one. Beside them, only
     `prompts_per_step`, `samples_per_prompt` and `max_new_tokens` may be set."""
     options: dict[str, StrictBool | StrictInt | StrictFloat | str] = optional({})
     """Each of these fills a placeholder of the same name in the command."""

@@ -272,7 +272,7 @@ class CommandDriver(SavedElsewhere):
             time.sleep(_POLL_SECONDS)
 
     def _catch_up(self, standing: Standing) -> None:
-        """Store what the job under way has done and cost. Both are totals, so doing this twice charges nothing twice."""
+        """Store what the job under way has done and cost. Both are totals, so a repeat charges nothing twice."""
         record = self._jobs
         assert record.under_way
         job = self._job(before := record.under_way)

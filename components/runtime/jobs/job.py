@@ -78,7 +78,7 @@ class Standing:
 class Job:
     def __init__(self, folder: Path, name: str, launcher: str) -> None:
         self.name, self._launcher = name, launcher
-        self.order_file = folder / f"{name}.order.json"
+        self._order_file = folder / f"{name}.order.json"
         self.journal_file = folder / f"{name}.journal.json"
         self.log = folder / f"{name}.log"
         self._lock, self._wanted = folder / f"{name}.lock", folder / "wanted"
@@ -90,7 +90,7 @@ class Job:
 
     def submit(self, order: Order, hardware: Hardware) -> None:
         self.log.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(self.order_file, order.model_dump_json(indent=1))
+        write_whole(self._order_file, order.model_dump_json(indent=1))
         write_whole(self._wanted, self.name)
         words = [sys.executable, "-P", "-m", _SUPERVISOR, str(self.log.parent), self.name]
         if self._launcher == "slurm":
@@ -125,6 +125,9 @@ class Job:
         except FileNotFoundError:
             pass
         return Standing(True)
+
+    def order(self) -> Order:
+        return Order.model_validate_json(self._order_file.read_bytes())
 
     def journal(self) -> Journal:
         try:

@@ -78,6 +78,12 @@ class Saves:
         saved, quiet = self.by_step[step], self._looked - self._changed[step]
         if not (quiet and any(map(_WEIGHTS.search, saved.files))):
             return False
+        # PyTorch's sharded format ends with this file.
+        if any(
+            name.endswith(".distcp") and str(Path(name).with_name(".metadata")) not in saved.files
+            for name in saved.files
+        ):
+            return False
         if any(pointed < step for pointed in self._pointers.values()):
             return False
         if has_ended_well or step < max(self.by_step) or quiet > _SECONDS_WITH_NO_SIGN:

@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.runtime.jobs.job import CHECKPOINT, Ending, Job, Order, Save, write_whole
+from rlscale.components.runtime.jobs.job import CHECKPOINT, Ending, Job, Save, write_whole
 from rlscale.components.runtime.jobs.saves import Saves
 from rlscale.components.runtime.slurm import STARTED_VARIABLE
 from rlscale.components.system.devices import claim_gpus
@@ -58,7 +58,7 @@ class _Program:
 
 class Supervisor:
     def __init__(self, job: Job) -> None:
-        self._job, self._order = job, Order.model_validate_json(job.order_file.read_bytes())
+        self._job, self._order = job, job.order()
         # A job that was requeued goes on with its journal.
         self._journal = job.journal().model_copy(update={"ending": None, "detail": ""})
         self._journal.sizes = self._journal.sizes or self._order.sizes

@@ -3,14 +3,17 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.settings.schema import Study
+from rlscale.components.drivers.command.inputs import work_folder
 from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.runtime.jobs.job import Job, Order
 from rlscale.components.runtime.protocol import FinishStoring, Inspect, Progress, Train
 from rlscale.components.runtime.worker import Worker
 from rlscale.components.sampling.sampler import uses_vllm
@@ -58,7 +61,9 @@ def examine(study: Study, on_check: Callable[[Check], None]) -> Diagnosis:
     started, checks, probe = time.monotonic(), [], probe_study(study)
     with tempfile.TemporaryDirectory() as folder, closing(Worker()) as worker:
         # Other nodes can reach only the study's own store.
-        store = open_store(study.store or folder, f"{probe.name}-{time.time_ns()}")
+        store = open_store(
+            study.store or (None if study.hardware.launcher == "slurm" else folder), f"{probe.name}-{time.time_ns()}"
+        )
         try:
             for check in _checks(store, probe, worker):
                 checks.append(check)
@@ -69,6 +74,9 @@ def examine(study: Study, on_check: Callable[[Check], None]) -> Diagnosis:
         finally:
             worker.close()
             store.backend.delete("")
+    if any(recipe.command for recipe in study.recipes):
+        checks.append(_try_a_job(study))
+        on_check(checks[-1])
     try:
         require_sandbox(limits_of(study.grading))
         checks.append(Check(name="code sandbox", passed=study.grading.sandbox or None, detail="a test program ran"))
@@ -109,6 +117,33 @@ def _checks(store: Store, study: Study, worker: Worker) -> Iterator[Check]:
         yield Check(name="vLLM sync", passed=None, detail="not in use; the built-in sampler is")
     detail = f"gradient norm {metrics['grad_norm']:.3g}, sampler within {metrics['sampler_gap']:.1e}, checkpoint stored"
     yield Check(name="one update", passed=metrics["grad_norm"] > 0, detail=detail)
+
+
+def _try_a_job(study: Study) -> Check:
+    """Start a job as a command's would be, which only looks for the commands' programs on its node."""
+    programs = sorted({recipe.command[0] for recipe in study.recipes if recipe.command})
+    here = next(recipe.working_folder for recipe in study.recipes if recipe.command) or str(Path.cwd())
+    look = ["sh", "-c", 'for each; do command -v "$each" || { echo "The node has no $each."; exit 1; }; done', "sh"]
+    shared = work_folder(open_store(study.store, study.name), study)
+    shared.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=shared) as folder:
+        job = Job(Path(folder), f"rlscale-doctor-{time.time_ns()}", study.hardware.launcher)
+        order = Order(
+            command=[*look, *programs], working_folder=here, folder=folder, until_step=1, seconds=120, quiet_seconds=60
+        )
+        try:
+            job.submit(order, study.hardware.for_tier(1))
+            while not job.standing().has_ended:
+                time.sleep(1)
+        except RlscaleError as error:
+            return Check(name="job", passed=False, detail=str(error))
+        finally:
+            with suppress(RlscaleError):
+                job.cancel()
+        log = " ".join(job.end_of_log().split())
+        if job.journal().detail == "0":
+            return Check(name="job", passed=True, detail=f"a job found {log}")
+        return Check(name="job", passed=False, detail=log or f"The job left no log, so its node may not see {shared}.")
 
 
 def _unless_warned(name: str, detail: str, reports: list[Progress]) -> Check:

@@ -1,7 +1,10 @@
 """The functions that run a study and read its results."""
 
+import json
 import logging
 import math
+import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,7 +17,7 @@ from rlscale.components.storage.study_file import load_study_file, sets_name
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.preparing.origins import claim_store, require_own_results
 from rlscale.components.system.home import prepare_for_prefect, quiet_libraries
-from rlscale.presets import TEMPLATE, find_study_file, preset_names
+from rlscale.presets import TEMPLATE, Trainer, files_for, find_study_file, preset_names
 
 if TYPE_CHECKING:
     from rlscale.components.results.analyses.cost import PlanWithTarget
@@ -33,19 +36,27 @@ def load_study(study: StudyLike, overrides: Sequence[str] = ()) -> Study:
     return study
 
 
-def init(path: str | Path = "study.yaml", preset: str | None = None) -> Path:
+def init(path: str | Path = "study.yaml", preset: str | None = None, *, trainer: Trainer | None = None) -> Path:
     """Write a commented study file. An existing file is never replaced.
 
     Args:
         path: Where to write it.
         preset: Start from a copy of this preset.
+        trainer: Write a study that drives this trainer, and beside it the scripts that it needs.
     """
-    text = (find_study_file(preset) if preset else TEMPLATE).read_text()
-    target = Path(path).resolve()
-    if target.exists():
-        raise UserError(f"{target} already exists. Give another path.")
+    if preset and trainer:
+        raise UserError("Give --preset or --trainer, not both.")
+    source, scripts = files_for(trainer) if trainer else (find_study_file(preset) if preset else TEMPLATE, [])
+    target, text = Path(path).resolve(), source.read_text()
+    # So that the study runs as it is, even from an environment that has not been activated.
+    if trainer == "trl" and Path(shutil.which("python") or "").parent != Path(sys.executable).parent:
+        text = text.replace("python, ", f"{json.dumps(sys.executable)}, ")
+    files = {target: text} | {target.with_name(each.name): each.read_text() for each in scripts}
+    if taken := next(filter(Path.exists, files), None):
+        raise UserError(f"{taken} already exists. Give another path.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(text)
+    for file, content in files.items():
+        file.write_text(content)
     return target
 
 

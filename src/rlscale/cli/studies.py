@@ -11,6 +11,7 @@ from rlscale.cli.output import Output
 from rlscale.cli.results import figure, show_result, show_sizes
 from rlscale.components.core.units import byte_size, compact, count_of, duration
 from rlscale.components.system.home import quiet_libraries
+from rlscale.presets import files_for
 
 if TYPE_CHECKING:
     from rlscale.components.core.records import Reading
@@ -27,7 +28,9 @@ _MOST_ARMS_SHOWN = 24
 def init(out: Output, **options: Any) -> None:
     path = api.init(**options)
     out.data({"path": str(path)})
-    out.line(f"Wrote {path}. Edit it, then check it with `rlscale plan {options['path']}`.")
+    scripts = [each.name for each in files_for(options["trainer"])[1]] if options["trainer"] else []
+    beside = f", and {', '.join(scripts)} beside it" if scripts else ""
+    out.line(f"Wrote {path}{beside}. Edit it, then check it with `rlscale plan {options['path']}`.")
 
 
 @command(api.plan)
