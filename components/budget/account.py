@@ -80,7 +80,10 @@ class Account:
             def add(so_far: Overhead | None) -> Overhead:
                 so_far = so_far or Overhead()
                 hidden = max(0.0, device_hours - shown)
-                return Overhead(device_hours=so_far.device_hours + hidden, beside=so_far.beside + shown)
+                to_start = max(so_far.to_start, hidden) if key.startswith("evaluations/") else so_far.to_start
+                return Overhead(
+                    device_hours=so_far.device_hours + hidden, beside=so_far.beside + shown, to_start=to_start
+                )
 
             if device_hours:
                 self._overhead = self._store.update(OVERHEAD_KEY, Overhead, add)

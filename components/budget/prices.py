@@ -42,6 +42,8 @@ class Overhead(Record):
     device_hours: float = 0.0
     beside: float = 0.0
     """The device-hours of ledgers that it came with."""
+    to_start: float = 0.0
+    """The most that came with one piece of scoring, which is about what it takes to start the ranks."""
 
     @property
     def factor(self) -> float:

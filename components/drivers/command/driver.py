@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from uuid import uuid4
 
+from rlscale.components.budget.prices import OVERHEAD_KEY, Overhead
 from rlscale.components.core.errors import ArmStopped, RlscaleError, UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Budget, Ledger
@@ -31,8 +32,6 @@ from rlscale.components.training.schedule import Limit, next_grid_step
 
 _STOPPED_FILE = "stopped.txt"
 _POLL_SECONDS, _MOST_SECONDS_BETWEEN_QUESTIONS = 0.25, 30.0
-# About what it costs to start the scoring ranks again.
-_SECONDS_THAT_RANKS_IDLE = 20.0
 _SECONDS_TO_CANCEL = 20.0
 _MOST_OF_THE_ESTIMATE = 3.0
 
@@ -246,6 +245,7 @@ class CommandDriver(SavedElsewhere):
         display.begin(f"Training {self.arm.name} to step {job.until_step}")
         started, step, saves = time.monotonic(), self.history.ledger().steps, -1
         standing, next_question, waiting_since = Standing(has_ended=False), 0.0, started
+        seconds_to_start = 3600 * (self.store.find(OVERHEAD_KEY, Overhead) or Overhead()).to_start / job.devices
         while True:
             if lane.worker.cancelled:
                 raise RlscaleError("The run was interrupted.")
@@ -259,7 +259,11 @@ class CommandDriver(SavedElsewhere):
             # After its last checkpoint the job is about to end, and only then is its cost known.
             if standing.has_ended or step < self.history.ledger().steps < job.until_step:
                 return
-            if standing.waiting or now - started > _SECONDS_THAT_RANKS_IDLE:
+            # The ranks that score stay only if waiting costs less than starting them again.
+            if (
+                standing.waiting
+                or max(now - started, self._seconds_to_next_score(journal.saves, step)) > seconds_to_start
+            ):
                 lane.count_time()
                 lane.close()
             newest = journal.saves[-1].step if journal.saves else job.from_step
@@ -270,6 +274,18 @@ class CommandDriver(SavedElsewhere):
                 waiting_since = now
             display.advance(newest, job.until_step, detail)
             time.sleep(_POLL_SECONDS)
+
+    def _seconds_to_next_score(self, saves: list[Save], scored_step: int) -> float:
+        if len(saves) < 2:
+            return 0.0
+        before, last = saves[-2:]
+        return (
+            (self._next_to_score(scored_step) - last.step) * (last.seconds - before.seconds) / (last.step - before.step)
+        )
+
+    def _next_to_score(self, step: int) -> float:
+        tier_end = next((each for each in self.study.tiers.ladder if each > step), math.inf)
+        return min(next_grid_step(self.study.checkpoints, step), tier_end)
 
     def _catch_up(self, standing: Standing) -> None:
         """Store what the job under way has done and cost. Both are totals, so a repeat charges nothing twice."""
@@ -311,12 +327,8 @@ class CommandDriver(SavedElsewhere):
         parent, wanted = self.history.checkpoints()[-1], []
         step = parent.step
         for save in (each for each in saves if each.step > parent.step):
-            due = min(
-                next_grid_step(self.study.checkpoints, step),
-                *(t for t in [*self.study.tiers.ladder, math.inf] if t > step),
-            )
             is_last = save is saves[-1] and job.ending in ("limit", "reached") and self.study.budget is not None
-            if save.step >= due or is_last:
+            if save.step >= self._next_to_score(step) or is_last:
                 wanted.append(save)
                 step = save.step
         if not wanted:

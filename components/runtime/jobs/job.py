@@ -10,7 +10,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -107,7 +107,7 @@ class Job:
             fcntl.flock(lock, fcntl.LOCK_EX)
             # Through a shell that ends at once, so that the job is no child of this process.
             detached = ["sh", "-c", '"$@" &', "sh", *words]
-            streams = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
+            streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log.fileno(), "stderr": log.fileno()}
             subprocess.run(
                 detached, env=variables, pass_fds=[lock.fileno()], start_new_session=True, check=True, **streams
             )

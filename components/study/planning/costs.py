@@ -129,6 +129,13 @@ class Costs:
         probes = sum(self._probe_flops(arm).values())
         return self._sampling_cost(arm, work, probes + sum(full_length_evaluation(arm, each) for each in arm.suites))
 
+    def to_start_ranks(self) -> float:
+        return self._of_budget(0, self._overhead.to_start, 0)
+
+    @property
+    def _overhead(self) -> Overhead:
+        return self._store.find(OVERHEAD_KEY, Overhead) or Overhead()
+
     def last_step(self, work: Work) -> float:
         """Return what the last step before a piece of work took of the budget."""
         return self.of_ledger(_last_step_of(work))
@@ -151,15 +158,15 @@ class Costs:
         # With no step timed, FLOPs are not known, and the least amount buys one step.
         return self._of_budget(1e-9, device_hours, 0)
 
-    def end_after(self, work: Work, amount: float) -> Budget:
+    def end_after(self, work: Work, amount: float, *, has_overhead: bool = True) -> Budget:
         """Return where an advance will have spent so much of the budget, on its arm's own ledger."""
         ledger, last = work.checkpoint.ledger, _last_step_of(work)
         if self._unit == "flops":
             return Budget("flops", ledger.flops + amount)
         # Fees are paid by the step, so the last step says what they add to an hour.
         fees = last.fees / last.device_hours if last.fees else 0.0
-        overhead = self._store.find(OVERHEAD_KEY, Overhead) or Overhead()
-        return Budget("device_hours", ledger.device_hours + amount / self._of_budget(0, overhead.factor, fees))
+        factor = self._overhead.factor if has_overhead else 1.0
+        return Budget("device_hours", ledger.device_hours + amount / self._of_budget(0, factor, fees))
 
     @property
     def _unit(self) -> BudgetUnit:

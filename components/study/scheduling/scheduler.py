@@ -17,6 +17,8 @@ from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.scheduling.parking import is_outdated
 from rlscale.components.training.schedule import Limit
 
+_STARTS_FOR_A_SCORE = 1.5
+
 
 @dataclass(frozen=True)
 class StudyState:
@@ -217,7 +219,8 @@ def _funded(
 def _funded_job(costs: Costs, arm: ArmState, work: Work, free: float, hours: float, lanes: int) -> Assignment | None:
     """Give a job its share. It runs on to its tier's end, so the scoring of all its checkpoints is set aside."""
     assert arm.jobs
-    one = costs.scoring_after(arm.arm, work)
+    # The ranks that score are started anew for a checkpoint, or wait for it for about as long.
+    one = costs.scoring_after(arm.arm, work) + _STARTS_FOR_A_SCORE * costs.to_start_ranks()
     scoring = max(one, min(one * costs.work_left([arm.arm], work.tier)[0].checkpoints, free / 2))
     least = costs.of_ledger(Ledger(device_seconds=3600 * arm.jobs.least_device_hours))
     if free - scoring <= least:
@@ -225,7 +228,7 @@ def _funded_job(costs: Costs, arm: ArmState, work: Work, free: float, hours: flo
     share = (free - scoring) / max(lanes, 1)
     if math.isfinite(hours):
         share = min(share, costs.of_hours(work, hours))
-    end = costs.end_after(work, max(share, least))
+    end = costs.end_after(work, max(share, least), has_overhead=False)
     return Assignment(arm.arm, work, Limit(end.unit, end.amount), max(share, least) + scoring)
 
 

@@ -96,10 +96,10 @@ def test_a_command_that_keeps_failing_stops_alone_is_paid_for_and_can_be_tried_a
 
 
 def test_a_budget_ends_a_job_and_its_last_checkpoint_is_scored(store):
-    settings = ["tiers.budgets=[4, 10000]", "prices.gpu_hour=3600", "budget.money=30"]
+    settings = ["tiers.budgets=[4, 10000]", "prices.gpu_hour=3600", "budget.money=20"]
     run = trained(store, command_study(recipe("--last", 10000), settings=settings))
     result, [arm] = analyse_study(store), run.manifest.arms
-    assert result.spending.money <= 30 and result.next_step.startswith("Raise budget.money")
+    assert result.spending.money <= 20 and result.next_step.startswith("Raise budget.money")
     assert result.arms[0].curve[-1].step == jobs_of(store, arm)[-1].step > 4
     assert not any(psutil.pid_exists(each["pid"]) for each in starts_of(arm))
 
