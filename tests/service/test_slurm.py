@@ -106,14 +106,15 @@ def test_a_run_that_is_killed_at_a_submit_is_taken_up_and_no_job_is_submitted_tw
 
 
 def test_a_job_whose_run_is_dead_keeps_to_its_share_and_is_charged_even_once_its_arm_has_left_the_study(store):
-    settings = [*ON_SLURM, "tiers.budgets=[10000]", "budget.device_hours=0.004"]
-    killed_at_a_submit(store, command_study(recipe(), settings=settings), 1, is_submitted=True)
+    settings = [*ON_SLURM, "tiers.budgets=[4, 10000]", "budget.device_hours=0.01"]
+    killed_at_a_submit(store, command_study(recipe(), settings=settings), 3, is_submitted=True)
     assert queued("%l") == ["1:00"]
+    before = analyse_study(store).spending.device_hours
     wait_for(lambda: queued() == [], pause=0.3)
     trained(
         store, command_study(recipe("--fault", "fails", name="other"), settings=[*settings, "budget.device_hours=1e-9"])
     )
-    assert 0.002 < analyse_study(store).spending.device_hours <= 0.004
+    assert before < analyse_study(store).spending.device_hours <= 0.01
 
 
 def requeue(job):
