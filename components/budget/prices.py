@@ -98,15 +98,17 @@ class Throughput:
         overhead = store.find(OVERHEAD_KEY, Overhead) if study.budget else None
         self._overhead = overhead.factor if overhead else 1.0
 
-    def cost(self, work: Iterable[tuple[Arm, float, float]], fees: float = 0.0) -> Cost:
-        """Price some arms' FLOPs of training and of sampling."""
-        flops = low = high = 0.0
+    def cost(self, work: Iterable[tuple[Arm, float, float]], fees: float = 0.0, hours: float = 0.0) -> Cost:
+        """Price some arms' FLOPs of training and of sampling, with the fees and device-hours that come on top."""
+        flops, low, high = 0.0, hours, hours
         for arm, training, sampling in work:
             speeds = self._speeds(arm)
             flops += training + sampling
-            low += self._overhead * (training * speeds.training[0] + sampling * speeds.sampling[0])
-            high += self._overhead * (training * speeds.training[1] + sampling * speeds.sampling[1])
-        least, most = (money_for(self._study.prices, hours, fees) for hours in (low, high))
+            # A command's ledger leaves out its starts, which the caller counts one by one.
+            overhead = 1.0 if arm.recipe.command else self._overhead
+            low += overhead * (training * speeds.training[0] + sampling * speeds.sampling[0])
+            high += overhead * (training * speeds.training[1] + sampling * speeds.sampling[1])
+        least, most = (money_for(self._study.prices, each, fees) for each in (low, high))
         money = None if least is None or most is None else Range(low=least, high=most)
         return Cost(flops=flops, device_hours=Range(low=low, high=high), money=money, judge_money=fees)
 

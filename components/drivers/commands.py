@@ -38,6 +38,11 @@ class Lane:
         hours, self._charged = self.device_hours - self._charged, self.device_hours
         return hours
 
+    def release(self) -> None:
+        """Give up the devices for now, having counted their time."""
+        self.count_time()
+        self.close()
+
     def close(self) -> None:
         self.worker.close()
         self._devices = 0

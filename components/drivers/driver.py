@@ -48,6 +48,8 @@ class JobStatus:
     started: int
     promised: Ledger | None
     """The most that a job under way may yet spend. None if there is no such job."""
+    hours_to_start: float
+    """The device-hours that a job has taken up to its first checkpoint."""
     least_device_hours: float
     """A new job with less than this would end before its first checkpoint."""
 

@@ -125,11 +125,15 @@ def gloo_interface(address: str) -> dict[str, str]:
     return {"GLOO_SOCKET_IFNAME": names[0]} if names and "GLOO_SOCKET_IFNAME" not in os.environ else {}
 
 
+def require_a_gpu_if_asked_for(hardware: Hardware) -> None:
+    if hardware.device == "gpu" and not visible_gpus():
+        raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")
+
+
 def launch_here(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
     """Start all of an arm's nodes on this machine, and leave their clean-up in `resources`."""
     ranks = hardware.ranks[0]
-    if hardware.device == "gpu" and not visible_gpus():
-        raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")
+    require_a_gpu_if_asked_for(hardware)
     gpus = [] if hardware.device == "cpu" else claim_gpus(ranks + hardware.vllm.gpus, resources)
     while gpus is None:
         waiting("Waiting for GPUs that another arm holds.")

@@ -51,7 +51,7 @@ class JobState:
         """A sentence on why the job has not started, if it has not."""
         if self.state in ("RUNNING", "COMPLETING", *_ENDED):
             return None
-        return f"Slurm job {self.id} is in the queue ({self.reason.lower() if self.reason == 'None' else self.reason})"
+        return f"Slurm job {self.id} is in the queue" + ("" if self.reason == "None" else f" ({self.reason})")
 
 
 def environment() -> dict[str, str]:

@@ -8,32 +8,27 @@ from pathlib import Path
 from uuid import uuid4
 
 from rlscale.components.budget.prices import OVERHEAD_KEY, Overhead
-from rlscale.components.core.errors import ArmStopped, RlscaleError, UserError
+from rlscale.components.core.errors import ArmStopped, RlscaleError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Budget, Ledger
-from rlscale.components.core.settings.command import filled, names_in
 from rlscale.components.core.units import duration
 from rlscale.components.drivers.checkpoints import CannotAdvance, Work, tier_ends
-from rlscale.components.drivers.command.inputs import FILE_PREFIX, values_for
+from rlscale.components.drivers.command.intake import next_to_score, seconds_a_step, take_in
 from rlscale.components.drivers.command.jobs import Fault, Jobs, StoredJob, fault_of, jobs_key
-from rlscale.components.drivers.driver import Description, JobStatus
-from rlscale.components.drivers.folder.history import ExternalHistory
-from rlscale.components.drivers.folder.records import assumed_batch, estimated_ledger, logged_tokens, trainer_log
+from rlscale.components.drivers.command.orders import order_for
+from rlscale.components.drivers.driver import NO_LIMIT, Description, JobStatus
+from rlscale.components.drivers.folder.records import trainer_log
 from rlscale.components.drivers.folder.weights import SavedElsewhere
-from rlscale.components.drivers.pace import full_length_step
-from rlscale.components.models.external.finding import find_checkpoints
-from rlscale.components.runtime.jobs.job import CHECKPOINT, Job, Order, Save, Standing
+from rlscale.components.runtime.jobs.job import Job, Standing
+from rlscale.components.runtime.node import require_a_gpu_if_asked_for
 from rlscale.components.runtime.slurm import SlurmUnavailable
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.manifest import flatten, training_settings
-from rlscale.components.storage.trainer_folder import open_folder
-from rlscale.components.system.devices import visible_gpus
-from rlscale.components.training.schedule import Limit, next_grid_step
+from rlscale.components.training.schedule import Limit
 
 _STOPPED_FILE = "stopped.txt"
 _POLL_SECONDS, _MOST_SECONDS_BETWEEN_QUESTIONS = 0.25, 30.0
 _SECONDS_TO_CANCEL = 20.0
-_MOST_OF_THE_ESTIMATE = 3.0
 
 
 class CommandDriver(SavedElsewhere):
@@ -68,8 +63,14 @@ class CommandDriver(SavedElsewhere):
             seconds = max(0.0, (job.allowed_seconds or 0.0) - job.seconds)
             flops = max(0, round(job.until_flops - self.history.ledger().flops))
             promised = Ledger(device_seconds=seconds * job.devices, flops_by_pass={"update": flops})
-        least = record.least_seconds * record.jobs[-1].devices if record.jobs else 0.0
-        return JobStatus(content_id(self.arm.recipe.command), len(record.jobs), promised, least / 3600)
+        devices = record.jobs[-1].devices if record.jobs else self.study.hardware.ranks[0]
+        return JobStatus(
+            program=content_id(self.arm.recipe.command),
+            started=len(record.jobs),
+            promised=promised,
+            hours_to_start=max((each.seconds_to_save for each in record.jobs), default=0.0) * devices / 3600,
+            least_device_hours=record.least_seconds * devices / 3600,
+        )
 
     def needs_attention(self) -> bool:
         return super().needs_attention() or self._jobs.under_way is not None or self._is_excused()
@@ -114,6 +115,7 @@ class CommandDriver(SavedElsewhere):
     def advance(self, limit: Limit) -> None:
         """Start a job if there is none, and return once it has a checkpoint to score or has ended."""
         if not self._jobs.under_way:
+            assert limit != NO_LIMIT
             self._refuse_a_known_fault()
             self._submit(limit)
         self._wait()
@@ -125,7 +127,7 @@ class CommandDriver(SavedElsewhere):
     def end_jobs(self) -> None:
         if not (job := self._jobs.under_way):
             return
-        self._save(job.model_copy(update={"is_ours_to_blame": True}))
+        self._save(job.model_copy(update={"is_blameless": True}))
         deadline = time.monotonic() + _SECONDS_TO_CANCEL
         with suppress(SlurmUnavailable):
             self._job(job).cancel()
@@ -155,82 +157,28 @@ class CommandDriver(SavedElsewhere):
         return ArmStopped(fault.cause, log + fault.advice)
 
     def _submit(self, limit: Limit) -> None:
-        arm, recipe, record = self.arm, self.arm.recipe, self._jobs
-        assert recipe.command and arm.folder
-        line = self.history.checkpoints()
+        record, line = self._jobs, self.history.checkpoints()
         tier = tier_ends(self.study.tiers, line).index(None) + 1
         hardware = self.study.hardware.for_tier(tier)
-        devices, until = hardware.ranks[0], self._until_step(limit, tier)
-        _, until_flops = self.pace(line).reaches(Budget("steps", until)) or (0, 0.0)
-        seconds = self._seconds_allowed(limit, devices, until)
-        is_pause = not self.study.budget
-        values = values_for(self.store, self.study, arm, devices) | {"until_step": until, "checkpoint": CHECKPOINT}
-        here = recipe.working_folder or str(Path.cwd())
-        named = {name: each for name, each in arm.plugins.items() if name.startswith(FILE_PREFIX)}
-        if hardware.launcher == "local" and hardware.device == "gpu" and not visible_gpus():
-            raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")
-        order = Order(
-            command=filled(recipe.command, values),
-            merge=filled(recipe.merge, values),
-            working_folder=here,
-            folder=arm.folder,
-            files={str(Path(here, name.removeprefix(FILE_PREFIX))): each for name, each in named.items()},
-            from_step=record.step,
-            sizes=record.jobs[-1].sizes if record.jobs else {},
-            until_step=until,
-            stops_itself="until_step" in names_in(recipe.command),
-            seconds=None if is_pause else seconds,
-            pause_seconds=seconds if is_pause else None,
-            quiet_seconds=self._quiet_seconds(devices),
-            gpus_to_claim=devices if hardware.launcher == "local" and hardware.device != "cpu" else 0,
-        )
+        if hardware.launcher == "local":
+            require_a_gpu_if_asked_for(hardware)
+        order = order_for(self, record, limit, tier)
+        _, until_flops = self.pace(line).reaches(Budget("steps", order.until_step)) or (0, 0.0)
         stored = StoredJob(
-            name=f"rlscale-{arm.id[:8]}-{len(record.jobs) + 1}-{uuid4().hex[:6]}",
+            name=f"rlscale-{self.arm.id[:8]}-{len(record.jobs) + 1}-{uuid4().hex[:6]}",
             launcher=hardware.launcher,
-            devices=devices,
+            devices=hardware.ranks[0],
             from_step=record.step,
-            until_step=until,
+            until_step=order.until_step,
             allowed_seconds=order.seconds,
             until_flops=until_flops,
             step=record.step,
             sizes=order.sizes,
         )
         # The job may need the devices that scoring holds.
-        self.commands.lane.count_time()
-        self.commands.lane.close()
+        self.commands.lane.release()
         self._save(stored)
         self._job(stored).submit(order, hardware)
-
-    def _until_step(self, limit: Limit, tier: int) -> int:
-        until = math.ceil(self.study.tiers.ladder[tier - 1])
-        alike = (each for each in self.commands.manifest.arms if each.recipe.command == self.arm.recipe.command)
-        # One arm of each command is stopped half way through the first tier, to see that it resumes.
-        if not self._jobs.step and next(alike, None) == self.arm:
-            until = math.ceil(until / 2)
-        if limit.unit == "flops" and (end := self.pace(self.history.checkpoints()).reaches(limit)):
-            until = min(until, max(end[0], self.history.ledger().steps + 1))
-        return until
-
-    def _seconds_allowed(self, limit: Limit, devices: int, until: int) -> float | None:
-        """Return the job's share of the time. It takes no more than it could well need, so that others can start."""
-        if limit.unit != "device_hours":
-            return None
-        done = self.history.ledger()
-        seconds = (3600 * limit.amount - done.device_seconds) / devices
-        if self.study.budget and done.steps:
-            estimate = done.device_seconds / devices * (until - done.steps) / done.steps + self._jobs.least_seconds
-            return min(seconds, max(_MOST_OF_THE_ESTIMATE * estimate, 60.0))
-        return seconds
-
-    def _quiet_seconds(self, devices: int) -> float:
-        """Say how long a job may go with no checkpoint. A command that has never saved gets little of a budget."""
-        study, usual = self.study, 2 * 60 * self.study.checkpoints.every_minutes
-        if self._jobs.step:
-            return max(usual, 2 * self._jobs.device_seconds / devices)
-        if not study.budget or study.budget.unit == "flops":
-            return usual
-        hours = study.budget.total / ((study.prices.gpu_hour or 1.0) if study.budget.unit == "money" else 1.0)
-        return min(usual, 3600 * hours / devices / max(5, len(self.commands.manifest.arms)))
 
     def _ask(self, job: StoredJob) -> Standing:
         try:
@@ -243,131 +191,69 @@ class CommandDriver(SavedElsewhere):
         lane, display, job = self.commands.lane, self.commands.display, self._jobs.under_way
         assert job
         display.begin(f"Training {self.arm.name} to step {job.until_step}")
-        started, step, saves = time.monotonic(), self.history.ledger().steps, -1
-        standing, next_question, waiting_since = Standing(has_ended=False), 0.0, started
+        scored_step = self.history.ledger().steps
         seconds_to_start = 3600 * (self.store.find(OVERHEAD_KEY, Overhead) or Overhead()).to_start / job.devices
-        while True:
-            if lane.worker.cancelled:
-                raise RlscaleError("The run was interrupted.")
+        started = last_news = last_ran = next_question = time.monotonic()
+        standing, seen = Standing(has_ended=False), None
+        while not lane.worker.cancelled:
             now, journal = time.monotonic(), self._job(job).journal()
-            if now >= next_question or (journal.ending and not standing.waiting):
+            is_news = (len(journal.saves), journal.ending) != seen
+            if is_news:
+                seen, last_news = (len(journal.saves), journal.ending), now
+            # Slurm is shared, so it is asked less often the longer that nothing happens.
+            if now >= next_question or (is_news and journal.ending):
                 standing = self._ask(job)
-                next_question = now + min(max((now - started) / 10, 1.0), _MOST_SECONDS_BETWEEN_QUESTIONS)
-            if standing.has_ended or len(journal.saves) != saves:
-                saves = len(journal.saves)
+                next_question = now + min((now - last_news) / 5, _MOST_SECONDS_BETWEEN_QUESTIONS)
+            if is_news or standing.has_ended:
                 self._catch_up(standing)
             # After its last checkpoint the job is about to end, and only then is its cost known.
-            if standing.has_ended or step < self.history.ledger().steps < job.until_step:
+            if standing.has_ended or scored_step < self.history.ledger().steps < job.until_step:
                 return
-            # The ranks that score stay only if waiting costs less than starting them again.
-            if (
-                standing.waiting
-                or max(now - started, self._seconds_to_next_score(journal.saves, step)) > seconds_to_start
-            ):
-                lane.count_time()
-                lane.close()
             newest = journal.saves[-1].step if journal.saves else job.from_step
-            detail = f"step {newest} is saved, after {duration(journal.seconds)}"
+            seconds_to_go = (next_to_score(self.study, scored_step) - newest) * (seconds_a_step(journal.saves) or 0)
+            # The ranks that score stay only if waiting costs less than starting them again.
+            if standing.waiting or max(now - started, seconds_to_go) > seconds_to_start:
+                lane.release()
             if standing.waiting:
-                detail = f"{standing.waiting} for {duration(now - waiting_since)} so far, which costs nothing"
+                detail = f"{standing.waiting}, for {duration(now - last_ran)} so far, which costs nothing"
             else:
-                waiting_since = now
+                last_ran = now
+                detail = f"{f'step {newest} is' if newest else 'nothing is'} saved, after {duration(journal.seconds)}"
             display.advance(newest, job.until_step, detail)
             time.sleep(_POLL_SECONDS)
-
-    def _seconds_to_next_score(self, saves: list[Save], scored_step: int) -> float:
-        if len(saves) < 2:
-            return 0.0
-        before, last = saves[-2:]
-        return (
-            (self._next_to_score(scored_step) - last.step) * (last.seconds - before.seconds) / (last.step - before.step)
-        )
-
-    def _next_to_score(self, step: int) -> float:
-        tier_end = next((each for each in self.study.tiers.ladder if each > step), math.inf)
-        return min(next_grid_step(self.study.checkpoints, step), tier_end)
+        raise RlscaleError("The run was interrupted.")
 
     def _catch_up(self, standing: Standing) -> None:
         """Store what the job under way has done and cost. Both are totals, so a repeat charges nothing twice."""
         record = self._jobs
         assert record.under_way
-        job = self._job(before := record.under_way)
+        before = record.under_way
+        job = self._job(before)
         if standing.has_ended:
             job.give_up()
         journal = job.journal()
-        now = before.model_copy(update={"seconds": max(journal.seconds, standing.seconds, before.seconds)})
+        news: dict[str, object] = {"seconds": max(journal.seconds, standing.seconds, before.seconds)}
         if journal.saves:
-            saved = {
+            news |= {
                 "step": journal.saves[-1].step,
                 "sizes": journal.sizes,
                 "seconds_to_save": journal.saves[0].seconds,
             }
-            now = now.model_copy(update=saved)
         if standing.has_ended:
-            detail = journal.detail if journal.ending != "interrupted" else ""
-            ended = {
-                "ending": journal.ending or "interrupted",
-                "detail": detail or (f"Slurm's state {standing.state}" if standing.state else ""),
-                "is_ours_to_blame": before.is_ours_to_blame or not (standing.state or job.log.exists()),
-            }
-            now = now.model_copy(update=ended)
+            news["ending"] = journal.ending or "interrupted"
+            news["detail"] = standing.state if news["ending"] == "interrupted" else journal.detail
+            # With no trace of it anywhere, it was never submitted.
+            news["is_blameless"] = before.is_blameless or not (standing.state or job.log.exists())
+        now = before.model_copy(update=news)
         earlier_seconds = record.device_seconds - before.seconds * before.devices
         try:
-            self._take_in(now, journal.saves, earlier_seconds)
+            take_in(self, now, journal.saves, earlier_seconds)
         finally:
-            # Failed starts, and the time past the last checkpoint.
+            # Starting, failing, and the time past the last checkpoint.
             rest = earlier_seconds + now.seconds * now.devices - self.history.ledger().device_seconds
             self.history.change(self.lease, lost=Ledger(device_seconds=max(0.0, rest)))
             self.commands.lane.device_hours += (now.seconds - before.seconds) * now.devices / 3600
             self._save(now)
-
-    def _take_in(self, job: StoredJob, saves: list[Save], earlier_seconds: float) -> None:
-        """Commit the first checkpoint at or past each step of the grid and each tier's end, and a job's last."""
-        assert self.arm.folder
-        parent, wanted = self.history.checkpoints()[-1], []
-        step = parent.step
-        for save in (each for each in saves if each.step > parent.step):
-            is_last = save is saves[-1] and job.ending in ("limit", "reached") and self.study.budget is not None
-            if save.step >= self._next_to_score(step) or is_last:
-                wanted.append(save)
-                step = save.step
-        if not wanted:
-            return
-        folder = open_folder(self.arm.folder)
-        findings, reader = (
-            find_checkpoints(folder),
-            ExternalHistory(self.history, self.arm, folder, self.commands.display.note),
-        )
-        whole = {found.step: found for found in findings.whole}
-        if not whole.keys() & {save.step for save in wanted} and findings.unreadable:
-            advice = "Have it save safetensors too, or give the recipe that command as `merge`, with {checkpoint}"
-            raise ArmStopped(f"its checkpoints cannot be scored: {findings.unreadable[-1]}\n".rstrip(), advice)
-        for save in wanted:
-            try:
-                saved = reader.read(whole[save.step])
-            except (KeyError, FileNotFoundError):
-                if save.step >= job.until_step:
-                    advice = "Have it save the model as safetensors, as save_pretrained does"
-                    raise ArmStopped(f"its checkpoint at step {save.step} holds no whole model", advice) from None
-                self.commands.display.note(f"{self.arm.name} deleted step {save.step} before it was scored.")
-                continue
-            log = reader.stored_log([saved], findings, None)
-            steps = save.step - parent.step
-            tokens = (saved.weights.tokens or logged_tokens(log, save.step)) - parent.ledger.tokens
-            if tokens <= 0:
-                a_step = (
-                    parent.ledger.tokens / parent.step
-                    if parent.step
-                    else full_length_step(self.arm, self.arm.recipe)[0]
-                )
-                tokens = round(steps * a_step)
-            cost = estimated_ledger(
-                self.arm.model.shape, assumed_batch(self.arm), log, save.step, tokens, lora=whole[save.step].is_adapter
-            )
-            totals = {"steps": save.step, "device_seconds": earlier_seconds + save.seconds * job.devices}
-            parent = reader.checkpoint(saved, (parent.ledger + cost).model_copy(update=totals), parent)
-            self.history.commit(self.lease, parent)
-            self.commands.lane.steps_trained += steps
 
     def describe(self) -> Description:
         log, recipe, caveats = trainer_log(self.store, self.arm), self.arm.recipe, []

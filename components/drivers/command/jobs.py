@@ -8,6 +8,7 @@ from rlscale.components.runtime.jobs.job import Ending
 
 _MOST_FRUITLESS_JOBS = 3
 _MOST_OVERSHOOT = 1.25
+_LEAST_SECONDS = 5.0
 
 
 class StoredJob(Record):
@@ -31,7 +32,7 @@ class StoredJob(Record):
     ending: Ending | None = None
     """None until it is known to be over."""
     detail: str = ""
-    is_ours_to_blame: bool = False
+    is_blameless: bool = False
     """Whether rlscale itself ended it or never got to submit it, which is no sign of a fault in the command."""
 
     @property
@@ -60,8 +61,10 @@ class Jobs(Record):
     def least_seconds(self) -> float:
         """How long another job would need to make a checkpoint, going by the earlier ones."""
         needed = [job.seconds_to_save for job in self.jobs]
-        cut_short = [1.5 * job.seconds for job in self.jobs if job.ending == "limit" and not job.has_saved]
-        return 1.25 * max([0.0, *needed, *cut_short])
+        cut_short = [
+            1.5 * (job.allowed_seconds or 0) for job in self.jobs if job.ending == "limit" and not job.has_saved
+        ]
+        return 1.25 * max([_LEAST_SECONDS, *needed, *cut_short])
 
 
 def jobs_key(arm_id: str) -> str:
@@ -102,10 +105,11 @@ def fault_of(record: Jobs, first_tier: int) -> Fault | None:
     if job.from_step < first_tier and job.step > _MOST_OVERSHOOT * first_tier:
         cause = f"its command saves too seldom: the first tier ends at step {first_tier}, and it saved at {job.step}"
         return Fault(cause, "Make it save at each tier's end, and several times in the first tier")
-    counted = [each for each in jobs if not each.is_ours_to_blame and each.ending not in ("limit", "changed")]
+    counted = [each for each in jobs if not each.is_blameless and each.ending not in ("limit", "changed")]
     latest = counted[-_MOST_FRUITLESS_JOBS:]
     if job in latest and len(latest) == _MOST_FRUITLESS_JOBS and not any(each.has_saved for each in latest):
-        how = f"exit code {job.detail}" if job.ending == "exited" and job.detail else job.detail or "no exit code"
-        cause = f"{count_of(len(latest), 'job')} in a row ended with no new checkpoint, the last with {how}"
+        cause = f"{count_of(len(latest), 'job')} in a row ended with no new checkpoint"
+        if job.detail:
+            cause += f", the last with {'exit code' if job.ending == 'exited' else 'the state'} {job.detail}"
         return Fault(cause, "Mend the cause", shows_log=True)
     return None

@@ -35,6 +35,7 @@ class _Program:
     def __init__(self, words: Sequence[str]) -> None:
         tethered = [sys.executable, "-P", "-m", "rlscale.components.system.tether", "--command", *words]
         self.process = subprocess.Popen(tethered, stdin=subprocess.PIPE, start_new_session=True)
+        self._was_asked = False
 
     def has_open(self, folder: Path, names: Sequence[str]) -> bool:
         paths = {str(folder.resolve() / name) for name in names}
@@ -44,8 +45,10 @@ class _Program:
         return False
 
     def ask_to_end(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGTERM)
+        if not self._was_asked:
+            self._was_asked = True
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGTERM)
 
     def end(self) -> None:
         if self.process.poll() is None:
@@ -202,9 +205,7 @@ class Supervisor:
             return "reached" if is_done else "paused"
         if self._told_to_end:
             if trainer and is_training and seconds < self._told_to_end + _SECONDS_TO_SAVE:
-                if not self._journal.detail:
-                    self._journal.detail = "told to end"
-                    trainer.ask_to_end()
+                trainer.ask_to_end()
                 return None
             return "interrupted"
         if not is_training and not self._to_merge:

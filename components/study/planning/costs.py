@@ -1,6 +1,6 @@
 """What it would cost to take arms further. `plan`, the budget and the report all ask here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import product
@@ -37,6 +37,8 @@ class WorkLeft:
     warm_start: float = 0.0
     probes: float = 0.0
     decay: float = 0.0
+    hours_to_start: float = 0.0
+    """The device-hours that its jobs, and the ranks that score them, should take to start."""
     checkpoints: int = 0
     is_known: bool = True
     """False for tiers in device-hours, until a step has been timed."""
@@ -79,11 +81,12 @@ class Costs:
             self._paces[arm.id] = driver_of(self._store, self._study, arm).pace(line)
         return self._paces[arm.id]
 
-    def of(self, work: Iterable[WorkLeft]) -> Cost:
+    def of(self, work: Sequence[WorkLeft]) -> Cost:
         flops = [
             (each.arm, each.training + each.warm_start + each.decay, each.evaluation + each.probes) for each in work
         ]
-        return self.throughput.cost(flops, sum(self._fees(*each) for each in flops))
+        fees = sum(self._fees(*each) for each in flops)
+        return self.throughput.cost(flops, fees, sum(each.hours_to_start for each in work))
 
     def to_reach(self, arms: Sequence[Arm], tier: int) -> Cost:
         return self.of(self.work_left(arms, tier))
@@ -233,6 +236,8 @@ class Costs:
     def _add_training(self, left: WorkLeft, tier: int, trained: dict[str, tuple[int, int]]) -> None:
         arm, tiers = left.arm, self._study.tiers
         pace, ahead = self.pace(arm), range(self.tiers_finished(arm) + 1, tier + 1)
+        if jobs := self.states[arm.id].jobs:
+            left.hours_to_start = len(ahead) * (jobs.hours_to_start + self._overhead.to_start)
         left.probes += len(ahead) * sum(self._probe_flops(arm).values())
         if (spans := pace.spans(budget_of(tiers, tier))) is None:
             left.is_known = False
