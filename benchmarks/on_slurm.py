@@ -1,6 +1,6 @@
 """A command as a recipe, on the tests' real Slurm of two nodes. Run it as root, with Slurm and TRL installed.
 
-    python benchmarks/on_slurm.py sweep FOLDER [SEED ...]   six TRL recipes on 45% of the whole, beside training them all
+    python benchmarks/on_slurm.py sweep FOLDER [SEED ...]   six TRL recipes on 45% of the whole, and in full
     python benchmarks/on_slurm.py release FOLDER            how long a job holds its devices past its tier's checkpoint
 
 The stores stay in FOLDER, so a second call trains nothing.
@@ -67,9 +67,8 @@ def release(folder: Path) -> None:
             ended = datetime.fromisoformat(subprocess.check_output(ask, text=True).strip())
             # Slurm gives whole seconds, so the next one is taken.
             held.append(ended.timestamp() + 1 - saved_at[job.step])
-        print(
-            f"SIGTERM {'ignored' if fault == 'deaf' else 'obeyed'}: at most {', '.join(f'{each:.1f}' for each in held)} s"
-        )
+        listed = ", ".join(f"{each:.1f}" for each in held)
+        print(f"SIGTERM {'ignored' if fault == 'deaf' else 'obeyed'}: at most {listed} s")
 
 
 if __name__ == "__main__":
