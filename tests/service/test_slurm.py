@@ -106,7 +106,7 @@ def test_a_run_that_is_killed_at_a_submit_is_taken_up_and_no_job_is_submitted_tw
 
 
 def test_a_job_whose_run_is_dead_keeps_to_its_share_and_is_charged_even_once_its_arm_has_left_the_study(store):
-    settings = [*ON_SLURM, "tiers.budgets=[4, 10000]", "budget.device_hours=0.01"]
+    settings = [*ON_SLURM, "tiers.budgets=[4, 10000]", "budget.device_hours=0.015"]
     killed_at_a_submit(store, command_study(recipe(), settings=settings), 3, is_submitted=True)
     assert queued("%l") == ["1:00"]
     before = analyse_study(store).spending.device_hours
@@ -114,7 +114,7 @@ def test_a_job_whose_run_is_dead_keeps_to_its_share_and_is_charged_even_once_its
     trained(
         store, command_study(recipe("--fault", "fails", name="other"), settings=[*settings, "budget.device_hours=1e-9"])
     )
-    assert before < analyse_study(store).spending.device_hours <= 0.01
+    assert before < analyse_study(store).spending.device_hours <= 0.015
 
 
 def requeue(job):

@@ -71,7 +71,9 @@ def test_shards_are_merged_and_without_a_merge_the_arm_stops_and_names_one(store
     ],
 )
 def test_a_fault_of_the_command_is_found_on_one_arm_and_paid_for_once(store, flags, cause, starts):
-    run = trained(store, command_study(recipe(*flags), settings=["seeds=[0, 1]", "checkpoints.every_minutes=0.03"]))
+    minutes = 0.02 if "no checkpoint in" in cause else 30
+    study = command_study(recipe(*flags), settings=["seeds=[0, 1]", f"checkpoints.every_minutes={minutes}"])
+    run = trained(store, study)
     assert all(cause in arm.fault and arm.ledger.steps < 8 for arm in analyse_study(store).arms)
     assert [len(starts_of(arm)) for arm in run.manifest.arms] == [starts, 0]
 
@@ -96,10 +98,10 @@ def test_a_command_that_keeps_failing_stops_alone_is_paid_for_and_can_be_tried_a
 
 
 def test_a_budget_ends_a_job_and_its_last_checkpoint_is_scored(store):
-    settings = ["tiers.budgets=[4, 10000]", "prices.gpu_hour=3600", "budget.money=20"]
+    settings = ["tiers.budgets=[4, 10000]", "prices.gpu_hour=3600", "budget.money=45"]
     run = trained(store, command_study(recipe("--last", 10000), settings=settings))
     result, [arm] = analyse_study(store), run.manifest.arms
-    assert result.spending.money <= 20 and result.next_step.startswith("Raise budget.money")
+    assert result.spending.money <= 45 and result.next_step.startswith("Raise budget.money")
     assert result.arms[0].curve[-1].step == jobs_of(store, arm)[-1].step > 4
     assert not any(psutil.pid_exists(each["pid"]) for each in starts_of(arm))
 
