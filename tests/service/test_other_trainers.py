@@ -86,7 +86,7 @@ def test_prefects_cancel_ends_a_commands_job(stack, tmp_path):
     starts = wait_for(lambda: next(tmp_path.glob("cancelled/trainers/*/notes/hung"), None)).with_name("starts")
     trainer = psutil.Process(json.loads(starts.read_text())["pid"])
 
-    prefect("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING"}, "force": True})
+    prefect("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING", "name": "Cancelling"}})
 
     assert prefect.outcome(run)["type"] == "CANCELLED"
     wait_for(lambda: all_gone([trainer]), 60)
