@@ -59,6 +59,7 @@ class Commands:
         self.has_rolled_back = False
         self._arm, self._history = arm, history
         self._last: Command | None = None
+        self._reason_to_wait = ""
 
     def fields(self, checkpoint: Checkpoint, tier: int) -> dict[str, Any]:
         """Return what every command has, for one that starts from a checkpoint on a tier's hardware."""
@@ -106,8 +107,11 @@ class Commands:
             self.lane.steps_trained += self._history.ledger().steps - steps_before
 
     def _show_waiting(self, reason: str | None, since: float) -> None:
+        if reason and reason != self._reason_to_wait:
+            self._reason_to_wait = reason
+            self.display.say(f"{self._arm.name}: {reason}")
         if reason:
-            self.display.advance(0, 1, f"{reason} It has waited {duration(time.monotonic() - since)}.")
+            self.display.advance(0, 1, f"waiting for devices, {duration(time.monotonic() - since)} so far")
 
     def finish_storing(self) -> None:
         """Wait until the checkpoint that is being uploaded, if there is one, is in the store."""
