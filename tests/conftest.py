@@ -3,6 +3,7 @@ import os
 import platform
 import shutil
 import signal
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -69,7 +70,8 @@ def prefect_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def empty_mlflow(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mlflow")
-    with pytest.MonkeyPatch.context() as patch:
+    # The test that happens to come first may turn warnings into errors, and MLflow gives some.
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         patch.setenv("RLSCALE_HOME", str(folder))
         open_client()
     return folder / "mlflow"
