@@ -107,6 +107,8 @@ def plan_study(store: Store, study: Study) -> Plan:
         cost = costs.of(work) if known else None
         budget = _reach_of_budget(scratch, manifest, costs, cost) if cost else None
         basis = costs.throughput.basis(manifest.arms)
+        if any(state.jobs and not state.jobs.hours_to_start for state in costs.states.values()):
+            basis += " They leave out the time that a command takes to start, until its arm has had a job."
         damage = [str(each) for each in (store.damage | scratch.damage).values()]
     return Plan(
         study=study.name,
