@@ -7,8 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rlscale.api.backtest import backtest
     from rlscale.api.callback import ForecastCallback
-    from rlscale.api.curves import backtest, compare, fit, passk
+    from rlscale.api.curves import compare, fit, passk
     from rlscale.api.grading import grade
     from rlscale.api.importing import import_logs
     from rlscale.api.service import deploy, gc, sync
@@ -42,8 +43,9 @@ __all__ = [
 
 _HOMES = {
     "components.core.errors": ("RlscaleError", "UserError"),
+    "api.backtest": ("backtest",),
     "api.callback": ("ForecastCallback",),
-    "api.curves": ("backtest", "compare", "fit", "passk"),
+    "api.curves": ("compare", "fit", "passk"),
     "api.grading": ("grade",),
     "api.importing": ("import_logs",),
     "api.service": ("deploy", "gc", "sync"),

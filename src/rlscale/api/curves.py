@@ -10,7 +10,6 @@ from rlscale.api.logs import Relatives, amount_and_unit, as_fraction, check_comp
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Unit
 from rlscale.components.core.units import compact
-from rlscale.components.scaling.backtest import Backtest, backtest_runs
 from rlscale.components.scaling.chart import COLOURS, Chart, Group, curve_series
 from rlscale.components.scaling.compare import Comparison, compare_entries
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
@@ -19,7 +18,7 @@ from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.choosing import read_counts
 from rlscale.components.scaling.logs.formats import HowToRead, read_log
 from rlscale.components.scaling.logs.names import metric_of, words_of
-from rlscale.components.scaling.logs.runs import read_entries, read_runs, read_series
+from rlscale.components.scaling.logs.runs import read_entries, read_series
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
 from rlscale.components.scaling.related import RelatedRun
@@ -224,34 +223,6 @@ def _check_compute_of_a_study(at: float, curves: Sequence[Curve], unit: Unit, *,
             f"This study counts {_UNITS[unit]}, and has come to {compact(furthest)}, far short of {compact(at)}. "
             f"Name the unit that you mean, as in --at '{at:g} flops'."
         )
-
-
-def backtest(
-    folder: str | Path,
-    *,
-    x: str | None = None,
-    y: str | None = None,
-    where: Sequence[str] = (),
-    score_range: tuple[float, float] | None = None,
-    pattern: str | None = None,
-    encoding: str | None = None,
-    related: bool = False,
-    sweeps: bool = False,
-) -> Backtest:
-    """Forecast the end of each finished run from its beginning, beside simpler methods.
-
-    Args:
-        folder: A log for each run, and optionally an INDEX.csv that gives each `file` a `family` and a `group`.
-        related: Also forecast each run with the others of its group as related runs.
-        sweeps: Also replay each group, stopping the runs that `compare --at` would stop.
-    """
-    selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
-    runs, notes = read_runs(Path(folder).expanduser(), selection)
-    result = backtest_runs(runs, with_related=related, with_sweeps=sweeps)
-    result.warnings = notes
-    if score_range:
-        result.warnings.append("Errors, interval scores and regrets are fractions of the range.")
-    return result
 
 
 def passk(file: str | Path, k: Sequence[int], *, encoding: str | None = None) -> PassAtKs:

@@ -7,7 +7,6 @@ from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.advice import Target
-from rlscale.components.scaling.backtest import Difference, Section, Sweeps
 from rlscale.components.scaling.compare import Comparison, Standing
 from rlscale.components.scaling.estimate import FRACTIONS, ScoreRange, percent
 from rlscale.components.scaling.fit import Fit
@@ -115,51 +114,6 @@ def show_comparison(result: Comparison, out: Output) -> None:
     )
     out.warnings(result.warnings)
     out.line(result.advice, "bold")
-
-
-@command(api.backtest)
-def backtest(out: Output, **options: Any) -> None:
-    result = api.backtest(**options)
-    out.data(result.model_dump(mode="json"))
-    out.line(f"{count_of(result.runs, 'run')}. Each is forecast at its last tenth, from its beginning.")
-    for section in filter(None, [result.protocol, *result.by_reach]):
-        _show_section(section, "Alone", out)
-    for section in result.related:
-        _show_section(section, "With related runs", out)
-    out.line("\nRuns that share code are one family, and a family of n cases counts as much as the square root of n.")
-    out.line("Differences are ours less the baseline's, with 90% intervals over families; below 0 is better.")
-    if result.sweeps:
-        _show_sweeps(result.sweeps, out)
-    out.warnings(result.warnings)
-
-
-def _show_sweeps(result: Sweeps, out: Output) -> None:
-    out.line(f"\nStopping runs early in {count_of(result.sweeps, 'sweep')} of {result.runs} runs", "bold")
-    out.table(
-        ["Method", "Mean regret", "Worst regret", "Compute spent"],
-        [[m.method, f"{m.regret:.3f}", f"{m.worst_regret:.3f}", f"{m.compute:.0%}"] for m in result.methods],
-    )
-    out.line("Regret is how far the best run that was kept ends below the best run of all.")
-
-
-def _show_section(section: Section, title: str, out: Output) -> None:
-    shown = " and ".join(f"{share:.0%}" for share in section.shown)
-    reach = f" (a reach of {section.reach:.1f}x)" if len(section.shown) == 1 else ""
-    families = f"{section.groups} {'family' if section.groups == 1 else 'families'}"
-    out.line(f"\n{title}, from {shown}{reach}: {count_of(section.cases, 'case')} in {families}", "bold")
-    rows = []
-    for skill in section.methods:
-        covered = "" if skill.coverage is None else f"{skill.coverage:.0%}"
-        score = "" if skill.interval_score is None else f"{skill.interval_score:.3f}"
-        gaps = map(_difference, (skill.error_difference, skill.interval_score_difference))
-        rows.append([skill.method, f"{skill.error:.4f}", covered, score, *gaps])
-    out.table(["Method", "Error", "Covered", "Interval score", "Error difference", "Score difference"], rows)
-
-
-def _difference(gap: Difference | None) -> str:
-    if gap is None:
-        return ""
-    return f"{gap.value:+.3f}" + ("" if gap.low is None else f" ({gap.low:+.3f} to {gap.high:+.3f})")
 
 
 @command(api.passk)

@@ -35,7 +35,7 @@ COMMANDS = {
     "watch": ("logs", "Follow a run's log as it grows: forecasts, their checks, and alerts."),
     "import": ("logs", "Put other trainers' logs into the store and MLflow."),
     "compare": ("curves", "Say which recipe ends higher or is only faster, and which to stop."),
-    "backtest": ("curves", "Test the forecaster on finished runs, beside simpler methods."),
+    "backtest": ("backtest", "Test the forecaster on finished runs, beside simpler methods."),
     "passk": ("curves", "Estimate pass@k from counts of correct samples."),
     "grade": ("grading", "Grade a file of responses, and check the verifier against any labels."),
 }
