@@ -18,9 +18,9 @@ from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.results.analyses.section import TITLES, Analyses, Cell, Section
 from rlscale.components.results.report.charts import AXIS_LABELS, MOST_GROUPS_PLOTTED, scaling_chart, section_chart
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
-from rlscale.components.results.report.plots import picture
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.scaling.estimate import percent
+from rlscale.components.scaling.plots import picture
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 from rlscale.components.storage.study_file import as_yaml

@@ -24,7 +24,6 @@ from rlscale.components.drivers.log.driver import LogDriver
 from rlscale.components.results.analyses.section import TITLES, Cell, Table
 from rlscale.components.results.report.charts import MOST_GROUPS_PLOTTED, arm_series, scaling_chart, section_chart
 from rlscale.components.results.report.csv_tables import SAMPLE_FIELDS, file_name, sample_rows
-from rlscale.components.results.report.plots import picture
 from rlscale.components.results.study_result import ArmResult, StudyResult, SuiteResult
 from rlscale.components.results.tracking.experiment import NOTE_TAG, Run, metrics_at
 from rlscale.components.results.tracking.saved_view import (
@@ -40,6 +39,7 @@ from rlscale.components.scaling.estimate import FRACTIONS, Estimate, Floats
 from rlscale.components.scaling.fit import summarise_fit
 from rlscale.components.scaling.health import changes_in, health_warnings
 from rlscale.components.scaling.logs.names import counts_steps, metric_of, words_of
+from rlscale.components.scaling.plots import picture
 from rlscale.components.storage.history import Checkpoint
 
 COMPUTE_TAG = "rlscale.compute"

@@ -247,7 +247,7 @@ def _image_path(plot: str | Path | None) -> Path | None:
 def _draw(image: Path | None, entries: Sequence[Entry], x: str, y: str, up_to: float) -> str | None:
     if image is None:
         return None
-    from rlscale.components.results.report.plots import picture
+    from rlscale.components.scaling.plots import picture
 
     groups = []
     for entry, colour in zip(entries, cycle(COLOURS)):

@@ -13,6 +13,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.chart import Chart, Role, Series
 
+# Names come from users, and a dollar sign in one is no formula.
+_SETTINGS: dict[Any, Any] = {"svg.hashsalt": "rlscale", "text.parse_math": False}
 _HOLLOW = {"linestyle": "", "markerfacecolor": "white", "zorder": 4}
 _STYLES: dict[Role, dict[str, Any]] = {
     "measured": {"linestyle": "", "marker": "o", "markersize": 4.5, "zorder": 3},
@@ -37,16 +39,26 @@ _KEY: dict[Role, str] = {
 }
 
 
+class Picture(Figure):
+    """A figure that a notebook shows without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        return self.as_bytes("png")
+
+    def as_bytes(self, kind: Literal["svg", "png"]) -> bytes:
+        image = io.BytesIO()
+        with matplotlib.rc_context(_SETTINGS):
+            self.savefig(image, format=kind, dpi=140, metadata={"Date": None})
+        return image.getvalue()
+
+
 def picture(chart: Chart, kind: Literal["svg", "png"] = "png") -> bytes:
-    image = io.BytesIO()
-    # Names come from users, and a dollar sign in one is no formula.
-    with matplotlib.rc_context({"svg.hashsalt": "rlscale", "text.parse_math": False}):
-        _figure(chart).savefig(image, format=kind, dpi=140, metadata={"Date": None})
-    return image.getvalue()
+    return figure_of(chart).as_bytes(kind)
 
 
-def _figure(chart: Chart) -> Figure:
-    figure = Figure(figsize=(7.2, 4.6), layout="constrained")
+@matplotlib.rc_context(_SETTINGS)
+def figure_of(chart: Chart) -> Picture:
+    figure = Picture(figsize=(7.2, 4.6), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel=chart.x_label, ylabel=_shortened(chart.y_label), axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
