@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from rlscale.api.curves import compare, fit, passk
     from rlscale.api.grading import grade
     from rlscale.api.importing import import_logs
+    from rlscale.api.reading import read_log
     from rlscale.api.service import deploy, gc, sync
     from rlscale.api.studies import evaluate, export, init, load_study, plan, report, run, status
     from rlscale.api.watching import watch
@@ -34,6 +35,7 @@ __all__ = [
     "load_study",
     "passk",
     "plan",
+    "read_log",
     "report",
     "run",
     "status",
@@ -48,6 +50,7 @@ _HOMES = {
     "api.curves": ("compare", "fit", "passk"),
     "api.grading": ("grade",),
     "api.importing": ("import_logs",),
+    "api.reading": ("read_log",),
     "api.service": ("deploy", "gc", "sync"),
     "api.studies": ("evaluate", "export", "init", "load_study", "plan", "report", "run", "status"),
     "api.watching": ("watch",),

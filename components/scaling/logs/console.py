@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.logs.names import compute_rank, is_loss, score_rank
+from rlscale.components.scaling.logs.names import compute_rank, is_amount_of_a_step, is_loss, score_rank
 from rlscale.components.scaling.logs.table import NoValuesYet, Table, table_of_records
 
 _DECORATION = re.compile(r"\([^()\n]{0,80} pid=\d+[^()\n]{0,80}\)|\b(?:INFO|DEBUG|WARNING)\b")
@@ -69,14 +69,14 @@ def _pairs(line: str, *, may_be_bare: bool = False) -> Values:
     bare = _BARE_PAIR.findall(";".join(pieces[::4])) if may_be_bare else []
     for name, number, ending in [*bare, *zip(pieces[1::4], pieces[2::4], pieces[3::4], strict=True)]:
         ending = ending or ""
-        if ending.endswith("s"):
+        if ending.endswith("s") and not (ending.strip() == "s" and is_amount_of_a_step(name)):
             # A duration is no score, even if it is named reward_calculation.
             continue
         if "," in number or ending == "%":
             # As text, to be read by the rules for any other file's numbers.
             values[name] = number + ending.partition("/")[0]
         elif number.count(".") <= 1:
-            is_share = ending and compute_rank(name) is None
+            is_share = ending.startswith("/") and compute_rank(name) is None
             values[name] = float(number) / (float(ending[1:]) if is_share else 1)
     return values
 

@@ -10,9 +10,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.dtypes import StringDType
 
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.rows import JSON_SUFFIXES, DelimitedText, NumberedRow, column_key, is_parquet, open_parquet
@@ -27,6 +27,7 @@ from rlscale.components.scaling.logs.table import (
     NoValuesYet,
     Table,
     check_row_count,
+    column_of_values,
     is_numeric,
     looks_numeric,
     table_of_cells,
@@ -64,10 +65,10 @@ def read_log(name: str | Path, how: HowToRead = HowToRead()) -> Table:
         return read_results(path, files, how.encoding)
     check_file(path, MAX_LOG_BYTES)
     if is_parquet(path):
-        return _spread_out(_read_parquet(path))
+        return spread_out(_read_parquet(path))
     with path.open("rb") as file:
         is_zip = file.read(4) == b"PK\x03\x04"
-    return _spread_out(_read_workbook(path) if is_zip else _read_text(path, how))
+    return spread_out(_read_workbook(path) if is_zip else _read_text(path, how))
 
 
 def _read_text(path: Path, how: HowToRead) -> Table:
@@ -105,25 +106,32 @@ def _has_a_score(table: Table) -> bool:
 
 
 def _read_parquet(path: Path) -> Table:
-    import pyarrow
-
-    columns = {}
     with open_parquet(path) as file:
         check_row_count(file.metadata.num_rows, str(path))
-        for name in file.schema_arrow.names:
-            values = file.read([name]).column(0).combine_chunks()
-            rows, present = np.flatnonzero(values.is_valid().to_numpy(zero_copy_only=False)), values.drop_null()
-            kind = values.type.value_type if pyarrow.types.is_dictionary(values.type) else values.type
-            if pyarrow.types.is_integer(kind) or pyarrow.types.is_floating(kind) or pyarrow.types.is_decimal(kind):
-                columns[name] = Column(rows, present.cast(pyarrow.float64(), safe=False).to_numpy())
-            elif not (pyarrow.types.is_nested(kind) or pyarrow.types.is_binary(kind)):
-                columns[name] = Column(rows, np.array(present.cast(pyarrow.string()).to_pylist(), dtype=StringDType()))
-    if not any(len(column.rows) for column in columns.values()):
+        columns = {name: column_of_arrow(file.read([name]).column(0)) for name in file.schema_arrow.names}
+    if not (filled := {name: column for name, column in columns.items() if column and len(column.rows)}):
         raise UserError(f"{path} has no rows of values. Export it again.")
-    return Table(str(path), "Parquet", {name: column for name, column in columns.items() if len(column.rows)})
+    return Table(str(path), "Parquet", filled, empty=tuple(name for name in columns if name not in filled))
 
 
-def _spread_out(table: Table) -> Table:
+def column_of_arrow(values: Any) -> Column | None:
+    """Read an array of Arrow as numbers or text, with durations in seconds. Lists and bytes give None."""
+    import pyarrow
+    from pyarrow import types
+
+    rows, present = np.flatnonzero(values.is_valid().to_numpy(zero_copy_only=False)), values.drop_null()
+    kind = values.type.value_type if types.is_dictionary(values.type) else values.type
+    if types.is_duration(kind):
+        return Column(rows, present.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s"))
+    if types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind):
+        return Column(rows, present.cast(pyarrow.float64(), safe=False).to_numpy())
+    if types.is_nested(kind) or types.is_binary(kind):
+        return None
+    texts = present.to_pylist() if types.is_dictionary(values.type) else present.cast(pyarrow.string()).to_pylist()
+    return column_of_values(rows, texts)
+
+
+def spread_out(table: Table) -> Table:
     """Give each metric a column of its own, if the table has a row for each metric and step as MLflow exports it."""
     names = {column_key(name): name for name in table.columns}
     key = next((names[each] for each in ("key", "metric", "metric_name", "tag") if each in names), None)

@@ -24,6 +24,7 @@ from rlscale.components.scaling.logs.choosing import (
     seconds_since_start,
     with_plain_counts,
 )
+from rlscale.components.scaling.logs.costs import Resource, Spent, read_spent
 from rlscale.components.scaling.logs.formats import HowToRead
 from rlscale.components.scaling.logs.labels import SeveralRuns, choose_one, require_one_series, split_seeds
 from rlscale.components.scaling.logs.names import is_loss
@@ -70,6 +71,11 @@ class Series:
     is_summed: bool = False
     """Whether the compute was added up from the column `x`, and is not that column as it stands."""
     header: str = ""
+    seconds: list[Spent] | None = None
+    """Each seed's seconds of training so far, at each point of its curve. None unless the log tells them for all."""
+    tokens: list[Spent] | None = None
+    name: str = ""
+    """What to call the run."""
 
 
 def filtered(table: Table, selection: Selection) -> Table:
@@ -91,7 +97,7 @@ def select_series(table: Table, selection: Selection) -> Series:
         notes.append(f"'{y}' is named like a loss, and is read as a score, where higher is better.")
     summing = None
     if is_clock(table, x):
-        table = replace(table, columns=table.columns | {x: seconds_since_start(table, x)})
+        table = replace(table, columns=table.columns | {x: seconds_since_start(table, x)}, clocks=(x,))
         notes.append(f"'{x}' holds clock times, so the compute is the seconds since the earliest.")
     elif x == "position" == table.axis:
         notes.append("The log has no steps, so the compute is each value's position in it, counted from 1.")
@@ -106,6 +112,7 @@ def select_series(table: Table, selection: Selection) -> Series:
     require_one_series(table, rows, places, score)
     seeds = split_seeds(table, rows)
     curves, signals = [], []
+    spent: dict[Resource, list[Spent | None]] = {"seconds": [], "tokens": []}
     starts_again = False
     for seed in seeds:
         part = np.flatnonzero(np.isin(rows, seed))
@@ -127,8 +134,18 @@ def select_series(table: Table, selection: Selection) -> Series:
             found = {name: replace(each, compute=total.at(each.compute)) for name, each in found.items()}
         curves.append(replace(_settle_repeats(compute, score[kept], notes), units=selection.units))
         signals.append(found)
+        whole = table.on(seed[seed >= first])
+        for resource, totals in spent.items():
+            each = read_spent(whole, resource, axis, y, np.unique(places[kept]))
+            totals.append(each and each.along(total.at(each.compute) if summing else each.compute))
     notes, settings = list(dict.fromkeys(notes)), settings_of(table)
-    return Series(table.format, x, y, curves, notes, signals, settings, starts_again, bool(summing), table.header)
+    series = Series(table.format, x, y, curves, notes, signals, settings, starts_again, bool(summing), table.header)
+    return replace(series, seconds=_of_all(spent["seconds"]), tokens=_of_all(spent["tokens"]), name=table.name)
+
+
+def _of_all(seeds: Sequence[Spent | None]) -> list[Spent] | None:
+    known = [seed for seed in seeds if seed]
+    return known if len(known) == len(seeds) else None
 
 
 def _require_only_false_starts(table: Table, rows: Rows, run: LastRun, *, is_a_seed: bool) -> None:

@@ -19,6 +19,7 @@ from rlscale.components.scaling.estimate import Floats
 
 MAX_LOG_BYTES = 300_000_000
 MAX_LOG_ROWS = 3_000_000
+WALL_TIME = "wall time"
 # Larger chunks outlive the young generation, and the garbage collector then takes most of the time.
 _CHUNK_ROWS = 250
 
@@ -71,6 +72,12 @@ class Table:
     settings: dict[str, Any] = field(default_factory=dict)
     """The run's settings, where the log states any beside its rows."""
     header: str = ""
+    empty: tuple[str, ...] = ()
+    """The columns that are named, and have no values."""
+    clocks: tuple[str, ...] = ()
+    """The columns of clock times that have been turned into seconds since the earliest."""
+    name: str = ""
+    """The run's own name, where the log states one."""
 
     @property
     def length(self) -> int:
@@ -105,7 +112,7 @@ def table_of_records(origin: str, format_name: str, records: Iterable[tuple[int,
             lines.append(line)
             _gather(gathered, row, record, "")
         for name, (rows, values) in gathered.items():
-            parts[name].append(_column(np.array(rows), values))
+            parts[name].append(column_of_values(np.array(rows), values))
     return _joined(origin, format_name, parts, lines if any(lines) else None)
 
 
@@ -144,7 +151,7 @@ def _gather(gathered: dict[str, tuple[list[int], list[Any]]], row: int, record: 
                 values.append(value)
 
 
-def _column(rows: Rows, values: list[Any]) -> Column:
+def column_of_values(rows: Rows, values: list[Any]) -> Column:
     kinds = set(map(type, values))
     if kinds <= {int, float} and (int not in kinds or max(map(abs, values)) < 1e300):
         return Column(rows, np.array(values, dtype=float))
@@ -160,8 +167,8 @@ def _text_column(rows: Rows, texts: Sequence[str]) -> Column:
 
 
 def _joined(origin: str, format_name: str, parts: dict[str, list[Column]], lines: list[int] | None) -> Table:
-    columns = {}
-    for name in list(parts):
+    columns, names = {}, list(parts)
+    for name in names:
         pieces = parts.pop(name)
         as_text = any(piece.is_text for piece in pieces)
         cells = [piece.cells.astype(StringDType(), copy=False) if as_text else piece.cells for piece in pieces]
@@ -169,7 +176,8 @@ def _joined(origin: str, format_name: str, parts: dict[str, list[Column]], lines
             columns[name] = Column(np.concatenate([piece.rows for piece in pieces]), np.concatenate(cells))
     if not columns:
         raise NoValuesYet(f"{origin} has no rows of values. Check that it is a training log, and that it is whole.")
-    return Table(origin, format_name, columns, None if lines is None else np.array(lines))
+    empty = tuple(name for name in names if name and name not in columns)
+    return Table(origin, format_name, columns, None if lines is None else np.array(lines), empty=empty)
 
 
 def looks_numeric(text: str) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.text_files import check_file
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, Table, table_of_records
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, WALL_TIME, Table, table_of_records
 
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
@@ -50,7 +50,7 @@ def _records(files: Sequence[Path], settings: dict[str, Any]) -> Iterator[tuple[
                 if record and (record["step"] != event.step or value.tag in record):
                     yield 0, record
                     record = {}
-                record["step"] = event.step
+                record["step"], record[WALL_TIME] = event.step, event.wall_time or None
                 record["metric step" if value.tag == "step" else value.tag] = number
     yield 0, record
 

@@ -88,6 +88,12 @@ class RunningTotal:
     totals: Floats
     last_amount: float
 
+    @classmethod
+    def from_zero(cls, steps: Floats, totals: Floats, last_amount: float) -> "RunningTotal":
+        if steps[0] > 0:
+            steps, totals = np.r_[0, steps], np.r_[0, totals]
+        return cls(steps, totals, last_amount)
+
     def at(self, steps: Floats) -> Floats:
         beyond = np.maximum(steps - self.steps[-1], 0)
         return np.asarray(np.interp(steps, self.steps, self.totals) + beyond * self.last_amount)
@@ -105,7 +111,7 @@ class Summing:
 
     def total_of(self, seed: Rows, y: str, notes: list[str], *, is_growing: bool) -> RunningTotal:
         """Add up the last run among a seed's rows that has a score in the column `y`."""
-        rows, steps, values = _values(self.table.on(seed), self.x, y, self.step)
+        rows, steps, values = values_by_row(self.table.on(seed), self.x, y, self.step)
         if not len(rows):
             raise UserError(f"{self.table.origin} has a seed with no '{self.x}'. Choose another column with --x.")
         if values.min() < 0:
@@ -117,9 +123,7 @@ class Summing:
         else:
             steps, totals = self._mended(steps, values, notes)
             rate = totals[-1] / max(steps[-1], 1)
-        if steps[0] > 0:
-            steps, totals = np.r_[0, steps], np.r_[0, totals]
-        return RunningTotal(steps, totals, rate)
+        return RunningTotal.from_zero(steps, totals, rate)
 
     def _mended(self, steps: Floats, values: Floats, notes: list[str]) -> tuple[Floats, Floats]:
         resets = np.r_[False, _is_reset(values)]
@@ -132,14 +136,20 @@ class Summing:
         return steps[sound], totals[sound]
 
     def _summed(self, steps: Floats, amounts: Floats, notes: list[str]) -> Floats:
-        before, skipped = max(steps[0] - 1, 0), np.maximum(np.diff(steps) - 1, 0)
-        start = before * np.median(amounts[:_FIRST_VALUES])
-        totals = start + np.cumsum(amounts + np.r_[0, skipped * (amounts[:-1] + amounts[1:]) / 2])
+        totals, missing = add_up(steps, amounts)
         note = f"'{self.x}' holds an amount for each step, so the compute is its sum."
-        if missing := round(before + skipped.sum()):
+        if missing:
             note += f" It has no value for {count_of(missing, 'step')}, where the nearest values stand in."
         notes.append(note)
-        return np.asarray(totals)
+        return totals
+
+
+def add_up(steps: Floats, amounts: Floats) -> tuple[Floats, int]:
+    """Return the running total of an amount for each step, and for how many steps the nearest amounts stood in."""
+    before, skipped = max(steps[0] - 1, 0), np.maximum(np.diff(steps) - 1, 0)
+    start = before * np.median(amounts[:_FIRST_VALUES])
+    totals = start + np.cumsum(amounts + np.r_[0, skipped * (amounts[:-1] + amounts[1:]) / 2])
+    return totals, round(before + skipped.sum())
 
 
 def summing_for(table: Table, x: str, y: str, *, is_growing: bool) -> Summing | None:
@@ -153,7 +163,7 @@ def summing_for(table: Table, x: str, y: str, *, is_growing: bool) -> Summing | 
         step, table = _POSITION, replace(table, columns=table.columns | {_POSITION: _positions(table, rows)})
     if is_amount_of_a_step(x):
         return Summing(table, x, step, "amounts")
-    _, steps, values = _values(table.on(split_seeds(table, rows)[0]), x, y, step)
+    _, steps, values = values_by_row(table.on(split_seeds(table, rows)[0]), x, y, step)
     if len(values) < _FEWEST_VALUES:
         return None
     if step == _POSITION:
@@ -202,7 +212,7 @@ def _positions(table: Table, rows: Rows) -> Column:
     return Column(rows, positions)
 
 
-def _values(table: Table, x: str, y: str, step: str) -> tuple[Rows, Floats, Floats]:
+def values_by_row(table: Table, x: str, y: str, step: str) -> tuple[Rows, Floats, Floats]:
     """Return the rows that have a step and a number in `x`, with those two."""
     if not {x, step} <= table.columns.keys():
         return np.empty(0, np.intp), np.empty(0), np.empty(0)

@@ -12,8 +12,9 @@ from rlscale.components.drivers.log.driver import LOGS_STORE, Reading
 from rlscale.components.drivers.log.imported import ImportedRuns, Outcome
 from rlscale.components.scaling.fit import Point
 from rlscale.components.scaling.logs.json_logs import TRAINER_STATE
-from rlscale.components.scaling.logs.runs import logs_named, split_runs
+from rlscale.components.scaling.logs.runs import split_runs
 from rlscale.components.scaling.logs.series import Selection
+from rlscale.components.scaling.logs.sources import logs_named
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import quiet_libraries
 
