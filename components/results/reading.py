@@ -50,7 +50,7 @@ from rlscale.components.scaling.advice import advise
 from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
-from rlscale.components.scaling.forecast import TESTED_REACH, StoredForecast
+from rlscale.components.scaling.forecast import TESTED_REACH, StoredForecast, is_within_reach
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
@@ -356,7 +356,10 @@ def _tier_result(
     earlier = [forecast for forecast in forecasts if end is None or forecast.from_step < end.steps]
     forecast = None
     if earlier and compute and (estimate := earlier[-1].at(compute)):
-        forecast = _forecast(estimate, compute, unit, earlier[-1].from_step)
+        from_step = earlier[-1].from_step
+        # The reach is in the tiers' own unit, so that a forecast which was shown is checked, whatever the tier cost.
+        spent = max(each.ledger.spent(budget.unit) for each in line if each.step <= from_step)
+        forecast = _forecast(estimate, compute, unit, from_step) if is_within_reach(budget.amount, spent) else None
     return TierResult(
         budget=budget.amount,
         reached=end is not None,

@@ -13,6 +13,7 @@ from rlscale.components.core.units import compact, count_of, duration
 from rlscale.components.results.study_result import ArmResult, NextTier, StudySpending
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate
+from rlscale.components.scaling.forecast import is_within_reach
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.study.planning.costs import Costs
@@ -73,7 +74,9 @@ def _next_tier(store: Store, costs: Costs, seeds: list[Arm], diagnosed: Diagnose
     if not ends:
         return None
     forecast = gain = None
-    if diagnosed and not diagnosed.is_down and (forecaster := diagnosed.forecaster):
+    spent = min(costs.states[arm.id].line[-1].ledger.spent(tiers.unit) for arm in live)
+    is_tested = is_within_reach(ladder[tier - 1], spent)
+    if is_tested and diagnosed and not diagnosed.is_down and (forecaster := diagnosed.forecaster):
         now, forecast = forecaster.predict(np.array([forecaster.trend.curve.compute[-1], np.mean(ends)]))
         gain = Estimate(**{name: value - now.score for name, value in forecast})
     return NextTier(
@@ -84,6 +87,7 @@ def _next_tier(store: Store, costs: Costs, seeds: list[Arm], diagnosed: Diagnose
         cost=costs.to_reach(live, tier),
         forecast=forecast,
         gain=gain,
+        is_within_reach=is_tested,
     )
 
 

@@ -255,6 +255,8 @@ class NextTier(BaseModel):
     forecast: Estimate | None
     gain: Estimate | None
     """Over the level of the curve's trend now, which is not quite the last score."""
+    is_within_reach: bool = True
+    """False if the tier is further ahead than forecasts have been tested. It then has no forecast."""
 
 
 class StudySpending(BaseModel):

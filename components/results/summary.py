@@ -9,6 +9,7 @@ from rlscale.components.core.units import compact, count_of
 from rlscale.components.results.study_result import ArmResult, NextTier, StudyResult
 from rlscale.components.scaling.advice import Advice
 from rlscale.components.scaling.estimate import Estimate, interpolate, percent
+from rlscale.components.scaling.forecast import UNTESTED
 
 _EXPORT = "`rlscale export STUDY FOLDER --step best` writes the best checkpoint."
 _TIER_UNITS = {"flops": "FLOPs", "device_hours": "device-hours"}
@@ -125,12 +126,12 @@ def _offer(ahead: NextTier, study: Study) -> str:
     unit = _TIER_UNITS.get(study.tiers.unit, study.tiers.unit)
     amount = math.ceil(ahead.budget) if unit == "steps" else ahead.budget
     which = "Training the best recipe" if len(study.models) * len(study.recipes) > 1 else "Training"
-    gain = (
-        f", and {_move(ahead.forecast.score - ahead.gain.score, ahead.forecast)}"
-        if ahead.forecast and ahead.gain
-        else ""
-    )
-    return f"{which} to {compact(amount)} {unit} would take {ahead.cost}{gain}."
+    cost = f"{which} to {compact(amount)} {unit} would take {ahead.cost}"
+    if ahead.forecast and ahead.gain:
+        return f"{cost}, and {_move(ahead.forecast.score - ahead.gain.score, ahead.forecast)}."
+    if not ahead.is_within_reach:
+        return f"{cost}. Its score is unknown, since {UNTESTED}."
+    return f"{cost}."
 
 
 def _move(now: float, then: Estimate) -> str:

@@ -15,9 +15,7 @@ from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Amount, Floats, first_crossing, percent, summarise_amount
-from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
-
-_HORIZON_OF_A_RISING_RUN = 1000
+from rlscale.components.scaling.forecast import TESTED_REACH, UNTESTED, Forecaster, is_within_reach
 
 LEAST_GAIN_OF_A_DOUBLING = 0.01
 _LEAST_CHANCE_OF_A_TARGET = 0.1
@@ -36,7 +34,9 @@ class Target(BaseModel):
     probability: float
     """The chance of reaching the score by the compute `within`."""
     within: float
+    """The end of the tested reach."""
     compute: Amount
+    """What is None is unknown: it comes after `within`, if ever."""
     has_ground: bool
     """False for a run that has never scored and follows no related run. Its probability of 0 is then no estimate."""
 
@@ -48,12 +48,13 @@ class Approach:
     score: float
     grid: Floats
     chance: Floats
+    has_ground: bool
 
     def chance_by(self, compute: float) -> float:
         return float(np.interp(compute, self.grid, self.chance))
 
     def compute_needed(self, ranks: Floats) -> Floats:
-        """Return quantiles of the compute that the score takes, with infinity for never."""
+        """Return quantiles of the compute that the score takes, with infinity for beyond the grid."""
         return first_crossing(self.grid, self.chance - ranks[:, None])
 
     def summary(self) -> Target:
@@ -63,20 +64,21 @@ class Approach:
             probability=round(self.chance[-1], 3),
             within=self.grid[-1],
             compute=needed,
-            has_ground=bool(self.chance.any()),
+            has_ground=self.has_ground,
         )
 
 
-def approach(diagnosed: Diagnosed, score: float) -> Approach:
-    """Follow a run's chance of reaching a score. One that is not rising is followed only as far as has been tested."""
+def approach(diagnosed: Diagnosed, score: float, reach: float = TESTED_REACH) -> Approach:
+    """Follow a run's chance of reaching a score, up to `reach` times its compute."""
     assert diagnosed.forecaster
     forecaster, trend = diagnosed.forecaster, diagnosed.forecaster.trend
-    grid = trend.grid(_HORIZON_OF_A_RISING_RUN if diagnosed.rose else TESTED_REACH)
+    grid = trend.grid(reach)
+    if score <= 0 or score > trend.curve.top:
+        return Approach(score, grid, np.full(len(grid), float(score <= 0)), has_ground=True)
     chance = 1 - forecaster.mixture(grid).chance_below(np.full((len(grid), 1), score))[:, 0]
     # The forecast of a run that has never scored is the prior alone, so only what related runs showed counts.
     ground = forecaster.borrowed_share(grid[-1]) if trend.never_scored else 1
-    chance = np.maximum.accumulate(ground * chance) if score > 0 else np.ones(len(grid))
-    return Approach(score, grid, chance)
+    return Approach(score, grid, np.maximum.accumulate(ground * chance), has_ground=ground > 0)
 
 
 class Advice(BaseModel):
@@ -89,7 +91,7 @@ class Advice(BaseModel):
     doubling_gain: float | None = None
     """The forecast at twice the compute, less the level now."""
     target_probability: float | None = None
-    """The chance of reaching the target by the horizon."""
+    """The chance of reaching the target by the horizon. None if that is past the tested reach."""
     has_reached_target: bool = False
 
 
@@ -110,12 +112,14 @@ def advise(diagnosed: Diagnosed, target: float | None = None, horizon: float | N
     curve = forecaster.trend.curve
     end = curve.compute[-1]
     horizon = TESTED_REACH * end if horizon is None else max(horizon, end)
-    now = _opinion(diagnosed, target, horizon)
+    now = _opinion(diagnosed, target, horizon, end)
     fewest = _FEWEST_POINTS_WITH_NO_GAIN if "no_gain" in diagnosed.diagnoses else _FEWEST_POINTS
 
     @cache
     def grounds_at(share: float) -> set[AlertKind]:
-        return _opinion(diagnose(curve.up_to(share * end), forecaster.related), target, horizon).grounds
+        # An earlier opinion is never shown and can only hold an alert back, so it may look as far as this one.
+        earlier = diagnose(curve.up_to(share * end), forecaster.related)
+        return _opinion(earlier, target, horizon, end).grounds
 
     def has_lasted(kind: AlertKind) -> bool:
         if kind not in now.grounds or len(curve) < fewest:
@@ -151,7 +155,8 @@ def advise(diagnosed: Diagnosed, target: float | None = None, horizon: float | N
     )
 
 
-def _opinion(diagnosed: Diagnosed, target: float | None, horizon: float) -> _Opinion:
+def _opinion(diagnosed: Diagnosed, target: float | None, horizon: float, so_far: float) -> _Opinion:
+    """Judge the fit of a run that has come `so_far`, or the fit of its beginning."""
     if (forecaster := diagnosed.forecaster) is None:
         return _Opinion("There are too few points.", set())
     end, units = forecaster.trend.curve.compute[-1], forecaster.trend.curve.units
@@ -165,15 +170,21 @@ def _opinion(diagnosed: Diagnosed, target: float | None, horizon: float) -> _Opi
             reason += f", which is less than the {least:+g} that would make it worthwhile"
         return _Opinion(setback or f"{reason}.", grounds, gain)
 
-    course, score = approach(diagnosed, target), f"{units.of(target):g}"
+    course, score = approach(diagnosed, target, TESTED_REACH * so_far / end), f"{units.of(target):g}"
     chance = course.chance_by(horizon)
     if course.chance_by(end) >= _REACHED:
         reason = f"The run has already reached {score}. {setback}".strip()
         return _Opinion(reason, grounds | {"target_reached"}, gain, chance)
-    if setback or chance < _LEAST_CHANCE_OF_A_TARGET:
+    if target > (top := forecaster.trend.curve.top):
+        reason = f"{score} is above the ceiling of {units.of(top):g}."
+        return _Opinion(reason, grounds | {"target_out_of_reach"}, gain, chance)
+    is_tested = is_within_reach(horizon, so_far)
+    if setback or (is_tested and chance < _LEAST_CHANCE_OF_A_TARGET):
         grounds.add("target_out_of_reach")
     reason = f"The chance of reaching {score} by {compact(min(horizon, course.grid[-1]))} is {percent(chance)}."
-    return _Opinion(setback or reason, grounds, gain, chance)
+    if not is_tested:
+        reason += f" By {compact(horizon)} it is unknown, since {UNTESTED}."
+    return _Opinion(setback or reason, grounds, gain, chance if is_tested else None)
 
 
 def _setback(diagnosed: Diagnosed, forecaster: Forecaster) -> str:

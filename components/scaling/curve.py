@@ -34,9 +34,15 @@ class Curve:
     """What a score of 0 and of 1 are in the log, for showing scores to people."""
     stages: tuple[float, ...] = ()
     """The compute at which each change of the run's settings came, or is to come."""
+    ceiling: float | None = None
+    """A level that the run is known not to pass, such as the share of the problems that can be solved."""
 
     def __len__(self) -> int:
         return len(self.compute)
+
+    @property
+    def top(self) -> float:
+        return 1.0 if self.ceiling is None else self.ceiling
 
     def in_own_units(self, compute: Floats) -> Floats:
         """Express compute as a share of the curve's last, rounded so that its unit leaves no trace."""
@@ -97,6 +103,7 @@ def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
         seed_spread=float(late.std(ddof=1)),
         units=curves[0].units,
         stages=shortest.stages,
+        ceiling=curves[0].ceiling,
     )
 
 

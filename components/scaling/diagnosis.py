@@ -7,7 +7,7 @@ from typing import Literal
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import Estimate, ScoreRange
-from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
+from rlscale.components.scaling.forecast import UNTESTED, Forecaster, is_within_reach
 from rlscale.components.scaling.level import Fall, has_surely_collapsed
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.sigmoid import Sigmoid, fit_sigmoid
@@ -83,13 +83,9 @@ def diagnose(curve: Curve, related: Sequence[RelatedRun] = ()) -> Diagnosed:
 
 
 def check_reach(curve: Curve, compute: float) -> dict[Kind, str]:
-    reach = compute / curve.compute[-1]
-    if reach <= TESTED_REACH * 1.001:
+    if is_within_reach(compute, curve.compute[-1]):
         return {}
-    return {
-        "untested_reach": f"The reach is beyond what has been tested: {compact(compute)} is {compact(reach)} times "
-        f"the compute so far, and forecasts have been checked up to {TESTED_REACH} times."
-    }
+    return {"untested_reach": f"The score at {compact(compute)} is unknown, since {UNTESTED}."}
 
 
 def _course(trend: Trend) -> dict[Kind, str]:

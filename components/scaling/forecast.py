@@ -30,6 +30,9 @@ _CLEAR_CLIMB = 0.05
 
 METHOD = "mixture-1"
 TESTED_REACH = 10
+# A tier ends on a whole step, and many logs count their steps from 0.
+_ROUNDING_OF_STEPS = 1.05
+UNTESTED = f"forecasts have been tested only up to {TESTED_REACH} times the compute so far"
 _LEAST_WEIGHT_NAMED = 0.05
 _MOST_NAMED_IN_WORDS = 5
 
@@ -38,15 +41,22 @@ _REACHES = 2 ** (np.arange(8 * 20 + 1) / 8)
 _MOST_POINTS_OF_AN_INPUT = 500
 
 
+def is_within_reach(compute: float, so_far: float) -> bool:
+    """Say whether forecasts have been tested as far ahead as this. Further on, nothing is shown."""
+    return bool(compute <= _ROUNDING_OF_STEPS * TESTED_REACH * so_far)
+
+
 @dataclass(frozen=True)
 class Mixture:
-    """Holds one forecast in each row; every array is [row, part]. Mass outside 0..1 counts as lying at the bound."""
+    """Holds one forecast in each row, as arrays [row, part]. Mass below 0 or above `top` counts as lying there."""
 
     weight: Floats
     centre: Floats
     below: Floats
     """How far a part's 5th percentile lies below its centre."""
     above: Floats
+    top: Floats | float = 1.0
+    """[row, 1]"""
 
     def chance_below(self, scores: Floats) -> Floats:
         """Evaluate the distribution function at scores given as [row, score]."""
@@ -61,7 +71,7 @@ class Mixture:
         for _ in range(_HALVINGS):
             step /= 2
             scores += np.where(self.chance_below(scores) < chances, step, -step)
-        return np.asarray(np.clip(scores, 0, 1))
+        return np.asarray(np.clip(scores, 0, self.top))
 
 
 def in_quadrature(*widths: Floats | float) -> Floats:
@@ -150,7 +160,8 @@ def forecast_mixture(own: OwnSigns, matches: Matches | None, settings: ForecastS
         parts = np.concatenate([parts, _borrowed_parts(own, matches, settings.related)], axis=2)
     weight, centre, below, above = parts
     noise = np.hypot(own.measurement, own.stage_doubt)[:, None]
-    return Mixture(weight / weight.sum(axis=1, keepdims=True), centre, np.hypot(below, noise), np.hypot(above, noise))
+    weight = weight / weight.sum(axis=1, keepdims=True)
+    return Mixture(weight, centre, np.hypot(below, noise), np.hypot(above, noise), own.top[:, None])
 
 
 def _own_parts(own: OwnSigns, settings: ForecastSettings) -> Floats:
@@ -164,8 +175,9 @@ def _own_parts(own: OwnSigns, settings: ForecastSettings) -> Floats:
     below = in_quadrature(
         own.level_below, s.below_per_gain * gain, root * s.below_per_level * own.level, unrest, doubted
     )
+    headroom = own.top - own.level
     above = in_quadrature(
-        own.level_above, s.above_per_trend_doubt * own.gain_above, root * s.above_per_headroom * (1 - own.level), unrest
+        own.level_above, s.above_per_trend_doubt * own.gain_above, root * s.above_per_headroom * headroom, unrest
     )
     sudden = min(s.collapse_weight, 1) * collapse_risk(undoubted, None, settings) * (1 - own.collapsed)
     kept_width = in_quadrature(_KEPT_WIDTH * own.level, 0.01)

@@ -30,7 +30,7 @@ _GRID = (20, 8)
 _REFINEMENTS = 3
 _CELLS_REFINED = 30
 _START_DEVIATION = 0.2
-# The prior mean of the gain, as a share of what separates the first score from 1.
+# The prior mean of the gain, as a share of what separates the first score from the top.
 _HEADROOM_SHARE = 0.5
 
 # Drift is a random walk in log compute; these are its standard deviations over a factor of e.
@@ -93,10 +93,6 @@ class Posterior:
         trend = self.start[:, None] + (self.end - self.start)[:, None] * self.shapes.rise(x)
         return np.asarray(trend + self.drift_path @ weights)
 
-    @property
-    def ceiling(self) -> Floats:
-        return np.asarray(np.clip(self.end + self.drift_path[:, -1], 0, 1))
-
 
 @dataclass(frozen=True)
 class _NoiseGrid:
@@ -153,11 +149,11 @@ def _independent_noise(curve: Curve, bins: Bins) -> tuple[Floats, Floats]:
 class _Regression:
     """Solves the Gaussian part of the model for every noise hypothesis at once."""
 
-    def __init__(self, bins: Bins, noise: _NoiseGrid) -> None:
-        self._x = bins.x
+    def __init__(self, bins: Bins, noise: _NoiseGrid, top: float) -> None:
+        self._x, self._top = bins.x, top
         # Priors as (mean, deviation). A run that starts low has more to gain.
         self._first_score = float(np.average(bins.score[:2], weights=bins.count[:2]))
-        headroom = 1 - self._first_score
+        headroom = max(top - self._first_score, 0)
         self._gain_prior = (_HEADROOM_SHARE * headroom, 0.1 + 0.25 * headroom)
         factor = np.linalg.cholesky(noise.covariance)
         self.whiten = np.linalg.inv(factor)
@@ -181,7 +177,7 @@ class _Regression:
         misfit = (score**2).sum(axis=1) - start * p - gain * q
         start += self._first_score
         end, deviation = start + gain, np.sqrt((a + c - 2 * b) / determinant)
-        possible = np.maximum(ndtr((1 - end) / deviation) - ndtr(-end / deviation), 1e-300)
+        possible = np.maximum(ndtr((self._top - end) / deviation) - ndtr(-end / deviation), 1e-300)
         evidence = self._constant[:, None] - (misfit + np.log(determinant)) / 2 + np.log(possible)
         return np.array([evidence, end, deviation, start, (c - b) / (a + c - 2 * b), (a + c - 2 * b) ** -0.5])
 
@@ -196,15 +192,15 @@ def infer(curve: Curve) -> Posterior:
 def _infer(curve: Curve) -> Posterior:
     bins = bin_curve(curve, _MOST_BINS)
     noise = _noise_grid(curve, bins)
-    regression = _Regression(bins, noise)
+    regression = _Regression(bins, noise, curve.top)
     shapes, solved, mass = _refined_grid(regression)
 
     rng = np.random.default_rng(0)
     picks = np.searchsorted(np.cumsum(mass.ravel()), rng.permutation(DRAWS) / DRAWS + 0.5 / DRAWS)
     hypothesis, cell = np.unravel_index(picks, mass.shape)
     _, mean, deviation, start_mean, slope, start_deviation = solved[:, hypothesis, cell]
-    low, high = ndtr(-mean / deviation), ndtr((1 - mean) / deviation)
-    end = np.clip(mean + deviation * ndtri(low + rng.random(DRAWS) * (high - low)), 0, 1)
+    low, high = ndtr(-mean / deviation), ndtr((curve.top - mean) / deviation)
+    end = np.clip(mean + deviation * ndtri(low + rng.random(DRAWS) * (high - low)), 0, curve.top)
     start = start_mean + slope * (end - mean) + start_deviation * rng.standard_normal(DRAWS)
     residuals = bins.score - start[:, None] - (end - start)[:, None] * shapes.rise(bins.x)[cell]
     path = _drift_paths(noise, regression.whiten, hypothesis, residuals, rng)

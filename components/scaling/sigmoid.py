@@ -28,7 +28,7 @@ class Sigmoid(BaseModel):
 
 def fit_sigmoid(curve: Curve) -> Sigmoid:
     bins = bin_curve(curve, _MOST_POINTS)
-    start, ceiling, midpoint, exponent = _fit(bins)
+    start, ceiling, midpoint, exponent = _fit(bins, curve.top)
     return Sigmoid(
         start=start, ceiling=ceiling, midpoint=curve.compute[-1] * np.exp(midpoint), exponent=np.exp(exponent)
     )
@@ -37,7 +37,7 @@ def fit_sigmoid(curve: Curve) -> Sigmoid:
 def bootstrap_sigmoid(curve: Curve, compute: float) -> Floats:
     """Refit to reshuffled residuals, and return each fit's value at a compute. This usual interval is a baseline."""
     bins = bin_curve(curve, _MOST_POINTS)
-    fitted = _score(_fit(bins), bins.x)
+    fitted = _score(_fit(bins, curve.top), bins.x)
     repeats = fitted + np.random.default_rng(0).choice(bins.score - fitted, (_REFITS, len(fitted)))
     return _score(_best_on_grid(bins, repeats, (120, 40)), curve.in_own_units(np.array(compute)))
 
@@ -49,10 +49,10 @@ def _score(parameters: Floats, x: Floats) -> Floats:
         return np.asarray(start + (ceiling - start) * expit(np.exp(exponent) * (np.log(x) - midpoint)))
 
 
-def _fit(bins: Bins) -> Floats:
+def _fit(bins: Bins, top: float) -> Floats:
     lowest = [0, 0, np.log(bins.x[bins.x > 0][0]) - _MIDPOINT_MARGIN, _LOG_EXPONENTS[0]]
-    highest = [1, 1, _MIDPOINT_MARGIN, _LOG_EXPONENTS[1]]
-    guess = _best_on_grid(bins, bins.score[None], (32, 10))[:, 0]
+    highest = [top, top, _MIDPOINT_MARGIN, _LOG_EXPONENTS[1]]
+    guess = np.minimum(_best_on_grid(bins, bins.score[None], (32, 10))[:, 0], highest)
 
     def residuals(parameters: Floats) -> Floats:
         return np.asarray((_score(parameters, bins.x) - bins.score) * np.sqrt(bins.count))

@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, bin_curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
+from rlscale.components.scaling.forecast import UNTESTED, is_within_reach
 from rlscale.components.scaling.level import has_surely_collapsed
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 
@@ -38,9 +39,9 @@ class SizeForecast(BaseModel):
     name: str
     parameters: float
     trained: bool
-    forecast: Estimate
-    """After the law's `training`."""
-    at_budget: Estimate
+    forecast: Estimate | None
+    """After the law's `training`. This and the next are None past the tested reach."""
+    at_budget: Estimate | None
 
 
 class SizeCheck(BaseModel):
@@ -179,23 +180,37 @@ def across_sizes(sizes: Sequence[ModelSize], unit: str, training: float | None, 
     budget = budget or training * largest.cost
     forecasts = []
     for each in sorted(sizes, key=lambda size: size.parameters):
-        forecast, at_budget = law.predict(each.parameters, np.array([training, budget / each.cost]), each.curve)
+        amounts = np.array([training, budget / each.cost])
+        levels = zip(amounts, law.predict(each.parameters, amounts, each.curve), strict=True)
+        forecast, at_budget = (level if is_within_reach(amount, law.longest) else None for amount, level in levels)
         is_trained = any(run is each for run in runs)
         forecasts.append(
             SizeForecast(
                 name=each.name, parameters=each.parameters, trained=is_trained, forecast=forecast, at_budget=at_budget
             )
         )
-    best, second = sorted(forecasts, key=lambda each: -each.at_budget.score)[:2]
-    new = [f"{each.name} is forecast at {each.forecast}" for each in forecasts if not each.trained]
+    new = [f"{each.name} is forecast at {each.forecast}" for each in forecasts if each.forecast and not each.trained]
     outlook = f"After {compact(training)} {unit}, {', and '.join(new)}. " if new else ""
-    doubt = f" That is too close to {second.name} to be sure." if second.at_budget.score > best.at_budget.low else ""
+    best, choice = _best_size(forecasts)
     return Sizes(
-        answer=f"{outlook}For a budget of {compact(budget)}{matched}, the best size is {best.name}, which should "
-        f"score {best.at_budget}.{doubt} {miss}",
+        answer=f"{outlook}For a budget of {compact(budget)}{matched}, {choice} {miss}",
         training=training,
         budget=budget,
-        best=best.name,
+        best=best,
         left_out_error=law.left_out_error,
         sizes=forecasts,
     )
+
+
+def _best_size(forecasts: Sequence[SizeForecast]) -> tuple[str | None, str]:
+    """Choose among the sizes that the budget leaves within the tested reach, and say so in the end of a sentence."""
+    known = [(each.name, each.at_budget) for each in forecasts if each.at_budget]
+    if not known:
+        return None, f"the best size is unknown, since {UNTESTED}."
+    (name, level), *others = sorted(known, key=lambda each: -each[1].score)
+    choice = f"the best size is {name}, which should score {level}."
+    if others and others[0][1].score > level.low:
+        choice += f" That is too close to {others[0][0]} to be sure."
+    if unknown := [each.name for each in forecasts if not each.at_budget]:
+        choice += f" That leaves out {', '.join(unknown)}, for which the score is unknown, since {UNTESTED}."
+    return name, choice

@@ -6,6 +6,8 @@ from functools import cache, cached_property
 import numpy as np
 from scipy.special import stdtrit
 
+from rlscale.components.core.errors import UserError
+from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import MIN_POINTS, Curve
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats, summarise
 from rlscale.components.scaling.level import Smoothed, find_fall, find_outliers, has_collapsed
@@ -22,6 +24,9 @@ _NORMAL_TAIL = 1.645
 SMALL_SCORE = 0.05
 _LEAST_GAIN = 0.005
 _SURE = 0.95
+# A level may lie this far above a known ceiling, since people round ceilings and suites are finite.
+_CEILING_SLACK = 0.01
+_CLEARLY = 0.999
 # DeepScaleR's longer answer limits took its AIME score from 0.33 to 0.43.
 _EFFECT_OF_A_STAGE = 0.1
 
@@ -40,6 +45,8 @@ class OwnSigns:
     """The logarithm of the compute over that of the last point, and 0 before that point."""
     level: Floats
     """The level at the last point, or at the compute itself if that is earlier."""
+    top: Floats
+    """The known ceiling, or else 1."""
     level_below: Floats
     """How far the level's 90% interval reaches below it."""
     level_above: Floats
@@ -74,6 +81,7 @@ class Trend:
         self.outliers = find_outliers(curve)
         self.kept = self.fitted = curve.without(self.outliers)
         self.smoothed = Smoothed(self.kept)
+        self._check_known_ceiling()
         fall = find_fall(self.kept)
         self.dip = fall if fall and fall.is_dip else None
         self.fall = None if self.dip else fall
@@ -86,6 +94,18 @@ class Trend:
         self.posterior = infer(self.fitted)
         self.end = float(self.kept.compute[-1])
 
+    def _check_known_ceiling(self) -> None:
+        if (ceiling := self.curve.ceiling) is None:
+            return
+        smoothed, units = self.smoothed, self.curve.units
+        peak = smoothed.level.argmax()
+        if np.mean(smoothed.draws(DRAWS)[:, peak] > ceiling + _CEILING_SLACK) > _CLEARLY:
+            raise UserError(
+                f"The run is above the ceiling of {units.of(ceiling):g}: its level was "
+                f"{units.of(smoothed.level[peak]):.3f} near {compact(smoothed.compute[peak])}. "
+                "Raise --ceiling, or leave it out."
+            )
+
     def draws(self, compute: Floats) -> Floats:
         """Draw the fitted level as [draw, compute], with no allowance for what may yet happen."""
         x = self.kept.in_own_units(compute)
@@ -97,9 +117,9 @@ class Trend:
         return levels
 
     def signs(self, compute: Floats) -> OwnSigns:
-        so_far = np.minimum(compute, self.end)
+        so_far, top = np.minimum(compute, self.end), self.curve.top
         present, future = self.draws(so_far), self.draws(compute)
-        fitted, low, high = np.quantile(present, [0.5, *TAILS], axis=0).clip(0, 1)
+        fitted, low, high = np.quantile(present, [0.5, *TAILS], axis=0).clip(0, top)
         gain, high_gain = np.quantile(future - present, [0.5, TAILS[1]], axis=0)
         smoothed, best = self.smoothed.at(so_far), self.smoothed.level.max()
         fall, last = self.fall or self.dip, self.smoothed.level[-1]
@@ -109,10 +129,11 @@ class Trend:
         every_row = np.ones(len(compute))
         return OwnSigns(
             reach=np.log(np.maximum(self.kept.in_own_units(compute), 1)),
-            level=(fitted + smoothed) / 2,
+            level=np.minimum((fitted + smoothed) / 2, top),
+            top=every_row * top,
             level_below=np.hypot(fitted - low, (fitted - smoothed) / 2),
             level_above=np.hypot(high - fitted, (fitted - smoothed) / 2),
-            gain=np.median(future, axis=0).clip(0, 1) - fitted,
+            gain=np.median(future, axis=0).clip(0, top) - fitted,
             gain_above=high_gain - gain,
             scored=every_row * (not self.never_scored),
             drift=every_row * np.sqrt(self._drift_variance.mean()),
@@ -157,13 +178,15 @@ class Trend:
     @cached_property
     def ceiling_draws(self) -> Floats:
         """Draw where the trend ends. For a run that has fallen, that is where it now is."""
-        return self.draws(np.array([self.end]))[:, 0] if self.fall else self.posterior.ceiling
+        if self.fall:
+            return self.draws(np.array([self.end]))[:, 0]
+        return np.asarray(np.clip(self.posterior.end + self.posterior.drift_path[:, -1], 0, self.curve.top))
 
     @cached_property
     def ceiling(self) -> Estimate:
         """Estimate where the run levels off. This means little unless `ceiling_is_identified`."""
         creep = shocks(0, 4) * np.sqrt(_CREEP * (_LEAST_DRIFT**2 + self._drift_variance))
-        return summarise(np.clip(self.ceiling_draws + creep + shocks(1) * self.curve.suite_error, 0, 1))
+        return summarise(np.clip(self.ceiling_draws + creep + shocks(1) * self.curve.suite_error, 0, self.curve.top))
 
     @cached_property
     def has_bent(self) -> bool:
@@ -175,7 +198,7 @@ class Trend:
     def ceiling_is_identified(self) -> bool:
         # The interval without drift is the doubt that more training can remove.
         ceiling = summarise(self.ceiling_draws)
-        # Scores stop at 1, which alone can make the interval narrow, so the run must also be near its end.
+        # Scores stop at the top, which alone can make the interval narrow, so the run must also be near its end.
         left = np.median(self.ceiling_draws - self.draws(np.array([self.end]))[:, 0])
         is_narrow = max(ceiling.high - ceiling.low, left) <= WIDEST_IDENTIFIED_CEILING
         return bool(is_narrow and self.has_bent and not self.unseen_stages)

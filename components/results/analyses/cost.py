@@ -22,8 +22,8 @@ from rlscale.components.results.analyses.section import (
 from rlscale.components.results.analyses.thinking import Budgets
 from rlscale.components.scaling.advice import approach
 from rlscale.components.scaling.diagnosis import Diagnosed
-from rlscale.components.scaling.estimate import Estimate, Floats
-from rlscale.components.scaling.forecast import TESTED_REACH
+from rlscale.components.scaling.estimate import Estimate, Floats, percent
+from rlscale.components.scaling.forecast import UNTESTED
 from rlscale.components.study.planning.plan import Plan
 
 _NEGLIGIBLE_RISE = 0.01
@@ -109,7 +109,10 @@ def forecast_mix(name: str, diagnosed: Diagnosed, flops_per_query: float, target
         return f"{name} has not reached {target:g}, and its curve gives no forecast."
     needed = approach(diagnosed, target).summary()
     if needed.compute.value is None:
-        return f"{name} probably never reaches {target:g}: the chance is {max(needed.probability, 0.01):.0%}."
+        return (
+            f"For {name}, the chance of reaching {target:g} by {compact(needed.within)} FLOPs is "
+            f"{percent(needed.probability)}. What more would bring is unknown, since {UNTESTED}."
+        )
     flops = max(needed.compute.value, forecaster.trend.curve.compute[-1])
     [score] = forecaster.predict(np.array([flops]))
     return Mix(
@@ -159,10 +162,7 @@ def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices
         f"FLOPs of RL and {budget}: {', '.join(totals)}. It scores {best.score}. {pays}"
     )
     if best.extrapolated:
-        plan.warnings.append(
-            f"This extrapolates: no checkpoint reached {target:g}. Forecasts are checked up to {TESTED_REACH} times "
-            f"the compute run."
-        )
+        plan.warnings.append(f"This extrapolates: no checkpoint reached {target:g}.")
     if best.score.low < target:
         plan.warnings.append("The interval reaches below the target, so it may be missed. Ask for a little more.")
     if best.money is None:

@@ -24,6 +24,7 @@ from rlscale.components.results.analyses.section import (
     verdict_on,
 )
 from rlscale.components.scaling.estimate import Estimate, Floats
+from rlscale.components.scaling.forecast import TESTED_REACH, is_within_reach
 
 _FROM, _TO = 0.2, 0.8
 _MOST_DECADES = 30
@@ -85,6 +86,14 @@ class Climb:
     scores: tuple[float, float]
     reached: tuple[float, float]
     """The lowest and highest score on the whole curve."""
+    end: float
+    """The most compute that was measured."""
+
+    @property
+    def arrives_within_reach(self) -> bool:
+        """Say whether the line comes to 80% no further ahead than forecasts have been tested."""
+        factor = _power_of_ten((_TO - self.scores[1]) / self.per_tenfold[:1])
+        return is_within_reach(self.compute[1] * factor[0], self.end)
 
     def factor(self) -> Estimate:
         """Estimate the multiple of compute that takes the score from 20% to 80%."""
@@ -106,7 +115,8 @@ def find_climb(compute: Floats, draws: Floats) -> Climb | None:
     if compute[last] <= compute[first]:
         return None
     per_tenfold = slope(np.log10(compute[first : last + 1]), draws[first : last + 1])
-    climb = Climb(per_tenfold, (compute[first], compute[last]), (level[first], level[last]), (level.min(), level.max()))
+    span, scores = (compute[first], compute[last]), (level[first], level[last])
+    climb = Climb(per_tenfold, span, scores, reached=(level.min(), level.max()), end=compute.max())
     return climb if surely_positive(per_tenfold) else None
 
 
@@ -175,13 +185,16 @@ def _add_climb(section: Section, name: str, climb: Climb | None, unit: str, top:
         status, needs = "unreachable", "A score of 80% is unreachable that way"
     elif climb.reached[0] <= _FROM and climb.reached[1] >= _TO:
         status, needs = "measured", f"Going from 20% to 80% takes {_times(factor)} as much"
-    else:
+    elif climb.arrives_within_reach:
         status, needs = "extrapolation", f"Going from 20% to 80% takes {_times(factor)} as much, by extrapolation"
+    else:
+        status = "unknown"
+        needs = f"What 80% takes is unknown: at that rate it lies past {TESTED_REACH} times the most that was measured"
     section.answer += f" From {span}, each tenfold of {name} adds {rise} to the score. {needs}."
     section.figures[f"{name.lower()}_per_tenfold"] = rise
-    if top >= _TO:
-        section.figures[f"{name.lower()}_20_to_80"] = factor
-    label, multiple = name[0].upper() + name[1:], factor.score if top >= _TO else None
+    label, multiple = name[0].upper() + name[1:], None
+    if status in ("measured", "extrapolation"):
+        section.figures[f"{name.lower()}_20_to_80"], multiple = factor, factor.score
     section.tables[0].rows.append([label, rise.score, rise.low, rise.high, span, multiple, status])
 
 

@@ -87,9 +87,12 @@ def test_ords_slopes_give_ords_figures_and_the_gain_is_split(rng):
 def test_a_factor_beyond_the_data_or_the_ceiling_is_labelled(rng):
     budgets, curve = budgets_of(rng, np.full(5, 0.3), np.linspace(0.3, 0.5, 5)), measured(rng, np.linspace(0.3, 0.5, 9))
     assert [row[-1] for row in split_gain(budgets, FLOPS[1:], curve, None).tables[0].rows] == [
-        "extrapolation",
+        "unknown",
         "unreachable",
     ]
+    assert "rl_20_to_80" not in split_gain(budgets, FLOPS[1:], curve, None).figures
+    near = split_gain(budgets, FLOPS[1:], measured(rng, np.linspace(0.3, 0.75, 9)), None)
+    assert near.tables[0].rows[0][-1] == "extrapolation" and "rl_20_to_80" in near.figures
     capped = split_gain(budgets, FLOPS[1:], curve, Estimate(score=0.55, low=0.5, high=0.6))
     assert "rl_20_to_80" not in capped.figures and capped.tables[0].rows[0][-1] == "unreachable"
 
@@ -197,7 +200,9 @@ def test_more_rl_wins_from_the_break_even_on(rng):
 
 def test_a_target_past_the_data_is_an_extrapolation_or_above_the_ceiling(rng):
     assert "above the ceiling" in forecast_mix("a", diagnose(simulated_curve(rng, end=30_000)), 1, 0.9)
-    mix = forecast_mix("a", diagnose(simulated_curve(rng, end=3000)), 1, 0.52)
+    early = diagnose(simulated_curve(rng, end=3000))
+    assert "by 30,000 FLOPs" in (far := forecast_mix("a", early, 1, 0.95)) and "unknown" in far
+    mix = forecast_mix("a", early, 1, 0.52)
     assert 3000 < mix.rl_flops < 8000 and "extrapolates" in cheapest([mix], 0.52, 1, Prices(), []).warnings[0]
 
 

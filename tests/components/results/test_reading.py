@@ -35,6 +35,14 @@ def test_forecasts_come_first_and_are_never_rewritten(store):
     assert tiers[2].forecast.score == forecast.at(tiers[2].flops).score
 
 
+def test_a_tier_past_the_tested_reach_has_no_forecast(store):
+    climb(store, small_study(DENSE, "tiers.budgets=[6]"))
+    near, far = (analyse_study(store, prepare(store, small_study(DENSE, f"tiers.budgets=[6, {n}]"))) for n in (60, 70))
+    assert near.arms[0].tiers[1].forecast and near.spending.next_tier.forecast
+    assert far.arms[0].tiers[1].forecast is None and far.spending.next_tier.forecast is None
+    assert "Its score is unknown" in far.next_step and "unknown" not in near.next_step
+
+
 def test_a_suite_added_later_gets_no_forecasts_for_the_past(store):
     before = result_of(store, DENSE, "tiers.budgets=[6, 9]")
     study = small_study(DENSE, "tiers.budgets=[9]", "suites.1={name: greedy, temperature: 0, samples: 1}")

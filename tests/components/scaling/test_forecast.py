@@ -6,8 +6,9 @@ import pytest
 from scipy import stats
 
 import rlscale
+from rlscale.components.scaling.advice import advise, approach
 from rlscale.components.scaling.backtest import grade_forecasts
-from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.forecast import Forecaster, Mixture
 from rlscale.components.scaling.sigmoid import Sigmoid
@@ -98,9 +99,31 @@ def test_a_run_that_has_never_scored_gets_no_gain_and_no_chance_of_a_target(tmp_
     assert "never scored" in result.warnings[0] and all(each.score < 0.01 and each.low == 0 for each in result.forecast)
 
 
-def test_a_flat_runs_chance_of_a_target_is_given_only_for_the_tested_reach(tmp_path):
-    target = rlscale.fit(write_curve(tmp_path / "c.csv", noisy(np.full(40, 0.3))), target=0.5).target
+def test_nothing_is_said_of_a_target_past_the_tested_reach():
+    diagnosed = diagnose(noisy(np.interp(STEPS, [0, 60], [0.2, 0.5])))
+    target = approach(diagnosed, 0.9).summary()
     assert target.within == pytest.approx(3900) and target.compute.value is None
+    near, far = (advise(diagnosed, 0.9, horizon) for horizon in (4000, 60_000))
+    assert "target_out_of_reach" in near.alerts and near.target_probability < 0.1
+    assert (far.action, far.target_probability) == ("continue", None) and "By 60,000 it is unknown" in far.reason
+
+
+def test_a_known_ceiling_bounds_the_forecast_the_fits_and_a_target():
+    curve, at = noisy(np.interp(STEPS, [0, 390], [0.2, 0.55])), np.array([780, 3900.0])
+    free, bound = diagnose(curve), diagnose(mean_of_seeds([replace(curve, ceiling=0.6)] * 2))
+    assert free.forecaster.predict(at)[1].score > 0.7 and free.sigmoid.ceiling > 0.7
+    assert all(0.5 < each.score <= each.high <= 0.6 for each in bound.forecaster.predict(at))
+    assert bound.forecaster.trend.ceiling.high <= 0.6 and bound.sigmoid.ceiling <= 0.6
+    above = approach(bound, 0.65).summary()
+    assert above.probability == 0 and above.has_ground and approach(free, 0.65).summary().probability > 0.5
+    assert "above the ceiling of 0.6" in advise(bound, 0.65).alerts["target_out_of_reach"]
+
+
+def test_only_a_curve_that_is_clearly_above_a_known_ceiling_is_refused():
+    curve = noisy(np.interp(STEPS, [0, 100], [0.2, 0.6]))
+    assert curve.score.max() > 0.605 and diagnose(replace(curve, ceiling=0.6)).ceiling.high == 0.6
+    with pytest.raises(rlscale.UserError, match=r"above the ceiling of 0.55: its level was 0.6"):
+        diagnose(replace(curve, ceiling=0.55))
 
 
 @pytest.mark.parametrize(

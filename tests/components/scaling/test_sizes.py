@@ -104,3 +104,12 @@ def test_a_new_size_is_forecast_before_it_trains_and_checked_after(store):
     [check] = result.sizes[0].checks
     assert (check.arm, check.score) == (result.arms[3].name, result.arms[3].curve[-1].score)
     assert check.forecast.score == pytest.approx(planned.sizes[3].forecast.score, abs=0.005)
+
+
+def test_a_size_that_the_budget_takes_past_the_tested_reach_is_unknown():
+    sizes = family(np.random.default_rng(0))
+    result = across_sizes(sizes, "steps", None, 15 * STEPS[-1] * sizes[0].cost)
+    assert [each.at_budget is None for each in result.sizes] == [True, False, False]
+    assert result.best != sizes[0].name and f"leaves out {sizes[0].name}" in result.answer
+    far = across_sizes([*sizes, *untrained_sizes(sizes, [8e9])], "steps", 100 * STEPS[-1], None)
+    assert far.best is None and not any(each.forecast for each in far.sizes) and "is unknown" in far.answer
