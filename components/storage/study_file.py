@@ -1,7 +1,7 @@
 """Reading a study file and applying `--set` overrides to it."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.core.hashing import content_id
 from rlscale.components.core.plugins import anchor_plugin, is_plugin
 from rlscale.components.core.rows import with_dotted_keys
 from rlscale.components.core.settings.fields import explain, name_from
@@ -36,6 +37,7 @@ _ITEM_KEYS -= {*ToolUse.model_fields, "command", "merge"}
 _SERIES = ("first", "factor", "count")
 _OTHER_FORM_OF_TIERS = {"budgets": _SERIES, **dict.fromkeys(_SERIES, ("budgets",))}
 MAX_STUDY_BYTES = 1_000_000
+_MOST_VALUES = 100_000
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv", ".arrow", ".gz", ".bz2", ".zst", ".xlsx")
 _PLUGIN_KEYS: tuple[str, ...] = ("verifier", "rewards", "strict_verifier", "reader", "advantage", "objective")
 _PLUGIN_KEYS += ("recipes.advantage", "recipes.objective", "tools", "environment_factory")
@@ -53,7 +55,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _DatesAsText
     try:
-        return _unshared(yaml.load(text), [100_000])
+        return _unshared(yaml.load(text), [_MOST_VALUES])
     except MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
@@ -73,9 +75,14 @@ def _unshared(value: Any, allowance: list[int]) -> Any:
     allowance[0] -= 1
     if allowance[0] < 0:
         raise ValueError("its aliases expand to too many values")
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {str(key): _unshared(item, allowance) for key, item in value.items()}
-    return [_unshared(item, allowance) for item in value] if isinstance(value, list) else value
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return [_unshared(item, allowance) for item in value]
+    # A study that is written in Python may hold paths, and NumPy's arrays and numbers.
+    if isinstance(value, Path):
+        return str(value.expanduser().absolute())
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def apply_override(study: dict[str, Any], override: str) -> None:
@@ -158,15 +165,34 @@ def as_written(path: Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
     raw = parse_yaml(read_text(path, MAX_STUDY_BYTES), str(path))
     if not isinstance(raw, dict):
         raise UserError(f"{path} is not a study: it holds no keys. `rlscale init` writes an example.")
-    if isinstance(raw.get("format"), int) and raw["format"] > STUDY_FORMAT:
-        raise UserError(
-            f"{path} has format {raw['format']}, and this rlscale reads up to {STUDY_FORMAT}. Upgrade rlscale."
-        )
-    # MLflow holds each study with every setting written out, some of which are no more.
-    raw = upgrade(raw, Study, written_in=2)
+    raw = _upgraded(raw, str(path))
     raw.setdefault("name", name_from(path.stem))
     _anchor_paths(raw, path.resolve().parent)
     return _overridden(raw, overrides)
+
+
+def study_from_keys(keys: Mapping[str, Any], overrides: Sequence[str] = ()) -> Study:
+    """Validate a dict with the keys of a study file. Its paths are relative to the working folder."""
+    try:
+        raw = _unshared(keys, [_MOST_VALUES])
+    except (ValueError, RecursionError):
+        raise UserError(f"The study holds itself, or over {_MOST_VALUES:,} values. Keep data in a file.") from None
+    raw = _overridden(_upgraded(raw, "The study"), overrides)
+    study = _validated({"name": "study"} | raw, "The study")
+    if "name" in raw:
+        return study
+    # More recipes, seeds or tiers then go on in the same store, and another task gets its own.
+    task = study.model_dump(mode="json", include={"models", "environments"}, exclude_defaults=True)
+    return _validated(raw | {"name": f"study-{content_id(task)[:8]}"}, "The study")
+
+
+def _upgraded(raw: dict[str, Any], origin: str) -> dict[str, Any]:
+    if isinstance(raw.get("format"), int) and raw["format"] > STUDY_FORMAT:
+        raise UserError(
+            f"{origin} has format {raw['format']}, and this rlscale reads up to {STUDY_FORMAT}. Upgrade rlscale."
+        )
+    # MLflow holds each study with every setting written out, some of which are no more.
+    return dict(upgrade(raw, Study, written_in=2))
 
 
 def read_study(written: str, overrides: Sequence[str] = ()) -> Study:

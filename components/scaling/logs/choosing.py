@@ -24,9 +24,19 @@ from rlscale.components.scaling.logs.names import (
     score_rank,
     words_of,
 )
-from rlscale.components.scaling.logs.table import Column, Rows, Table, is_numeric, to_numbers
+from rlscale.components.scaling.logs.table import (
+    Column,
+    NoSuchColumn,
+    Rows,
+    Table,
+    has_no_values,
+    is_numeric,
+    to_numbers,
+)
 
 _REWARD_OF_SLIME = "rollout/raw_reward"
+_WANDB_STEP = "_step"
+_TRAINERS_STEP = re.compile(r"(.* )?(global|train|training|trainer) step")
 
 # A small m is left out, since it is as likely to mean minutes.
 _POWERS = {"k": "e3", "K": "e3", "M": "e6", "B": "e9"}
@@ -64,6 +74,9 @@ def score_candidates(table: Table, x: str | None, *, of_any_length: bool = False
     if suites and _REWARD_OF_SLIME in map(metric_of, numeric):
         return suites
     if not ranks:
+        blank = [*table.empty, *(name for name, column in table.columns.items() if has_no_values(column))]
+        if unfilled := next((name for name in blank if score_rank(name) is not None), None):
+            raise table.left_empty(unfilled)
         return _candidates_with_no_telling_name(table, numeric, needs_compute=x is None)
     # A score logged once or twice, such as verl's first validation, is not the curve.
     long_enough = [name for name in ranks if len(table.columns[name].rows) >= MIN_POINTS] or list(ranks)
@@ -94,7 +107,7 @@ def _candidates_with_no_telling_name(table: Table, numeric: list[str], *, needs_
 
 def no_score(table: Table, names: list[str]) -> UserError:
     has = f"a loss, '{loss}'," if (loss := next(filter(is_loss, names), None)) else f"'{names[0]}'"
-    return UserError(
+    return NoSuchColumn(
         f"{table.origin} has {has} and no score. A forecast needs a column where higher is better, such as a reward "
         "or an accuracy. Log one, or name it with --y."
     )
@@ -115,8 +128,18 @@ def choose_compute(table: Table, y: str) -> str:
 def likeliest_compute(table: Table, names: list[str]) -> str | None:
     """Return the column that is most like compute by its name, if any is named so."""
     ranks = {name: rank for name in names if (rank := compute_rank(name)) is not None}
+    if _WANDB_STEP in ranks and any(_counts_otherwise(table, name) for name in ranks):
+        del ranks[_WANDB_STEP]
     # A column such as total_steps is named like compute, and never changes.
     return min(ranks, key=lambda name: (table.columns[name].is_constant, ranks[name]), default=None)
+
+
+def _counts_otherwise(table: Table, name: str) -> bool:
+    """Say whether a column is the trainer's own step, while W&B's counts the calls that logged."""
+    if not _TRAINERS_STEP.fullmatch(words_of(name)):
+        return False
+    own = table.columns[name]
+    return bool(own.cells.tolist() != table.columns[_WANDB_STEP].on(own.rows).cells.tolist())
 
 
 def _only(table: Table, names: list[str], role: str, flag: str) -> str:

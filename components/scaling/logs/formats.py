@@ -17,6 +17,7 @@ import numpy as np
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.rows import JSON_SUFFIXES, DelimitedText, NumberedRow, column_key, is_parquet, open_parquet
 from rlscale.components.core.text_files import check_file, inner_suffix, read_text
+from rlscale.components.scaling.logs import wandb_runs
 from rlscale.components.scaling.logs.console import read_by_pattern, read_console
 from rlscale.components.scaling.logs.json_logs import read_json, read_results, result_files, trainer_state_in
 from rlscale.components.scaling.logs.names import score_rank
@@ -53,11 +54,15 @@ class HowToRead:
 
 def is_one_log(folder: Path) -> bool:
     """Say whether a folder is the log of one run, as opposed to holding a log for each of several."""
-    return bool(event_files(folder) or trainer_state_in(folder) or result_files(folder))
+    return bool(wandb_runs.run_files(folder) or event_files(folder) or trainer_state_in(folder) or result_files(folder))
 
 
 def read_log(name: str | Path, how: HowToRead = HowToRead()) -> Table:
+    if str(name).startswith(wandb_runs.PREFIX):
+        return wandb_runs.read_run_by_name(str(name))
     path = Path(name).expanduser()
+    if files := wandb_runs.run_files(path):
+        return wandb_runs.read_run_files(str(path), files)
     if files := event_files(path):
         return read_events(str(path), files)
     path = trainer_state_in(path, is_growing=how.is_growing) or path

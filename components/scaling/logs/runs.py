@@ -30,7 +30,7 @@ from rlscale.components.scaling.logs.sources import (
     logs_named,
     take_apart,
 )
-from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, NoValuesYet, Rows, Table
+from rlscale.components.scaling.logs.table import MAX_LOG_BYTES, NoSuchColumn, NoValuesYet, Rows, Table
 from rlscale.components.scaling.related import RelatedRun
 
 _RUN_LABELS = ("run_name", "run", "name", "experiment", "arm", "recipe", "model", "run_id", "run_uuid", "sheet")
@@ -67,7 +67,7 @@ def read_entries(
 ) -> dict[str, Series]:
     """Read each source as one entry of a comparison, or as several if it is a table that holds several runs.
 
-    A folder that is the only source holds an entry in each file and subfolder. `notes` gets those that are empty.
+    A folder or a project that is the only source holds an entry in each log. `notes` gets those with no score.
     """
     listed = list_sources(sources, selection.x)
     paths = [each for each in listed if isinstance(each, str)]
@@ -78,12 +78,14 @@ def read_entries(
         listed = list(logs_named(paths[0]))
     _require_few_enough(len(listed))
     entries: dict[str, Series] = {}
+    unscored: list[UserError] = []
     for label, source in zip(_labels(listed), listed, strict=True):
         try:
             runs = _entries_in(source, selection, read_table, is_alone=len(listed) == 1)
-        except (NoValuesYet, EmptyFile) as error:
+        except (NoValuesYet, EmptyFile, NoSuchColumn) as error:
             if not is_folder or notes is None:
                 raise
+            unscored.append(error)
             notes.append(f"Left out: {error}")
             continue
         for run, series in runs.items():
@@ -91,6 +93,8 @@ def read_entries(
             name = run if run and len(listed) == 1 else _name_in(own, run)
             name = f"{name} ({label if label != own else len(entries) + 1})" if name in entries else name
             entries[name] = replace(series, name=name)
+    if unscored and len(entries) < 2:
+        raise unscored[0]
     _require_few_enough(len(entries))
     require_same_axis(list(entries.values()), "these logs")
     return entries

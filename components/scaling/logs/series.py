@@ -34,6 +34,7 @@ from rlscale.components.scaling.logs.table import (
     Rows,
     Table,
     finite_pairs,
+    has_no_values,
     is_numeric,
     to_numbers,
     without_closing_rows,
@@ -90,6 +91,8 @@ def select_series(table: Table, selection: Selection) -> Series:
     notes: list[str] = []
     x = table.find(selection.x) if selection.x else None
     y = table.find(selection.y) if selection.y else choose_score(table, x, notes)
+    if has_no_values(table.columns[y]):
+        raise table.left_empty(y)
     x = x or choose_compute(table, y)
     if x == y:
         raise UserError(f"The compute and the score are both the column '{x}'. Change --x or --y.")

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rlscale.components.core.errors import UserError, first_line
+from rlscale.components.scaling.logs import wandb_runs
 from rlscale.components.scaling.logs.formats import column_of_arrow, is_one_log, spread_out
 from rlscale.components.scaling.logs.names import compute_rank
 from rlscale.components.scaling.logs.series import Series
@@ -76,7 +77,7 @@ def holds_logs(sources: Sources) -> bool:
 
 
 def is_address(name: str) -> bool:
-    return name.startswith(("runs:/", "wandb:"))
+    return name.startswith(("runs:/", wandb_runs.PREFIX))
 
 
 def list_sources(sources: Sources, x: str | None = None) -> list[str | Named]:
@@ -101,7 +102,13 @@ def take_apart(source: Source, name: str = "") -> Named:
         return source
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source)
-        return Named(Path(text).name or text, list(logs_named(text)))
+        logs = logs_named(text)
+        if len(logs) > 1 and "," not in text and wandb_runs.holds_any_runs(text):
+            raise UserError(
+                f"{text} holds {len(logs)} runs. Name one, such as {logs[-1]}, or join the seeds of one recipe by "
+                "commas. To compare them all, give it to `rlscale compare` as the only source."
+            )
+        return Named(Path(text).name or text, list(logs))
     if isinstance(series := getattr(source, "series", None), Series):
         return Named(series.name or name, [series])
     if table := _table_of(source, name):
@@ -112,19 +119,16 @@ def take_apart(source: Source, name: str = "") -> Named:
 
 
 def logs_in(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith(".") and path.name.casefold() != INDEX and path.suffix.lower() not in _NOT_LOGS
-    )
+    shown = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.casefold() != INDEX)
+    return wandb_runs.one_for_each_run(sorted(path for path in shown if path.suffix.lower() not in _NOT_LOGS))
 
 
 def logs_named(source: str) -> list[str]:
-    """List the logs that a source stands for: itself, those joined by commas, or those in a folder."""
+    """List the logs that a source stands for: itself, those joined by commas, or those in a folder or project."""
     path = Path(source).expanduser()
     if path.is_dir() and not is_one_log(path):
         return [str(each) for each in logs_in(path)] or [source]
-    return [source] if path.exists() else source.split(",")
+    return [source] if path.exists() else [run for part in source.split(",") for run in wandb_runs.runs_named(part)]
 
 
 def _table_of(source: Any, name: str) -> Table | None:

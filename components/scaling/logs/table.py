@@ -38,6 +38,10 @@ class NoValuesYet(UserError):
     """A log has no values, as at the start of a run."""
 
 
+class NoSuchColumn(UserError):
+    """A log has values, but not in the column that is needed."""
+
+
 @dataclass(frozen=True)
 class Column:
     rows: Rows
@@ -93,9 +97,17 @@ class Table:
     def find(self, name: str) -> str:
         """Return the column that a user means by a name."""
         matches = [name] if name in self.columns else [c for c in self.columns if column_key(c) == column_key(name)]
+        if not matches and column_key(name) in map(column_key, self.empty):
+            raise self.left_empty(name)
         if not matches:
-            raise UserError(f"{self.origin} has no values in a column '{name}'. {suggest(name, self.columns)}")
+            raise NoSuchColumn(f"{self.origin} has no values in a column '{name}'. {suggest(name, self.columns)}")
         return matches[0]
+
+    def left_empty(self, name: str) -> NoValuesYet:
+        return NoValuesYet(
+            f"{self.origin} has a column '{name}', but no number in it. Check that the run has logged one, and that "
+            "the export includes it."
+        )
 
     def on(self, rows: Rows) -> "Table":
         columns = {name: column.on(rows) for name, column in self.columns.items()}
@@ -112,7 +124,7 @@ def table_of_records(origin: str, format_name: str, records: Iterable[tuple[int,
             lines.append(line)
             _gather(gathered, row, record, "")
         for name, (rows, values) in gathered.items():
-            parts[name].append(column_of_values(np.array(rows), values))
+            parts[name].append(column_of_values(np.array(rows, dtype=np.intp), values))
     return _joined(origin, format_name, parts, lines if any(lines) else None)
 
 
@@ -144,9 +156,9 @@ def _gather(gathered: dict[str, tuple[list[int], list[Any]]], row: int, record: 
     for key, value in record.items():
         if isinstance(value, dict):
             _gather(gathered, row, value, f"{prefix}{key}.")
-        elif value is not None and not isinstance(value, list):
+        elif not isinstance(value, list):
             rows, values = gathered[prefix + key]
-            if not rows or rows[-1] != row:
+            if value is not None and (not rows or rows[-1] != row):
                 rows.append(row)
                 values.append(value)
 
@@ -190,6 +202,13 @@ def is_numeric(column: Column) -> bool:
         return True
     sample = [text for text in _sample(column) if text.casefold() not in _MISSING]
     return 2 * sum(map(looks_numeric, sample)) > len(sample)
+
+
+def has_no_values(column: Column) -> bool:
+    """Say whether all of a column's cells stand for a missing value, as n/a and NaN do."""
+    if column.is_text:
+        return all(text.casefold() in _MISSING for text in column.cells)
+    return bool(np.isnan(column.cells).all())
 
 
 def to_numbers(table: Table, name: str, *, whole: bool = False) -> Floats:

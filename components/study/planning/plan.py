@@ -1,15 +1,20 @@
 """What a study would run and cost, without training or locking anything."""
 
+from itertools import cycle
+from typing import Any
+
 from pydantic import BaseModel
 
 from rlscale.components.budget.account import Account
 from rlscale.components.budget.prices import Cost
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.settings.schema import Study
-from rlscale.components.core.units import compact
+from rlscale.components.core.units import compact, count_of
 from rlscale.components.drivers.checkpoints import budget_of, tier_ends
 from rlscale.components.drivers.usage import Usage
 from rlscale.components.environments.pools import prepare_pools
+from rlscale.components.scaling.chart import COLOURS, Chart, Group, Series
+from rlscale.components.scaling.shown import Shown
 from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.storage.manifest import DataNote, Manifest, replaced_arms
 from rlscale.components.storage.store import Store, preview
@@ -69,7 +74,7 @@ class PlannedArm(BaseModel):
     """Of training and evaluation together. None for an arm with no tools and no judge."""
 
 
-class Plan(BaseModel):
+class Plan(Shown):
     study: str
     tier_unit: str
     arms: list[PlannedArm]
@@ -87,6 +92,32 @@ class Plan(BaseModel):
     budget: str | None = None
     """How far the study's budget goes, in words."""
     sizes: list[Sizes] = []
+
+    def headline(self) -> str:
+        sentences = [f"The study '{self.study}' has {count_of(len(self.arms), 'arm')}."]
+        if self.refusal:
+            sentences.append(f"`run` would refuse it: {self.refusal}")
+        if self.cost:
+            sentences.append(f"Taking every arm to the top tier, with evaluation, needs {self.cost}.")
+        return " ".join(filter(None, [*sentences, self.budget, *self.notes]))
+
+    def rows(self) -> list[dict[str, Any]]:
+        """Give a row for each arm and tier."""
+        return [
+            {"arm": arm.name, "tier": number} | tier.model_dump(include={"budget", "steps", "flops", "reached"})
+            for arm in self.arms
+            for number, tier in enumerate(arm.tiers, 1)
+        ]
+
+    def chart(self) -> Chart | None:
+        groups = []
+        for arm, colour in zip(self.arms, cycle(COLOURS)):
+            if ends := [(tier.steps, tier.flops) for tier in arm.tiers if tier.steps and tier.flops]:
+                line = Series(role="solid", x=[steps for steps, _ in ends], y=[flops for _, flops in ends])
+                groups.append(Group(name=arm.name, colour=colour, series=[line]))
+        if not groups:
+            return None
+        return Chart(x_label="Steps at each tier's end", y_label="Training FLOPs", groups=groups, log_x=False)
 
 
 def plan_study(store: Store, study: Study) -> Plan:

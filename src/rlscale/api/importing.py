@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rlscale.api.logs import address_of, names_of, read_table
+from rlscale.api.logs import address_of, read_table
 from rlscale.components.core.errors import UserError
 from rlscale.components.drivers.log.driver import LOGS_STORE, Reading
 from rlscale.components.drivers.log.imported import ImportedRuns, Outcome
@@ -14,7 +14,7 @@ from rlscale.components.scaling.fit import Point
 from rlscale.components.scaling.logs.json_logs import TRAINER_STATE
 from rlscale.components.scaling.logs.runs import split_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.logs.sources import logs_named
+from rlscale.components.scaling.logs.sources import list_sources, logs_named
 from rlscale.components.storage.store import open_store
 from rlscale.components.system.home import quiet_libraries
 
@@ -71,11 +71,14 @@ def import_logs(
     Importing twice adds nothing.
 
     Args:
-        files: Logs, folders of logs, or runs:/ID for MLflow runs. A file may hold several runs.
+        files: Logs, folders of logs, runs:/ID for MLflow, or wandb:ENTITY/PROJECT/RUN. A file may hold several runs.
         task: Your name for these runs' problems and reward. Forecasts that are given the same name learn from them.
     """
     selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
-    sources = dict.fromkeys(address_of(log) for name in names_of(files) for log in logs_named(name))
+    names = [each for each in list_sources(files) if isinstance(each, str)]
+    if len(names) < len(list_sources(files)):
+        raise UserError("An imported run is known by its path or address. Save the values to a file, and name that.")
+    sources = dict.fromkeys(address_of(log) for name in names for log in logs_named(name))
     if not sources:
         raise UserError("Name one or more logs, or a folder of them.")
     # All are read first, so that a bad file leaves the store as it was.
@@ -85,6 +88,8 @@ def import_logs(
     result = Import(runs=[], store=store.address, mlflow_url=None, warnings=[])
     for reading in readings:
         log, status = imported.add(reading, task)
+        if log.run.id in (each.id for each in result.runs):
+            continue
         logs.append(log)
         [curve] = reading.series.seeds
         known = log.run.model_dump(include={"name", "id", "source", "x", "y", "settings", "task"})
@@ -114,5 +119,5 @@ def _runs_in(source: str, selection: Selection) -> Iterator[Reading]:
     for run, series in split_runs(read_table(source, selection), selection).items():
         for number, (curve, signals) in enumerate(zip(series.seeds, series.signals, strict=True), 1):
             seed = f"seed {number}" if len(series.seeds) > 1 else None
-            name = ": ".join(filter(None, [file, run, seed]))
-            yield Reading(name, source, replace(series, seeds=[curve], signals=[signals]))
+            name = ": ".join(filter(None, [series.name or file, run, seed]))
+            yield Reading(name, source, replace(series, seeds=[curve], signals=[signals], seconds=None, tokens=None))

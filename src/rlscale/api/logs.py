@@ -19,6 +19,7 @@ from rlscale.components.scaling.logs.formats import read_log
 from rlscale.components.scaling.logs.names import words_of
 from rlscale.components.scaling.logs.runs import read_related
 from rlscale.components.scaling.logs.series import Selection, Series
+from rlscale.components.scaling.logs.sources import is_address
 from rlscale.components.scaling.logs.table import Table
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.storage.store import open_store
@@ -39,7 +40,7 @@ def read_table(name: str, selection: Selection) -> Table:
 def address_of(source: str | Path) -> str:
     """Name a log in a way that does not depend on the working folder."""
     path, text = Path(source).expanduser(), str(source)
-    if text.startswith("runs:/"):
+    if is_address(text):
         return text
     parts = [text] if path.exists() else text.split(",")
     # Not resolved, since a link such as latest.log may be moved to the next file.

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Literal
 
 from rlscale.api.studies import StudyLike, budget_options, external_options, load_study, store_of
 from rlscale.components.core.errors import RlscaleError, UserError
-from rlscale.components.core.settings.schema import Study
 from rlscale.components.results.tracking.connection import without_credentials
 from rlscale.components.runtime.services import require_prefect
 from rlscale.components.storage.manifest import load_manifest
@@ -77,7 +76,7 @@ def deploy(
     schedule = make_schedule(cron, every_seconds, timezone)
     ui = without_credentials(os.environ.get("PREFECT_UI_URL") or address).removesuffix("/api")
     written, origin = None, None
-    if not isinstance(study, Study):
+    if isinstance(study, str | Path):
         file = find_study_file(study)
         written = as_yaml(as_written(file, overrides))
         origin = StudyFile(path=str(file.resolve()), is_named=sets_name(file, overrides))

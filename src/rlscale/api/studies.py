@@ -5,7 +5,7 @@ import logging
 import math
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,7 +13,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.store import DamagedStore, Store, open_store
-from rlscale.components.storage.study_file import load_study_file, sets_name
+from rlscale.components.storage.study_file import load_study_file, sets_name, study_from_keys
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.preparing.origins import claim_store, require_own_results
 from rlscale.components.system.home import prepare_for_prefect, quiet_libraries
@@ -21,16 +21,23 @@ from rlscale.presets import TEMPLATE, Trainer, files_for, find_study_file, prese
 
 if TYPE_CHECKING:
     from rlscale.components.results.analyses.cost import PlanWithTarget
+    from rlscale.components.results.shown_study import Results
     from rlscale.components.results.study_result import StudyResult
     from rlscale.components.study.export import Export
 
-StudyLike = Study | str | Path
+StudyLike = Study | Mapping[str, Any] | str | Path
 
 
 def load_study(study: StudyLike, overrides: Sequence[str] = ()) -> Study:
-    """Read a preset or a study file. Overrides are written as for `--set`: "recipes.lr=1e-5"."""
-    if not isinstance(study, Study):
+    """Read a preset, a study file or a dict of its keys. Overrides are written as for `--set`: "recipes.lr=1e-5"."""
+    if isinstance(study, Mapping):
+        return study_from_keys(study, overrides)
+    if isinstance(study, str | Path):
         return load_study_file(find_study_file(study), overrides)
+    if not isinstance(study, Study):
+        raise UserError(
+            f"A {type(study).__name__} is not a study. Give a preset's name, a file, or a dict of its keys."
+        )
     if overrides:
         raise UserError("Overrides apply to a preset or a file, not to a loaded study. Pass them to load_study.")
     return study
@@ -101,7 +108,7 @@ def run(
     *,
     max_tiers: int | None = None,
     max_device_hours: float | None = None,
-) -> "StudyResult":
+) -> "Results":
     """Run whatever of the study is not in the store yet, or as much as the budget allows."""
     return _run_flow("run_study", study, overrides, budget_options(max_tiers, max_device_hours))
 
@@ -115,7 +122,7 @@ def evaluate(
     model: str | None = None,
     seed: int = 0,
     log: str | Path | None = None,
-) -> "StudyResult":
+) -> "Results":
     """Score another trainer's checkpoints on a study's suites, as an arm of that study. Only new ones are scored.
 
     Args:
@@ -140,7 +147,7 @@ def external_options(
     return {"folder": address, "name": run_name(address, name), "model": model, "seed": seed, "log": log}
 
 
-def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: dict[str, Any]) -> "StudyResult":
+def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: dict[str, Any]) -> "Results":
     loaded = load_study(study, overrides)
     store = open_store(loaded.store, loaded.name, writable=True)
     if "folder" in options:
@@ -148,7 +155,7 @@ def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: di
 
         require_checkpoints_or_history(store, options["folder"])
         require_unseen_suites(loaded)
-    if not isinstance(study, Study):
+    if isinstance(study, str | Path):
         file = find_study_file(study).resolve()
         claim_store(store, loaded, file, is_named=sets_name(file, overrides))
     prepare_for_prefect()
@@ -160,15 +167,20 @@ def _run_flow(flow: str, study: StudyLike, overrides: Sequence[str], options: di
         from rlscale.tasks.prefect_client import connected
 
         with connected(wait_for_address()):
-            result: StudyResult = getattr(flows, flow)(loaded, **options)
-    return result
+            return _shown(getattr(flows, flow)(loaded, **options))
 
 
-def status(study: StudyLike, overrides: Sequence[str] = ()) -> "StudyResult":
+def _shown(result: "StudyResult") -> "Results":
+    from rlscale.components.results.shown_study import Results
+
+    return Results(**dict(result))
+
+
+def status(study: StudyLike, overrides: Sequence[str] = ()) -> "Results":
     """Return the results so far of a study as it was last run. Its stored name will do in place of its file."""
     from rlscale.components.results.reading import analyse_study
 
-    return analyse_study(store_of(study, overrides))
+    return _shown(analyse_study(store_of(study, overrides)))
 
 
 def report(study: StudyLike, overrides: Sequence[str] = (), *, csv: str | Path | None = None) -> Path:
@@ -241,6 +253,6 @@ def store_of(study: StudyLike, overrides: Sequence[str], *, arm: str | None = No
     store = open_store(loaded.store, loaded.name)
     # An arm's id means the same whichever study was run last.
     if arm is None or arm not in store.backend.children("arms"):
-        file = None if isinstance(study, Study) else find_study_file(study).resolve()
+        file = find_study_file(study).resolve() if isinstance(study, str | Path) else None
         require_own_results(store, loaded, file, for_weights=for_weights)
     return store

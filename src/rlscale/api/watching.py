@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 
 from rlscale.api.logs import Relatives, address_of, as_fraction, fit_series, read_table
@@ -53,7 +54,7 @@ def watch(
     """Follow a growing log until Ctrl-C: forecast it, check the forecasts, and report a collapse or a plateau.
 
     Args:
-        file: A log, a folder of event files or of checkpoints, or runs:/ID for an MLflow run.
+        file: A log, a run's folder, runs:/ID for an MLflow run, or wandb:ENTITY/PROJECT/RUN.
         at: A compute to forecast at. A target must be reached by the largest.
         target: The score that the run should reach: a fraction, or with a range in the log's own units.
         related: Logs, or folders of logs, of runs on the same task that went further. imported:NAME is one
@@ -65,6 +66,8 @@ def watch(
     """
     if not 0 < every_seconds <= 86_400:
         raise UserError("--every is the pause between two looks, from above 0 to 86400 seconds.")
+    if not isinstance(file, str | PathLike):
+        raise UserError("Only a path or an address can be watched. For values that are in memory, use `fit`.")
     selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
     source = address_of(file)
     relatives = Relatives(source, related, selection, task=task, imported=imported)

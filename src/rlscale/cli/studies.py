@@ -179,8 +179,8 @@ def status(out: Output, study: str | None = None, overrides: Sequence[str] = ())
             )
         return
     rows = []
-    for name, result in api.stored_results():
-        for arm in result.arms:
+    for name, stored in api.stored_results():
+        for arm in stored.arms:
             score = arm.curve[-1].score if arm.curve else None
             rows.append(
                 {"study": name, "arm": arm.name, "status": arm.status, "steps": arm.ledger.steps, "score": score}

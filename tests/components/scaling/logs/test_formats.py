@@ -154,3 +154,18 @@ def test_fit_keeps_its_json_contract_and_loads_no_heavy_library(tmp_path):
     assert result["points"] == 7 and set(result["sigmoid"]) == {"start", "ceiling", "midpoint", "exponent"}
     [forecast] = result["forecast"]
     assert forecast["compute"] == 6000 and 0.4 < forecast["low"] < 0.62 < forecast["high"] < 0.85
+
+
+@pytest.mark.parametrize("y", [None, "score"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "step,score\n1,\n2,\n"),
+        ("a.csv", "step,epsilon,score\n1,0.1,n/a\n2,0.2,n/a\n"),
+        ("a.jsonl", '{"step": 1, "score": null}\n{"step": 2, "score": null}\n'),
+    ],
+)
+def test_a_score_column_with_no_values_is_named(tmp_path, name, text, y):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match="has a column 'score', but no number in it"):
+        read_series(str(tmp_path / name), Selection(y=y))
