@@ -8,7 +8,7 @@ import numpy as np
 from rlscale.components.budget.account import StoredCost
 from rlscale.components.budget.prices import money_for
 from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.core.ledger import Budget, ComputeUnit, Ledger, shared_unit
+from rlscale.components.core.ledger import UNIT_NAMES, Budget, ComputeUnit, Ledger, shared_unit
 from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.stages import start_of
 from rlscale.components.drivers.checkpoints import CheckpointDriver, tier_ends
@@ -74,11 +74,16 @@ def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult
     parked = current_parkings(study, decisions)
     arms = [analyse_arm(store, arm, study, stored, parked) for arm in shown.arms]
     entries, left_out = arm_entries(store, shown, stored=stored)
+    best, unit = best_arm(store, shown), comparison_unit(store, shown.arms)
     comparison = None
     if entries and len(arms) > 1:
-        comparison = compare_entries(entries, next_tier_factor=next_tier_factor(store, shown))
+        comparison = compare_entries(
+            entries,
+            next_tier_factor=next_tier_factor(store, shown),
+            unit=UNIT_NAMES[unit],
+            score_name=study.suites[0].name,
+        )
         comparison.warnings = left_out
-    best, unit = best_arm(store, shown), comparison_unit(store, shown.arms)
     leading = (each for each in entries if best and each.name == best.name_without_seed)
     diagnosed = next((diagnose(each.curve, each.related) for each in leading), None)
     result = StudyResult(

@@ -10,7 +10,7 @@ from rlscale.components.core.settings.spending import BudgetUnit
 from rlscale.components.drivers.usage import Usage
 from rlscale.components.results.analyses.section import Analyses
 from rlscale.components.scaling.advice import Advice
-from rlscale.components.scaling.compare import Comparison
+from rlscale.components.scaling.comparison import Comparison
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import LeanedOn

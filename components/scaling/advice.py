@@ -37,6 +37,8 @@ class Target(BaseModel):
     """The end of the tested reach."""
     compute: Amount
     """What is None is unknown: it comes after `within`, if ever."""
+    money: Amount | None = None
+    """What one seed has cost by then, from its start, if there is a price."""
     has_ground: bool
     """False for a run that has never scored and follows no related run. Its probability of 0 is then no estimate."""
 

@@ -9,14 +9,17 @@ from pydantic import BaseModel
 from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import Curve, bin_curve
 from rlscale.components.scaling.estimate import Estimate
-from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster
+from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster, is_within_reach
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+GREY = "#a8a8a8"
 # Those of a sketch. A fit has a point for each of its columns.
 _WIDTH, _HEIGHT = 66, 13
 
-Role = Literal["measured", "logged", "faint", "fit", "forecast", "stored", "base", "stage", "decay", "solid", "dashed"]
+Role = Literal[
+    "measured", "logged", "faint", "fit", "forecast", "stored", "base", "stage", "decay", "solid", "dashed", "stop"
+]
 """What a series shows. Whatever draws a chart has a style for each role that it shows, and leaves out the others."""
 
 
@@ -52,22 +55,34 @@ class Chart(BaseModel):
     groups: list[Group]
     log_x: bool = True
     from_zero: bool = True
+    limits: tuple[float, float, float, float] | None = None
+    """The least and the most of x and then of y that must be in view, so that several charts share their axes."""
 
 
-def curve_series(curve: Curve, forecaster: Forecaster | None, up_to: float = 0, most: int = 1500) -> list[Series]:
-    """Describe a log in its own units: at most `most` means of its points, its fit and its forecast."""
+def curve_series(
+    curve: Curve, forecaster: Forecaster | None, up_to: float = np.inf, most: int = 1500, *, from_start: bool = False
+) -> list[Series]:
+    """Describe a log in its own units: at most `most` means of its points, its fit, and its forecast if that is due.
+
+    The forecast ends at `up_to`, or else at the tested reach. A point at 0 is left out unless `from_start`.
+    """
     now, units = curve.compute[-1], curve.units
     if now == 0:
         return []
     bins = bin_curve(curve, most)
-    shown = bins.x > 0
+    shown = (bins.x > 0) | from_start
     scores = units.low + units.width * bins.score[shown]
     series = [Series(role="logged", x=list(bins.x[shown] * now), y=list(scores))]
-    if forecaster:
-        grid = np.union1d(forecaster.trend.grid(max(TESTED_REACH, up_to / now), _WIDTH), [now])
-        levels = [units.estimate(level) for level in forecaster.predict(grid)]
-        last = int(np.searchsorted(grid, now))
-        series.append(Series.of("fit", list(grid[: last + 1]), levels[: last + 1]))
+    if not forecaster:
+        return series
+    reach = max(up_to / now, 1) if is_within_reach(up_to, now) else TESTED_REACH
+    grid = np.union1d(forecaster.trend.grid(reach, _WIDTH), [now])
+    if from_start:
+        grid = np.union1d(np.linspace(curve.compute[0], reach * now, _WIDTH), [now])
+    levels = [units.estimate(level) for level in forecaster.predict(grid)]
+    last = int(np.searchsorted(grid, now))
+    series.append(Series.of("fit", list(grid[: last + 1]), levels[: last + 1]))
+    if reach > 1:
         series.append(Series.of("forecast", list(grid[last:]), levels[last:]))
     return series
 

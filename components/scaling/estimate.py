@@ -55,7 +55,7 @@ class Amount(BaseModel):
     high: float | None
 
     def __str__(self) -> str:
-        value, low, high = ("never" if each is None else compact(each) for each in (self.value, self.low, self.high))
+        value, low, high = ("unknown" if each is None else compact(each) for each in (self.value, self.low, self.high))
         return f"{value} ({low} to {high})"
 
 

@@ -7,7 +7,6 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel
 
-from rlscale.components.core.units import compact
 from rlscale.components.scaling.curve import Curve, SeedError
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import (
@@ -20,6 +19,8 @@ from rlscale.components.scaling.estimate import (
     summarise,
     summarise_amount,
 )
+from rlscale.components.scaling.forecast import TESTED_REACH
+from rlscale.components.scaling.measure import COMPUTE, IN_OWN_UNIT, Cost, Measure
 from rlscale.components.scaling.posterior import DRAWS
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.trend import shocks
@@ -29,7 +30,6 @@ DEFAULT_SEED_SPREAD = 0.05
 # Real seeds also differ in speed: this many times the spread, as a standard deviation of log compute.
 _SPEED_SPREAD_FACTOR = 5
 _SURE = 0.975
-_CROSSING_HORIZON = 100
 # Two curves' ceilings are alike if the whole 90% interval of their difference lies within this.
 _ALIKE = 0.05
 _CLEAR_LEAD = 0.015
@@ -42,13 +42,26 @@ class Entry:
     problem_scores: Floats | None = None
     """The last score on each problem, if known; entries that have them must share their problems."""
     related: Sequence[RelatedRun] = ()
+    cost: Cost | None = None
+
+    def scale(self, measure: Measure) -> Cost:
+        """Return what turns this entry's compute into the measure that entries are compared in."""
+        return self.cost if self.cost and measure.is_money else IN_OWN_UNIT
+
+    def cost_to(self, compute: float) -> float:
+        """Return what it takes to bring all seeds on to a compute: money if there is a price, and otherwise compute."""
+        cost, now = self.cost or IN_OWN_UNIT, self.curve.compute[-1]
+        return self.curve.seeds * float(cost.of(max(compute, now)) - cost.of(now))
 
 
 class Contender:
     """Draws the ceiling, speed and level of an entry's curve from its posterior, and the luck of its seeds."""
 
-    def __init__(self, entry: Entry, diagnosed: Diagnosed, number: int, seed_spread: float) -> None:
+    def __init__(
+        self, entry: Entry, diagnosed: Diagnosed, number: int, seed_spread: float, measure: Measure = COMPUTE
+    ) -> None:
         assert diagnosed.forecaster
+        self.measure, self.scale = measure, entry.scale(measure)
         self.entry, self.name, self.diagnosed = entry, entry.name, diagnosed
         self.forecaster, self.trend = diagnosed.forecaster, diagnosed.forecaster.trend
         # Every posterior is drawn with the same random numbers, which would tie contenders' draws together.
@@ -64,9 +77,9 @@ class Contender:
         """Draw a factor on the compute that the recipe needs for any score."""
         return np.asarray(np.exp(_SPEED_SPREAD_FACTOR * self.seed_error.scale * shocks(3))[self._order])
 
-    def levels(self, compute: Floats) -> Floats:
-        """Draw the curve's trend as [draw, compute]."""
-        return np.asarray(self.trend.draws(compute)[self._order])
+    def levels(self, amounts: Floats) -> Floats:
+        """Draw the curve's trend as [draw, amount]. Amounts here are in the measure of the comparison."""
+        return np.asarray(self.trend.draws(self.scale.buys(amounts))[self._order])
 
     def with_seed_luck(self, levels: Floats) -> Floats:
         """Turn the curve's levels into the recipe's. Seeds start level, and part as the gain arrives."""
@@ -76,7 +89,12 @@ class Contender:
 
     @property
     def first_checkpoint(self) -> float:
-        return float(self.trend.grid(1)[0])
+        # A clock that starts at the first point gives it no cost, and a logarithmic grid cannot start at 0.
+        return max(float(self.scale.of(self.trend.grid(1)[0])), 1e-9 * self.tested_reach)
+
+    @property
+    def tested_reach(self) -> float:
+        return float(self.scale.of(TESTED_REACH * self.entry.curve.compute[-1]))
 
 
 Verdict = Literal["higher ceiling", "only faster", "cannot tell yet"]
@@ -103,8 +121,7 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
     between_curves = a.ceiling() - b.ceiling()
     difference = between_curves + other_problems + a.seed_luck - b.seed_luck
     # The grid starts before the first checkpoints, so that a score which was passed by then is seen to be.
-    first, last = min(a.first_checkpoint, b.first_checkpoint), max(a.trend.end, b.trend.end)
-    grid = np.geomspace(first / 2, _CROSSING_HORIZON * last, 160)
+    grid = np.geomspace(min(a.first_checkpoint, b.first_checkpoint) / 2, max(a.tested_reach, b.tested_reach), 160)
     levels_a, levels_b = a.levels(grid) + other_problems[:, None], b.levels(grid)
     score = ratio = crossing = None
     notes = [_fall_of(each) for each in (a, b) if each.trend.fall]
@@ -117,12 +134,14 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
             if np.median(needs) < each.first_checkpoint:
                 notes.append(
                     f"The checkpoints are too far apart to compare speeds: {each.name} had passed "
-                    f"{each.entry.curve.units.of(middle):.3f} by its first, at {compact(each.first_checkpoint)}."
+                    f"{each.entry.curve.units.of(middle):.3f} by its first, "
+                    f"at {each.measure.place(each.first_checkpoint)}."
                 )
         if not notes:
             score, ratio = middle, needs_b * b.slowness() / (needs_a * a.slowness())
             lead_of_a = a.with_seed_luck(levels_a) - b.with_seed_luck(levels_b)
-            crossing = _crossing(grid, lead_of_a, float(np.median(np.minimum(needs_a, needs_b))), ratio)
+            later = (grid >= np.median(np.minimum(needs_a, needs_b))) & (grid <= min(a.tested_reach, b.tested_reach))
+            crossing = _crossing(grid[later], lead_of_a[:, later], ratio)
     high, low = (a, b) if np.mean(difference > 0) > 0.5 else (b, a)
     doubt = _doubt_of_order(high, low)
     verdict: Verdict = "cannot tell yet"
@@ -145,7 +164,7 @@ def compare_pair(a: Contender, b: Contender) -> Pair:
         multiplier_score=score,
         crossing=crossing,
     )
-    pair.answer = " ".join([_answer(pair, doubt, a.entry.curve.units), *notes])
+    pair.answer = " ".join([_answer(pair, doubt, a.entry.curve.units, a.measure), *notes])
     return pair
 
 
@@ -166,16 +185,15 @@ def _problem_error(a: Entry, b: Entry) -> float:
     return float(np.std(a.problem_scores - b.problem_scores, ddof=1) / np.sqrt(len(a.problem_scores)))
 
 
-def _crossing(grid: Floats, lead_of_a: Floats, from_compute: float, ratio: Floats) -> Amount | None:
+def _crossing(grid: Floats, lead_of_a: Floats, ratio: Floats) -> Amount | None:
     a_faster = float(np.mean(ratio > 1))
-    if 1 - _SURE < a_faster < _SURE:
+    if 1 - _SURE < a_faster < _SURE or not len(grid):
         return None
-    later = grid >= from_compute
-    lead_of_slower = -lead_of_a[:, later] if a_faster > 0.5 else lead_of_a[:, later]
+    lead_of_slower = -lead_of_a if a_faster > 0.5 else lead_of_a
     # Curves with equal ceilings cross somewhere half the time by luck, so the overtaking must be likely.
     if np.mean(lead_of_slower[:, -1] > 0) < 0.8:
         return None
-    return summarise_amount(first_crossing(grid[later], lead_of_slower))
+    return summarise_amount(first_crossing(grid, lead_of_slower))
 
 
 def _doubt_of_order(high: Contender, low: Contender) -> str | None:
@@ -204,7 +222,7 @@ def _end_alike(a: Contender, b: Contender, difference: Floats) -> bool:
     return bool(a.diagnosed.ceiling and b.diagnosed.ceiling and max(-interval.low, interval.high) < _ALIKE)
 
 
-def _answer(pair: Pair, doubt: str | None, units: ScoreRange) -> str:
+def _answer(pair: Pair, doubt: str | None, units: ScoreRange, measure: Measure) -> str:
     low, high = (units.width * each for each in (pair.ceiling_difference.low, pair.ceiling_difference.high))
     opening = {
         "higher ceiling": f"{pair.winner} has the higher ceiling.",
@@ -220,9 +238,9 @@ def _answer(pair: Pair, doubt: str | None, units: ScoreRange) -> str:
         sentences.append(f"A verdict must be {_SURE:.1%} sure.")
     if (ratio := pair.multiplier) and ratio.value and ratio.low and ratio.high and pair.multiplier_score is not None:
         sentences.append(
-            f"To reach {units.of(pair.multiplier_score):.3f}, {pair.b} needs {ratio.value:.2f} times the compute "
-            f"({ratio.low:.2f} to {ratio.high:.2f})."
+            f"To reach {units.of(pair.multiplier_score):.3f}, {pair.b} needs {ratio.value:.2f} times "
+            f"the {measure.noun} ({ratio.low:.2f} to {ratio.high:.2f})."
         )
     if pair.crossing and pair.crossing.value:
-        sentences.append(f"The curves cross at a compute of {pair.crossing}.")
+        sentences.append(f"The curves cross at {measure.span(pair.crossing)}.")
     return " ".join(sentences)

@@ -28,6 +28,7 @@ _STYLES: dict[Role, dict[str, Any]] = {
     "decay": {"marker": "^", **_HOLLOW},
     "solid": {"marker": "o", "markersize": 3.5},
     "dashed": {"linestyle": "--"},
+    "stop": {"linestyle": "", "marker": "x", "markersize": 7},
 }
 _KEY: dict[Role, str] = {
     "measured": "Measured, with 90% interval",

@@ -10,7 +10,7 @@ import numpy as np
 from rlscale.components.core.units import compact
 from rlscale.components.results.analyses.section import Plot
 from rlscale.components.results.study_result import ArmResult, CurvePoint, SuiteResult
-from rlscale.components.scaling.chart import COLOURS, Chart, Group, Role, Series
+from rlscale.components.scaling.chart import COLOURS, GREY, Chart, Group, Role, Series
 from rlscale.components.scaling.estimate import Estimate, interpolate
 
 Axis = Literal["flops", "tokens", "device_hours", "money", "steps"]
@@ -22,7 +22,6 @@ AXIS_LABELS: dict[Axis, str] = {
     "steps": "Training steps",
 }
 MOST_GROUPS_PLOTTED = 8
-_GREY = "#c4c4c4"
 
 
 def scaling_chart(best_first: Sequence[ArmResult], axis: Axis, suite: int = 0) -> Chart:
@@ -41,7 +40,7 @@ def scaling_chart(best_first: Sequence[ArmResult], axis: Axis, suite: int = 0) -
         else:
             faint["Other arms"].append(measured)
     groups = [Group(name=name, colour=colour, series=named[name]) for name, colour in zip(named, COLOURS, strict=False)]
-    groups += [Group(name=name, colour=_GREY, series=series) for name, series in faint.items()]
+    groups += [Group(name=name, colour=GREY, series=series) for name, series in faint.items()]
     return Chart(x_label=AXIS_LABELS[axis], y_label=f"Score on {best_first[0].suites[suite].suite}", groups=groups)
 
 

@@ -1,16 +1,12 @@
-"""The report: one HTML file that needs no network, and runs no script but its own and Plotly."""
+"""A study's report."""
 
-import base64
-import hashlib
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import jinja2
 from markupsafe import Markup, escape
-from plotly.offline import get_plotlyjs
 
 from rlscale.components.core import units
 from rlscale.components.core.ledger import UNIT_NAMES
@@ -18,9 +14,9 @@ from rlscale.components.drivers.registry import arms_by_id
 from rlscale.components.results.analyses.section import TITLES, Analyses, Cell, Section
 from rlscale.components.results.report.charts import AXIS_LABELS, MOST_GROUPS_PLOTTED, scaling_chart, section_chart
 from rlscale.components.results.report.csv_tables import as_csv, file_name, sample_rows
+from rlscale.components.results.report.page import data_address, render_page
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.scaling.estimate import percent
-from rlscale.components.scaling.plots import picture
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 from rlscale.components.storage.study_file import as_yaml
@@ -47,37 +43,19 @@ def write_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
 def render_report(store: Store, manifest: Manifest, result: StudyResult) -> str:
     arms = arms_by_id(store, manifest)
     samples = {arm.id: sample_rows(store, arms[arm.id], _SAMPLE_PROBLEMS) for arm in result.arms}
-    scripts = [get_plotlyjs(), Path(__file__).with_name("report.js").read_text()]
-    still = picture(scaling_chart(result.best_first(), result.compute_unit), "svg")
-    loader = jinja2.PackageLoader(__package__, ".")
-    templates = jinja2.Environment(
-        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    templates.filters.update(
-        compact=_known,
-        duration=units.duration,
-        percent=percent,
-        cell=_cell,
-        file_name=file_name,
-        with_code=_with_code,
-        chart=section_chart,
-        download=lambda table: f"data:text/csv;base64,{_base64(as_csv(table))}",
-    )
-    templates.globals.update(unit_names=UNIT_NAMES, count_of=units.count_of)
-    return templates.get_template("report.html").render(
+    return render_page(
+        "report.html",
+        scaling_chart(result.best_first(), result.compute_unit),
+        _FILTERS,
         result=result,
         # Reading the samples may have met more damage.
         alarms=list(dict.fromkeys([*result.alarms, *map(str, list(store.damage.values()))])),
         scaling_charts=partial(_scaling_charts, result),
-        still_plot=f"data:image/svg+xml;base64,{_base64(still)}",
+        unit_names=UNIT_NAMES,
         questions=_questions(result),
         most_plotted=MOST_GROUPS_PLOTTED,
         samples=samples,
         settings=as_yaml(manifest.study.model_dump(exclude_none=True)),
-        scripts=[Markup(script) for script in scripts],
-        allowed_scripts=Markup(" ").join(
-            Markup(f"'sha256-{_base64(hashlib.sha256(each.encode()).digest())}'") for each in scripts
-        ),
     )
 
 
@@ -97,10 +75,6 @@ def _questions(result: StudyResult) -> list[Question]:
     return questions
 
 
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()
-
-
 def _with_code(sentence: str) -> Markup:
     """Set what one of our own sentences has in backticks as code."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))
@@ -114,3 +88,15 @@ def _cell(value: Cell) -> str:
     if isinstance(value, float):
         return units.compact(value) if abs(value) >= 10 or value.is_integer() else f"{value:.3f}"
     return "" if value is None else str(value)
+
+
+_FILTERS: dict[str, Callable[..., Any]] = {
+    "compact": _known,
+    "duration": units.duration,
+    "percent": percent,
+    "cell": _cell,
+    "file_name": file_name,
+    "with_code": _with_code,
+    "chart": section_chart,
+    "download": lambda table: data_address("text/csv", as_csv(table)),
+}

@@ -2,6 +2,9 @@
 const hollow = (symbol, color) => ({ mode: "markers", marker: { symbol, size: 9, color: "white", line: { color, width: 1.5 } } });
 const STYLES = {
   measured: color => ({ mode: "lines+markers", line: { color, width: 1.5 } }),
+  logged: color => ({ mode: "markers", marker: { color, size: 4, opacity: 0.5 } }),
+  fit: color => ({ mode: "lines", line: { color } }),
+  stop: color => ({ mode: "markers", marker: { symbol: "x", size: 8, color } }),
   faint: color => ({ mode: "lines", line: { color, width: 1 }, zorder: -1 }),
   forecast: color => ({ mode: "lines", line: { color, dash: "dash" } }),
   stored: color => hollow("diamond", color),
@@ -18,8 +21,9 @@ const asText = text => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").rep
 function* tracesOf({ name, colour, series }) {
   const shared = { name: asText(name), legendgroup: name, showlegend: false };
   for (const [index, { role, x, y, low, high, notes }] of series.entries()) {
-    if (!STYLES[role]) continue;
-    const trace = { ...shared, ...STYLES[role](colour), x, y, hovertext: notes.map(asText), hoverinfo: "text", showlegend: !index };
+    // Measured scores are joined by a line of their own.
+    if (role === "fit" && series[0].role === "measured") continue;
+    const trace = { ...shared, ...STYLES[role](colour), x, y, hovertext: notes.map(asText), hoverinfo: notes.length ? "text" : "x+y+name", showlegend: !index };
     if (role === "measured") {
       const array = high.map((each, at) => each - y[at]), arrayminus = low.map((each, at) => y[at] - each);
       trace.error_y = { array, arrayminus, color: colour, thickness: 1, width: 0 };
@@ -48,8 +52,13 @@ function draw(figure) {
       showlegend: figure.classList.contains("with-legend"),
       legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", maxheight: 0.25, tracegroupgap: 0 },
       xaxis: { ...frame, title: { text: asText(chart.x_label), standoff: 6 }, type: chart.log_x ? "log" : "linear", ...ticks(chart, traces) },
-      yaxis: { ...frame, title: { text: asText(chart.y_label), standoff: 12 }, rangemode: "tozero" },
+      yaxis: { ...frame, title: { text: asText(chart.y_label), standoff: 12 }, rangemode: chart.from_zero ? "tozero" : "normal" },
     };
+    if (chart.limits) {
+      const [left, right, bottom, top] = chart.limits, margin = 0.04 * (top - bottom) || 0.05;
+      layout.xaxis.range = [left, right];
+      layout.yaxis.range = [bottom - margin, top + margin];
+    }
     buttons.forEach(button => button.setAttribute("aria-pressed", button.value === axis));
     return Plotly.react(canvas, traces, layout, { displayModeBar: false, responsive: true });
   }

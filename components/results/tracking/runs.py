@@ -90,7 +90,8 @@ def describe_log(driver: LogDriver, charted_to: float) -> Run:
     log, curve, signals = driver.run, driver.curve(), driver.signals()
     unit, diagnosed = _unit_of(log.x), diagnose(curve)
     fit, is_collapsed = summarise_fit(curve, diagnosed, (), None), "collapsed" in diagnosed.diagnoses
-    levels = dict(zip(("score_at_2x", "score_at_10x"), fit.forecast, strict=False))
+    known = [each for each in fit.forecast if isinstance(each, Estimate)]
+    levels = dict(zip(("score_at_2x", "score_at_10x"), known, strict=False))
     forecast = str(levels.get("score_at_10x", "none: too few points"))
     charts = {unit: curve_series(replace(curve, units=FRACTIONS), diagnosed.forecaster, most=_MOST_ON_A_CHART)}
 

@@ -1,9 +1,7 @@
 """The forecast inside transformers' Trainer, and so inside TRL's trainers."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import torch.distributed
@@ -15,6 +13,7 @@ from rlscale.components.scaling.curve import MIN_POINTS
 from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.logs.choosing import score_candidates
 from rlscale.components.scaling.logs.series import Selection, Series, select_series
+from rlscale.components.scaling.logs.sources import Sources
 from rlscale.components.scaling.logs.table import table_of_records
 
 # A fit takes a tenth of a second, which a run of quick steps should not pay at each.
@@ -42,7 +41,7 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         y: str | None = None,
         score_range: tuple[float, float] | None = None,
         target: float | None = None,
-        related: Sequence[str | Path] = (),
+        related: Sources = (),
         task: str | None = None,
         imported: bool = True,
     ) -> None:
@@ -88,7 +87,8 @@ class ForecastCallback(TrainerCallback):  # type: ignore[misc]
         # No name says "score" or "reward", or a later reader of this log would take it for one.
         added = {"forecast/collapse_risk": fit.collapse_risk, "forecast/stop": float(stops)}
         for name, level in zip(("forecast/at_2x", "forecast/at_end"), fit.in_log_units.forecast, strict=True):
-            added |= {name: level.score, f"{name}_low": level.low, f"{name}_high": level.high}
+            if level:
+                added |= {name: level.score, f"{name}_low": level.low, f"{name}_high": level.high}
         logs.update(added)
         state.log_history[-1].update(added)
         if stops and self._stops:

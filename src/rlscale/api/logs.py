@@ -10,7 +10,8 @@ from rlscale.components.core.errors import RlscaleError, UserError
 from rlscale.components.core.units import compact, count_of
 from rlscale.components.drivers.log.driver import LOGS_STORE
 from rlscale.components.drivers.log.imported import ImportedRuns
-from rlscale.components.scaling.chart import sketch
+from rlscale.components.scaling.brief import basis_of
+from rlscale.components.scaling.chart import COLOURS, Chart, Group, curve_series, sketch
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.fit import Fit, summarise_fit
@@ -19,8 +20,9 @@ from rlscale.components.scaling.logs.formats import read_log
 from rlscale.components.scaling.logs.names import words_of
 from rlscale.components.scaling.logs.runs import read_related
 from rlscale.components.scaling.logs.series import Selection, Series
-from rlscale.components.scaling.logs.sources import is_address
+from rlscale.components.scaling.logs.sources import Source, Sources, is_address, list_sources
 from rlscale.components.scaling.logs.table import Table
+from rlscale.components.scaling.measure import MONEY, Cost
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.storage.store import open_store
 
@@ -51,12 +53,12 @@ class Relatives:
     """Finds a log's related runs: those that the user named, or else the imported runs of its task."""
 
     def __init__(
-        self, source: str | None, named: Sequence[str | Path], selection: Selection, *, task: str | None, imported: bool
+        self, source: Source | None, named: Sources, selection: Selection, *, task: str | None, imported: bool
     ) -> None:
-        if task and (named or not imported):
-            other = "--related takes their place" if named else "--no-imported leaves them out"
+        self.named = list_sources(named)
+        if task and (self.named or not imported):
+            other = "--related takes their place" if self.named else "--no-imported leaves them out"
             raise UserError(f"--task chooses among the imported runs, and {other}. Give only one of the two.")
-        self.named = names_of(named)
         self._source, self._selection = source, selection
         self._task, self._may_import = task, imported
         self._read: dict[tuple[str, str], list[RelatedRun]] = {}
@@ -87,14 +89,14 @@ class Relatives:
         return related
 
     def _named_runs(self, series: Series, curves: Sequence[Curve]) -> list[RelatedRun]:
-        files = [name for name in self.named if not name.startswith(_IMPORTED)]
+        imported = [each for each in self.named if isinstance(each, str) and each.startswith(_IMPORTED)]
+        files = [each for each in self.named if each not in imported]
         if (key := (series.x, series.y)) not in self._read:
             self._read[key] = read_related(self._source, files, series, self._selection, read_table)
         runs = list(self._read[key])
-        for name in self.named:
-            if name not in files:
-                runs += self._imported.named(name.removeprefix(_IMPORTED), series, curves)
-                self.notes = self._imported.damage
+        for name in imported:
+            runs += self._imported.named(name.removeprefix(_IMPORTED), series, curves)
+            self.notes = self._imported.damage
         return runs
 
     @cached_property
@@ -103,15 +105,21 @@ class Relatives:
 
 
 def fit_series(
-    series: Series, relatives: Relatives, at: Sequence[float], goal: float | None, horizon: float | None = None
+    series: Series,
+    relatives: Relatives,
+    at: Sequence[float],
+    goal: float | None,
+    horizon: float | None = None,
+    cost: Cost | None = None,
 ) -> Fit:
     """Fit a log once, with its related runs, and add what its other columns and its reading show."""
     curve = mean_of_seeds(series.seeds)
     check_computes(at, [curve], series.x)
     related = relatives.of(series, [curve])
     diagnosed = diagnose(curve, related)
-    result = summarise_fit(curve, diagnosed, at, goal, horizon)
-    result.format, result.x, result.y = series.format, series.x, series.y
+    result = summarise_fit(curve, diagnosed, at, goal, horizon, cost)
+    result.name, result.format = series.name, series.format
+    result.x, result.y = series.x, series.y
     result.warnings += series.notes + relatives.notes
     if relatives.named:
         result.warnings += _notes_on_related(curve, related, result)
@@ -120,6 +128,10 @@ def fit_series(
         seed = f"In seed {number} of {len(result.health)}: " if len(result.health) > 1 else ""
         result.warnings += [seed + warning for warning in health_warnings(changes)]
     result.sketch = sketch(diagnosed.forecaster) if diagnosed.forecaster else ""
+    lines = curve_series(curve, diagnosed.forecaster, max(at, default=math.inf))
+    group = Group(name=series.name or series.y, colour=COLOURS[0], series=lines)
+    result.drawn = Chart(x_label=series.x, y_label=series.y, groups=[group], from_zero=False)
+    result.basis = basis_of([(series.name, cost, diagnosed.forecaster)])
     return result
 
 
@@ -136,24 +148,30 @@ def names_of(sources: Sequence[str | Path] | Path) -> list[str]:
     return [str(sources)] if isinstance(sources, str | Path) else [str(source) for source in sources]
 
 
-def as_fraction(target: float | None, score_range: tuple[float, float] | None) -> float | None:
+def as_fraction(score: float | None, score_range: tuple[float, float] | None, what: str = "target") -> float | None:
     low, high = score_range or (0, 1)
     # An empty range is refused with the log, whose message is the clearer one.
-    if target is None or not low < high:
+    if score is None or not low < high:
         return None
-    if low <= target <= high:
-        return (target - low) / (high - low)
+    if score == low and what == "ceiling":
+        raise UserError(f"A ceiling of {score:g} leaves no room for any score. Give a higher one.")
+    if low <= score <= high:
+        return (score - low) / (high - low)
     if score_range:
-        raise UserError(f"The target {target:g} is outside the range {low:g}..{high:g}. Give it in the log's units.")
-    raise UserError(f"The target {target:g} is not a fraction. Give a score between 0 and 1, such as 0.6.")
+        raise UserError(f"The {what} {score:g} is outside the range {low:g}..{high:g}. Give it in the log's units.")
+    raise UserError(f"The {what} {score:g} is not a fraction. Give a score between 0 and 1, such as 0.6.")
 
 
 def amount_and_unit(at: float | str) -> tuple[float, str | None]:
     """Take apart a compute such as 500, "500 steps" or "1e21 FLOPs". The unit comes back in lower-case words."""
     if not isinstance(at, str):
         return at, None
+    if money := re.fullmatch(r"\s*\$\s*([\d,.]+)\s*", at):
+        at = f"{re.sub(r',(?=[0-9]{3}(?![0-9]))', '', money[1])} {MONEY.unit}"
     if not (match := re.fullmatch(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d_].*)?", at)):
-        raise UserError(f"--at {at} is not an amount of compute. Write it like 500, '500 steps' or '1e21 flops'.")
+        raise UserError(
+            f"--at {at} is not an amount of compute. Write it like 500, '500 steps', '1e21 flops' or '$500'."
+        )
     return float(match[1]), words_of(match[2]) if match[2] else None
 
 

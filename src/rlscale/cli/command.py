@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter, Token
@@ -11,6 +10,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.presets import preset_names
 
 _POSITIONAL = ("study", "path", "file", "files", "folder", "sources")
+_FOR_EACH_RUN = ("gpu_hour", "devices", "million_tokens", "cost_per_unit")
 _ONLY_IN_PYTHON = ("out", "on_update")
 # What a signature cannot say: flags that are not named as their argument, and help that many commands share.
 _FLAGS = {
@@ -32,6 +32,13 @@ _FLAGS = {
     "task": Parameter(help="Your name for the problems and the reward. Runs learn from those imported under the same."),
     "imported": Parameter(help="If this run was itself imported, learn from the others of its task."),
     "plot": Parameter(help="Also write a plot, as .png or .svg."),
+    "report": Parameter(help="Also write one page that can be sent, as .html."),
+    "pairs": Parameter(help="Also say, for pairs of runs, which has the higher ceiling and which is faster."),
+    "ceiling": Parameter(help="A score that no run can pass, such as the share of problems that can be solved."),
+    "gpu_hour": Parameter(help="Dollars for an hour of one device. The log must say how long it ran."),
+    "devices": Parameter(help="How many devices the run holds."),
+    "million_tokens": Parameter(help="Dollars for a million of the tokens that the log counts."),
+    "cost_per_unit": Parameter(help="Dollars for one step, or for one of whatever --x counts."),
     "json": Parameter(help="Print one JSON object and nothing else."),
 }
 
@@ -39,13 +46,12 @@ Command = Callable[..., int | None]
 
 
 def command(source: Callable[..., object] | None = None) -> Callable[[Command], Command]:
-    """Make a command of a function that takes an Output and then keywords: those of `source`, or else its own."""
+    """Make a command of a function that takes an Output and then keywords: those of `source`, and its own."""
 
     def decorate(function: Command) -> Command:
+        declared = {**inspect.signature(source or function).parameters, **inspect.signature(function).parameters}
         parameters = [
-            each
-            for name, each in inspect.signature(source or function).parameters.items()
-            if name not in _ONLY_IN_PYTHON
+            each for name, each in declared.items() if name not in _ONLY_IN_PYTHON and each.kind != each.VAR_KEYWORD
         ]
         parameters.append(inspect.Parameter("json", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=bool))
         parameters = [_for_command_line(each, is_first=not index) for index, each in enumerate(parameters)]
@@ -64,9 +70,11 @@ def _for_command_line(parameter: inspect.Parameter, *, is_first: bool) -> inspec
         # Python may pass a path or a loaded study here, but a command line has only text.
         kind = list[str] if parameter.name in ("sources", "files") else str | None
     settings = [_FLAGS.get(parameter.name, Parameter())]
-    if kind == Sequence[str | Path]:
+    if parameter.name == "related" and kind is not bool:
         kind = Sequence[str]
         settings.append(Parameter(consume_multiple=True))
+    if parameter.name in _FOR_EACH_RUN and kind != float | None:
+        kind = Sequence[str] | None
     if kind in (int, int | None, Sequence[int]):
         settings.append(Parameter(converter=_whole_numbers))
     if parameter.name == "step":

@@ -28,7 +28,7 @@ def show_result(result: "StudyResult", out: Output) -> None:
             _show_arm(arm, out)
     if result.comparison and not result.decisions:
         out.line()
-        show_comparison(result.comparison, out)
+        show_comparison(result.comparison, out, with_pairs=True)
     out.line()
     for decision in result.decisions:
         out.line(decision.answer)

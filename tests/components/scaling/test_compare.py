@@ -118,7 +118,7 @@ def test_a_collapsed_run_has_no_forecast_or_chance(capsys):
     fallen, again = (line(name, {0: 0.2, 500: 0.9, 700: 0.1}) for name in ("fallen", "again"))
     result = compare_entries([fallen, line("steady", STEADY)], at=2000)
     shown = result.entries[0].model_dump(exclude_none=True, exclude_defaults=True)
-    assert set(shown) == {"name", "seeds", "action", "warnings"} and "steady leads" in result.advice
+    assert not {"forecast", "probability_best", "collapse_risk", "ceiling"} & set(shown) and result.leader == "steady"
     assert compare_entries([fallen, again]).advice == "None is forecast, since each has fallen."
 
 
@@ -189,7 +189,7 @@ def test_no_speed_ratio_is_given_for_a_rise_that_no_checkpoint_saw(slow_rise):
 def test_the_frontier_never_names_an_entry_that_is_behind_everywhere():
     ahead, behind = line("ahead", {0: 0.2, 30: 0.6, 60: 0.7}, 100), line("behind", STEADY, 5000, 501)
     for order in ([ahead, behind], [behind, ahead]):
-        assert [(span.name, span.end) for span in compare_entries(order).frontier] == [("ahead", 50_000)]
+        assert [(span.name, span.end) for span in compare_entries(order).frontier] == [("ahead", 1000)]
 
 
 def test_the_loser_is_stopped_and_a_slow_starter_that_is_climbing_goes_on():
@@ -202,7 +202,7 @@ def test_the_loser_is_stopped_and_a_slow_starter_that_is_climbing_goes_on():
     result = compare_entries(entries, at=4000)
     assert [entry.action for entry in result.entries] == ["continue", "stop", "continue", "continue"]
     assert sum(entry.probability_best for entry in result.entries[:3]) == pytest.approx(1)
-    assert result.advice.startswith("Stop flat,") and result.entries[3].forecast is None
+    assert "Stop flat." in result.advice and result.entries[3].forecast is None
     with pytest.raises(rlscale.UserError, match="Too few points"):
         compare_entries(entries)
 
