@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rlscale.components.core.units import count_of, first_few
+from rlscale.components.scaling.advice import LEAST_GAIN_OF_A_DOUBLING
 from rlscale.components.scaling.brief import Brief, Fact, Panel, basis_of, expected_score, table_of, way_to_target
 from rlscale.components.scaling.chart import COLOURS, GREY, Chart, Group, Series, curve_series
 from rlscale.components.scaling.comparison import Comparison, Standing
@@ -131,11 +132,24 @@ def _decision(result: Comparison, ranked: Sequence[Standing]) -> tuple[str, str]
         verdict = f"Keep {_names(kept)}. Stop {_names(stopped)}."
     else:
         title, verdict = "Keep every run", "Stop none yet."
+    if _gains_little(ranked):
+        least = LEAST_GAIN_OF_A_DOUBLING * result.score_range.width
+        verdict += (
+            f" But none should end {least:g} above the best score now, so consider stopping them all, "
+            f"and taking {max(ranked, key=lambda each: each.score).name} as it is."
+        )
     going = [each for each in kept if each.look_again]
     if len(going) > 1 and any(each.look_again != each.until for each in going):
         when = f"when {going[0].name} is at {Measure(result.unit).place(going[0].look_again or 0)}"
         verdict += f" Compare again {when}, with what is then left, since the plan may change."
     return title, verdict
+
+
+def _gains_little(entries: Sequence[Standing]) -> bool:
+    """Say whether there is training to do, and all of it is forecast to leave the best score about where it is."""
+    going = [each for each in entries if each.planned]
+    bar = max(each.score for each in entries) + LEAST_GAIN_OF_A_DOUBLING
+    return bool(going) and all(each.forecast and each.forecast.score < bar for each in going)
 
 
 def _costs(result: Comparison, ranked: Sequence[Standing]) -> Iterator[Fact]:

@@ -162,3 +162,9 @@ def test_results_show_themselves_in_python():
     assert len(repr(result)) < 700 and "<b>" not in result._repr_html_()
     assert result.plot().axes[0].get_xlabel() == "Cost of a run ($)"
     assert rlscale.fit(log(), at=[200, 9000]).to_frame()["score"].isna().tolist() == [False, True]
+
+
+def test_runs_that_have_levelled_off_are_not_sold_as_worth_more_money():
+    level, rising = ({"a": log(0.7, midpoint), "b": log(0.6, midpoint)} for midpoint in (2, 80))
+    assert "consider stopping them all, and taking a as it is" in rlscale.compare(level, cost_per_unit=1).advice
+    assert "stopping them all" not in rlscale.compare(rising, cost_per_unit=1).advice
