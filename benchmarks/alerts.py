@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from rlscale.components.scaling.advice import advise
-from rlscale.components.scaling.backtest import last_tenth
-from rlscale.components.scaling.curve import MIN_POINTS, Curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, last_tenth
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.level import Smoothed, has_collapsed, has_surely_collapsed
 from rlscale.components.scaling.logs.runs import read_runs

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlscale.components.scaling.backtest import last_tenth
-from rlscale.components.scaling.curve import Curve
+from rlscale.components.scaling.curve import Curve, last_tenth
 from rlscale.components.scaling.level import Smoothed, has_surely_collapsed
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection

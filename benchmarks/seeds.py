@@ -13,9 +13,9 @@ import numpy as np
 from scipy.special import logsumexp
 from scipy.stats import chi2, invgamma
 
-from rlscale.components.scaling.backtest import DECISION_SHARES, Run, forecasts_at, last_tenth, sweeps_of
+from rlscale.components.scaling.backtest import DECISION_SHARES, Run, forecasts_at, sweeps_of
 from rlscale.components.scaling.compare import compare_entries
-from rlscale.components.scaling.curve import Curve, SeedError
+from rlscale.components.scaling.curve import Curve, SeedError, last_tenth
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection

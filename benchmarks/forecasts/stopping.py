@@ -4,15 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlscale.components.scaling.backtest import (
-    DECISION_SHARES,
-    HALVING,
-    Sweep,
-    forecasts_at,
-    last_tenth,
-    replay,
-    skill_of,
-)
+from rlscale.components.scaling.backtest import DECISION_SHARES, HALVING, Sweep, forecasts_at, replay, skill_of
+from rlscale.components.scaling.curve import last_tenth
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.forecast import ForecastSettings, forecast_mixture
 from rlscale.components.scaling.ranking import (

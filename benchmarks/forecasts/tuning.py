@@ -95,23 +95,29 @@ def strangers(case: ForecastCase, runs: Sequence[Run], rng: np.random.Generator)
     return [others[index].as_related for index in rng.permutation(len(others))[: len(case.related)]]
 
 
-def prepare(runs: Sequence[Run]) -> tuple[Stack, Stack, Stack, list[tuple[float, float]]]:
-    """Fit each case once. Return them alone, with related and with unrelated runs, and ceilings beside truths."""
+def prepare(runs: Sequence[Run]) -> tuple[Stack, Stack, Stack, Stack, list[tuple[float, float]]]:
+    """Fit each case once. Return them alone, with their sweep, with unrelated runs and with their family.
+
+    The last result is the identified ceilings beside the truths.
+    """
     cases, rng = list(cases_of(runs, ALL_SHARES)), np.random.default_rng(0)
-    most = max(len(case.related) for case in cases)
-    own, related, unrelated, ceilings = [], [], [], []
-    for case in cases:
+    of_strangers = [replace(case, related=strangers(case, runs, rng)) for case in cases]
+    of_families = list(cases_of([replace(run, group=run.family) for run in runs], ALL_SHARES))
+    kinds = cases, of_strangers, of_families
+    own, matches, ceilings = [], [], []
+    for case, *others in zip(*kinds, strict=True):
         trend, compute = Trend(case.shown), np.array([case.compute])
         own.append(trend.signs(compute))
-        related.append(padded(Forecaster(trend, case.related).matches(compute), most))
-        unrelated.append(padded(Forecaster(trend, strangers(case, runs, rng)).matches(compute), most))
+        matches.append([Forecaster(trend, each.related).matches(compute) for each in (case, *others)])
         if not trend.fall and trend.ceiling_is_identified:
             ceilings.append((trend.ceiling.high, case.truth))
-    alone = Stack(cases, stacked(own), None)
-    with_others = (
-        replace(alone, matches=stacked(each)).where(lambda case: case.related) for each in (related, unrelated)
-    )
-    return alone, *with_others, ceilings
+    stacks = []
+    for kind, found in zip(kinds, zip(*matches, strict=True), strict=True):
+        most = max(len(case.related) for case in kind)
+        stacks.append(Stack(kind, stacked(own), stacked([padded(each, most) for each in found])))
+    sweeps, unrelated, families = stacks
+    sweeps, unrelated = (each.where(lambda case: case.related) for each in (sweeps, unrelated))
+    return Stack(cases, stacked(own), None), sweeps, unrelated, families, ceilings
 
 
 Loss = Callable[[ForecastSettings], float]

@@ -19,7 +19,6 @@ from rlscale.components.evaluation.measurements import (
     Measured,
     as_graded_so_far,
     as_rewarded,
-    curve_of,
     find_screening,
     measurements,
     problem_scores,
@@ -57,7 +56,7 @@ from rlscale.components.storage.manifest import DataNote, Manifest, load_manifes
 from rlscale.components.storage.store import Store
 from rlscale.components.study.decisions import Parking, current_parkings, stored_decisions
 from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
-from rlscale.components.study.forecasting.forecasts import StoredRuns, stored_forecasts
+from rlscale.components.study.forecasting.forecasts import StoredRuns, curve_with_misses, stored_forecasts
 from rlscale.components.study.forecasting.model_sizes import size_laws
 from rlscale.components.study.ladder import work_called_for
 from rlscale.components.study.standing import best_arm, best_checkpoint_of, branch_ends, collapse_of, has_stopped
@@ -214,7 +213,7 @@ def _suite_result(
     curve = [_curve_point(point, driver, line) for point in points]
     has_base_and_more = len(curve) > 1 and curve[0].step == 0
     gain = paired_gain(problem_scores(points[0][1]), problem_scores(points[-1][1])) if has_base_and_more else None
-    diagnosed = diagnose(curve_of(points, arm.recipe), runs.related_to([arm], suite.name, [points]))
+    diagnosed = diagnose(curve_with_misses(store, arm, suite, points), runs.related_to([arm], suite.name, [points]))
     rose = gain is not None and gain.low > 0 and diagnosed.rose
     forecaster, is_down = diagnosed.forecaster, diagnosed.is_down
     outlook = []

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError, last_tenth
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
@@ -106,12 +106,6 @@ class Backtest(BaseModel):
     """Of the cases that have related runs; empty unless asked for."""
     sweeps: Sweeps | None
     warnings: list[str] = []
-
-
-def last_tenth(curve: Curve) -> tuple[float, float]:
-    """Return the mean compute and the mean score of a curve's last tenth."""
-    late = curve.compute >= 0.9 * curve.compute[-1]
-    return float(curve.compute[late].mean()), float(curve.score[late].mean())
 
 
 def present_level(curve: Curve) -> float:

@@ -18,6 +18,16 @@ _FREEDOM_OF_THE_USUAL_SPREAD = 1.25
 
 
 @dataclass(frozen=True)
+class Miss:
+    """How a forecast from one compute did at a later one."""
+
+    start: float
+    due: float
+    size: float
+    """1 is at the end of the interval that the forecast would have had with no misses to learn from."""
+
+
+@dataclass(frozen=True)
 class Curve:
     compute: Floats
     """It rises, and is not negative."""
@@ -36,6 +46,8 @@ class Curve:
     """The compute at which each change of the run's settings came, or is to come."""
     ceiling: float | None = None
     """A level that the run is known not to pass, such as the share of the problems that can be solved."""
+    misses: tuple[Miss, ...] = ()
+    """Those of the run's stored forecasts that have come due."""
 
     def __len__(self) -> int:
         return len(self.compute)
@@ -53,7 +65,14 @@ class Curve:
         return np.array_equal(self.score[np.isin(self.compute, other.compute)], other.score)
 
     def up_to(self, compute: float) -> "Curve":
-        return self.without(np.flatnonzero(self.compute > compute))
+        misses = tuple(miss for miss in self.misses if miss.due <= compute)
+        return replace(self.without(np.flatnonzero(self.compute > compute)), misses=misses)
+
+    def scaled(self, factor: float) -> "Curve":
+        """Return this curve in another unit of compute, of which `factor` make one of its own."""
+        stages = tuple(factor * at for at in self.stages)
+        misses = tuple(Miss(factor * miss.start, factor * miss.due, miss.size) for miss in self.misses)
+        return replace(self, compute=factor * self.compute, stages=stages, misses=misses)
 
     def without(self, points: NDArray[np.intp]) -> "Curve":
         compute, score = np.delete(self.compute, points), np.delete(self.score, points)
@@ -83,6 +102,12 @@ def bin_curve(curve: Curve, most: int) -> Bins:
     return Bins(np.bincount(of_point, x) / count, np.bincount(of_point, curve.score) / count, count, of_point)
 
 
+def last_tenth(curve: Curve) -> tuple[float, float]:
+    """Return the mean compute and the mean score of a curve's last tenth."""
+    late = curve.compute >= 0.9 * curve.compute[-1]
+    return float(curve.compute[late].mean()), float(curve.score[late].mean())
+
+
 def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
     """Average the seeds of one recipe into one curve, over the compute that all of them cover."""
     if len(curves) == 1:
@@ -104,6 +129,7 @@ def mean_of_seeds(curves: Sequence[Curve]) -> Curve:
         units=curves[0].units,
         stages=shortest.stages,
         ceiling=curves[0].ceiling,
+        misses=tuple(miss for curve in curves for miss in curve.misses if miss.start < compute[-1]),
     )
 
 

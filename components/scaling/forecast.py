@@ -7,28 +7,38 @@ real curves, and docs/forecasts.md explains the model and how well it does.
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from pydantic import BaseModel
 
 from rlscale.components.core.records import Record
 from rlscale.components.core.units import first_few
-from rlscale.components.scaling.curve import Curve, bin_curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, bin_curve, last_tenth
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats, interpolate
+from rlscale.components.scaling.misses import T_TAIL, LearnedWidth, factor_for, size_of_miss
 from rlscale.components.scaling.related import LOG_SPEEDS, SAME_SPEED, Matches, RelatedRun, match_runs
 from rlscale.components.scaling.trend import SMALL_SCORE, OwnSigns, Trend
 
-# The 95th percentile of Student's t with 4 degrees of freedom, which each part follows.
-_T4_TAIL = 2.131847
-_HALVINGS = 20
+_HALVINGS = 22
 
 # After a collapse, a run keeps this share of its level, give or take the second.
 _KEPT, _KEPT_WIDTH = 0.4, 0.45
 # A last point that was left out as an outlier may be where a collapse starts, so part of its drop counts as lost.
 _DOUBTED_DROP_COUNTS = 1 / 3
 _CLEAR_CLIMB = 0.05
+# The last problems are the hardest, so without a related run to show it, no run is expected to gain all that is left.
+_MOST_OF_THE_HEADROOM = 0.9
+_HIGHEST_MIDDLE = 0.998
 
-METHOD = "mixture-1"
+# A related run with no stored forecast is forecast from one of these shares of it. Each takes a fit.
+_SHARES_SHOWN = (0.5, 0.25, 0.1)
+_MOST_RUNS_FITTED = 24
+_MOST_OWN_MISSES = 3
+_MISSES_BY_RUN_AND_SHARE: dict[tuple[bytes, float], float] = {}
+
+METHOD = "mixture-2"
+_METHODS_WITH_THESE_WIDTHS = ("mixture-1", METHOD)
 TESTED_REACH = 10
 # A tier ends on a whole step, and many logs count their steps from 0.
 _ROUNDING_OF_STEPS = 1.05
@@ -48,7 +58,10 @@ def is_within_reach(compute: float, so_far: float) -> bool:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Holds one forecast in each row, as arrays [row, part]. Mass below 0 or above `top` counts as lying there."""
+    """Holds one forecast in each row, as arrays [row, part]. Mass below 0 or above `top` counts as lying there.
+
+    Each part follows Student's t with 4 degrees of freedom.
+    """
 
     weight: Floats
     centre: Floats
@@ -61,17 +74,25 @@ class Mixture:
     def chance_below(self, scores: Floats) -> Floats:
         """Evaluate the distribution function at scores given as [row, score]."""
         distance = scores[:, :, None] - self.centre[:, None]
-        t = _T4_TAIL * distance / np.where(distance < 0, self.below[:, None], self.above[:, None])
+        t = T_TAIL * distance / np.where(distance < 0, self.below[:, None], self.above[:, None])
         square = t * t + 4
         return np.asarray(0.5 + np.einsum("rsp,rp->rs", t * (square + 2) / (square * np.sqrt(square)), self.weight) / 2)
 
     def quantiles(self, chances: Sequence[float] | Floats) -> Floats:
         """Return the scores [row, chance] that the forecasts fall below with these chances."""
-        scores, step = np.full((len(self.weight), len(chances)), 0.5), 0.51
+        return np.asarray(np.clip(self.unbounded_quantiles(chances), 0, self.top))
+
+    def unbounded_quantiles(self, chances: Sequence[float] | Floats) -> Floats:
+        scores, step = np.full((len(self.weight), len(chances)), 0.5), 2.0
         for _ in range(_HALVINGS):
             step /= 2
             scores += np.where(self.chance_below(scores) < chances, step, -step)
-        return np.asarray(np.clip(scores, 0, self.top))
+        return scores
+
+    def sizes_of_misses(self, scores: Sequence[float] | Floats) -> list[float]:
+        bands = self.unbounded_quantiles([0.5, *TAILS])
+        forecasts = (Estimate(score=median, low=low, high=high) for median, low, high in bands)
+        return list(map(size_of_miss, forecasts, scores))
 
 
 def in_quadrature(*widths: Floats | float) -> Floats:
@@ -136,6 +157,8 @@ class ForecastSettings:
     collapse: CollapseSettings = CollapseSettings()
     own: OwnSettings = OwnSettings()
     related: RelatedSettings = RelatedSettings()
+    spread_between_labs: float = 0.8
+    """The standard deviation of the logarithm of how far a lab's forecasts miss."""
 
 
 def collapse_risk(own: OwnSigns, matches: Matches | None, settings: ForecastSettings) -> Floats:
@@ -159,9 +182,29 @@ def forecast_mixture(own: OwnSigns, matches: Matches | None, settings: ForecastS
     if matches:
         parts = np.concatenate([parts, _borrowed_parts(own, matches, settings.related)], axis=2)
     weight, centre, below, above = parts
+    centre = np.minimum(centre, (own.top * np.where(own.reach > 0, _HIGHEST_MIDDLE, 1))[:, None])
     noise = np.hypot(own.measurement, own.stage_doubt)[:, None]
     weight = weight / weight.sum(axis=1, keepdims=True)
     return Mixture(weight, centre, np.hypot(below, noise), np.hypot(above, noise), own.top[:, None])
+
+
+def allowed_factor(own: OwnSigns, factor: Floats | float) -> Floats:
+    """Keep a run that has fallen or dipped from narrower intervals, since the calm of others says nothing of it."""
+    return np.where((own.fall > 0) | (own.doubted_drop > 0), np.maximum(factor, 1), factor)
+
+
+def stretched(mixture: Mixture, own: OwnSigns, factor: Floats) -> Mixture:
+    """Stretch each forecast about its median. The doubt in the present level, in an evaluation and in a stage stays."""
+    factor, median = factor[:, None], mixture.unbounded_quantiles([0.5])
+
+    def side(width: Floats, level_doubt: Floats) -> Floats:
+        stays = level_doubt**2 + own.measurement**2 + own.stage_doubt**2
+        stretches = np.maximum(width**2 - stays[:, None], 0)
+        return np.asarray(np.sqrt(width**2 + (factor**2 - 1) * stretches))
+
+    below, above = side(mixture.below, own.level_below), side(mixture.above, own.level_above)
+    result = replace(mixture, centre=median + factor * (mixture.centre - median), below=below, above=above)
+    return replace(result, centre=result.centre + median - result.unbounded_quantiles([0.5]))
 
 
 def _own_parts(own: OwnSigns, settings: ForecastSettings) -> Floats:
@@ -181,8 +224,13 @@ def _own_parts(own: OwnSigns, settings: ForecastSettings) -> Floats:
     )
     sudden = min(s.collapse_weight, 1) * collapse_risk(undoubted, None, settings) * (1 - own.collapsed)
     kept_width = in_quadrature(_KEPT_WIDTH * own.level, 0.01)
-    trend = [1 - sudden, own.level + gain, below, above]
+    trend = [1 - sudden, own.level + _levelled_off(gain, _MOST_OF_THE_HEADROOM * headroom), below, above]
     return np.stack([trend, [sudden, _KEPT * own.level, kept_width, kept_width]], axis=2)
+
+
+def _levelled_off(gain: Floats, most: Floats) -> Floats:
+    """Leave a small gain as it is, and bend a large one so that it stays under the most."""
+    return np.asarray(gain / (1 + (np.maximum(gain, 0) / (most + 1e-9)) ** 4) ** 0.25)
 
 
 def _borrowed_parts(own: OwnSigns, matches: Matches, s: RelatedSettings) -> Floats:
@@ -205,6 +253,8 @@ def _borrowed_parts(own: OwnSigns, matches: Matches, s: RelatedSettings) -> Floa
     # Where a related run ended short of the compute, the run's own trend supplies the rest.
     closed = -np.expm1(-s.closing * kinship**2 * reach * matches.covered)
     centre = level + matches.gain - closed * gap + (1 - matches.covered) * gain
+    highest = level + _MOST_OF_THE_HEADROOM * (own.top[:, None, None] - level)
+    centre = np.minimum(centre, np.maximum(highest, matches.level + matches.gain))
     uncovered = (1 - matches.covered) * in_quadrature(own.gain_above[:, None, None], gain, 0.1 * np.sqrt(reach))
     width = in_quadrature(
         doubt,
@@ -223,6 +273,26 @@ def _kinship(own: OwnSigns, matches: Matches, s: RelatedSettings) -> Floats:
     return np.asarray(alike.sum(axis=(1, 2), keepdims=True) / (matches.counts.sum(axis=(1, 2), keepdims=True) + 1e-9))
 
 
+def cuts_to_check(related: Sequence[RelatedRun], so_far: float) -> list[tuple[RelatedRun, float]]:
+    """Pair related runs with the share of each to forecast its end from, which is about as far as this run has come."""
+    cuts = []
+    for run in related:
+        compute, end = run.curve.compute, run.curve.compute[-1]
+        shares = np.array([share for share in _SHARES_SHOWN if np.sum(compute <= share * end) >= MIN_POINTS])
+        if len(shares):
+            cuts.append((run, float(shares[abs(np.log(shares * end / so_far)).argmin()])))
+    return cuts[:_MOST_RUNS_FITTED]
+
+
+def _miss_from(run: RelatedRun, share: float) -> float:
+    if (key := (run.fingerprint, share)) not in _MISSES_BY_RUN_AND_SHARE:
+        curve = Curve(run.curve.compute, run.curve.score, run.curve.sampling_error)
+        compute, truth = last_tenth(curve)
+        own = Trend(curve.up_to(share * curve.compute[-1])).signs(np.array([compute]))
+        [_MISSES_BY_RUN_AND_SHARE[key]] = forecast_mixture(own, None, ForecastSettings()).sizes_of_misses([truth])
+    return _MISSES_BY_RUN_AND_SHARE[key]
+
+
 class LeanedOn(BaseModel):
     name: str
     weight: float
@@ -235,13 +305,32 @@ class Forecaster:
     def __init__(self, trend: Trend, related: Sequence[RelatedRun] = ()) -> None:
         self.trend = trend
         self.related = [run for run in related if run.can_inform(trend.curve)]
+        self._with_misses = [run.curve for run in related if run.curve.misses]
+
+    @cached_property
+    def width(self) -> LearnedWidth:
+        """Learn from the run's latest forecasts that came due, and from each other run's most like this one."""
+        curve = self.trend.curve
+        end = curve.compute[-1]
+        latest = sorted(curve.misses, key=lambda miss: miss.due)[-_MOST_OWN_MISSES * curve.seeds :]
+        nearest = [min(other.misses, key=lambda miss: abs(np.log(miss.start / end))) for other in self._with_misses]
+        sizes = [miss.size for miss in latest + nearest]
+        unchecked = [run for run in self.related if not run.curve.misses]
+        sizes += [_miss_from(*cut) for cut in cuts_to_check(unchecked, end)]
+        if not sizes:
+            return LearnedWidth()
+        factor = factor_for(sizes, ForecastSettings().spread_between_labs)
+        [factor] = allowed_factor(self.trend.signs(np.array([end])), factor)
+        return LearnedWidth(factor=round(factor, 2), cases=len(sizes))
 
     def matches(self, compute: Floats) -> Matches | None:
         span = (float(self.trend.kept.compute[0]), self.trend.end)
         return match_runs(self.trend.smoothed, span, self.related, compute) if self.related else None
 
     def mixture(self, compute: Floats) -> Mixture:
-        return forecast_mixture(self.trend.signs(compute), self.matches(compute), ForecastSettings())
+        own = self.trend.signs(compute)
+        usual = forecast_mixture(own, self.matches(compute), ForecastSettings())
+        return usual if self.width.factor == 1 else stretched(usual, own, np.array([self.width.factor]))
 
     def band(self, compute: Floats) -> Floats:
         """Return the forecast as [(median, low, high), compute]."""
@@ -310,6 +399,7 @@ class StoredForecast(Record):
     compute: list[float]
     scores: list[Estimate]
     """The score that should be measured at each of `compute`."""
+    width: LearnedWidth = LearnedWidth()
 
     def at(self, compute: float) -> Estimate | None:
         return interpolate(compute, self.compute, self.scores)
@@ -322,6 +412,12 @@ class StoredForecast(Record):
         return CheckedForecast(
             from_compute=self.compute[0], compute=compute, forecast=level, score=score, forecast_held=held
         )
+
+    def size_of_miss(self, compute: float, score: float) -> float | None:
+        """Measure a miss against the usual interval. It is None if it says nothing of today's forecasts."""
+        is_alike = self.method in _METHODS_WITH_THESE_WIDTHS and is_within_reach(compute, self.compute[0])
+        level = self.at(compute) if is_alike else None
+        return self.width.factor * size_of_miss(level, score) if level else None
 
 
 def make_forecast(curve: Curve, related: Sequence[RelatedRun], from_step: int) -> StoredForecast:
@@ -336,6 +432,7 @@ def make_forecast(curve: Curve, related: Sequence[RelatedRun], from_step: int) -
         related=[_as_input(run.curve, run.name) for run in forecaster.related],
         compute=ahead.tolist(),
         scores=forecaster.predict(ahead),
+        width=forecaster.width,
     )
 
 

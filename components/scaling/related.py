@@ -1,8 +1,9 @@
 """Laying related runs over a run, at several speeds: how well each matches so far, and what it went on to do."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from hashlib import sha256
 
 import numpy as np
 
@@ -31,9 +32,16 @@ class RelatedRun:
     def smoothed(self) -> Smoothed:
         return Smoothed(self.curve.without(find_outliers(self.curve)))
 
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Identify the measurements, in whatever unit of compute."""
+        curve = self.curve
+        errors = np.zeros(0) if curve.sampling_error is None else curve.sampling_error
+        return sha256(np.r_[curve.in_own_units(curve.compute), curve.score, errors].tobytes()).digest()
+
     def scaled(self, factor: float) -> "RelatedRun":
         """Return this run in another unit of compute, of which `factor` make one of its own."""
-        return RelatedRun(self.name, replace(self.curve, compute=factor * self.curve.compute))
+        return RelatedRun(self.name, self.curve.scaled(factor))
 
     def can_inform(self, curve: Curve) -> bool:
         """Say whether this run overlaps a curve and goes on beyond it."""

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.drivers.log.driver import LogDriver, LoggedRun, Reading
 from rlscale.components.scaling.advice import Advice, AlertKind
-from rlscale.components.scaling.backtest import last_tenth
-from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, Miss, last_tenth, mean_of_seeds
 from rlscale.components.scaling.forecast import CheckedForecast, StoredForecast, make_forecast
 from rlscale.components.scaling.logs.names import score_rank
 from rlscale.components.scaling.logs.runs import ReadTable, read_series
@@ -109,23 +109,37 @@ class Alert(Event):
     target: float | None
 
 
-def check_forecasts(log: LogDriver, related: Sequence[RelatedRun]) -> list[CheckedForecast]:
-    """Store the forecast of the latest doubling, and check each that was stored before it came due.
+def with_misses(log: LogDriver, curve: Curve) -> Curve:
+    """Give a log's curve the misses of its stored forecasts that have come due."""
+    misses = []
+    for stored, due in _due_forecasts(log):
+        if (size := stored.size_of_miss(*last_tenth(due))) is not None:
+            misses.append(Miss(stored.compute[0], due.compute[-1], size))
+    return replace(curve, misses=tuple(misses))
 
-    A forecast is due at the next doubling, and is set beside the mean of the last tenth of the run up to there.
-    """
+
+def check_forecasts(log: LogDriver, related: Sequence[RelatedRun]) -> list[CheckedForecast]:
+    """Store the forecast of the latest doubling, and check each that was stored before it came due."""
     curve = log.curve()
-    checked: list[CheckedForecast | None] = []
-    ends = list(_doublings(curve))
-    for end, due in zip(ends, [*ends[1:], None], strict=False):
-        key, start = f"{log.folder}/forecasts/{_name_of(curve, end + 1)}.json", curve.compute[end]
-        stored = log.store.find(key, StoredForecast)
-        if due is None:
-            stored = stored or log.store.create(key, make_forecast(curve.up_to(start), related, end + 1))
-            checked.append(stored.check(2 * start, None))
-        elif stored:
-            checked.append(stored.check(*last_tenth(curve.up_to(curve.compute[due]))))
+    checked = [stored.check(*last_tenth(due)) for stored, due in _due_forecasts(log)]
+    for end in list(_doublings(curve))[-1:]:
+        key, start = _forecast_key(log, end), curve.compute[end]
+        latest = log.store.find(key, StoredForecast)
+        latest = latest or log.store.create(key, make_forecast(with_misses(log, curve).up_to(start), related, end + 1))
+        checked.append(latest.check(2 * start, None))
     return [each for each in checked if each]
+
+
+def _due_forecasts(log: LogDriver) -> Iterator[tuple[StoredForecast, Curve]]:
+    """Pair each stored forecast with the run up to the next doubling, whose last tenth it is checked against."""
+    curve = log.curve()
+    for end, due in pairwise(_doublings(curve)):
+        if stored := log.store.find(_forecast_key(log, end), StoredForecast):
+            yield stored, curve.up_to(curve.compute[due])
+
+
+def _forecast_key(log: LogDriver, end: int) -> str:
+    return f"{log.folder}/forecasts/{_name_of(log.curve(), end + 1)}.json"
 
 
 def stored_alerts(log: LogDriver) -> list[Alert]:

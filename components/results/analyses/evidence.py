@@ -21,7 +21,6 @@ from rlscale.components.evaluation.measurements import (
     as_if_all_judged,
     as_rewarded,
     budget_key,
-    curve_of,
     evaluation_key,
     find_scored,
     measurements,
@@ -42,7 +41,7 @@ from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.health import Signal
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.store import DamagedStore, R, Store
-from rlscale.components.study.forecasting.forecasts import StoredRuns
+from rlscale.components.study.forecasting.forecasts import StoredRuns, curve_with_misses
 from rlscale.components.study.standing import collapse_of
 
 
@@ -82,7 +81,10 @@ class Evidence:
     @cached_property
     def diagnosed(self) -> Diagnosed:
         related = StoredRuns(self._store).related_to(self.arms, self.arms[0].suites[0].name, self._measured)
-        curves = [curve_of(points, self.arms[0].recipe, self.unit) for points in self._measured]
+        curves = [
+            curve_with_misses(self._store, arm, self.suites[0], points, self.unit)
+            for arm, points in zip(self.arms, self._measured, strict=True)
+        ]
         return diagnose(mean_of_seeds(curves), related if self.unit == "flops" else [])
 
     def per_problem(self, suite: SuiteProblems, counts: Callable[[Evaluation], list[int] | Floats]) -> Floats:

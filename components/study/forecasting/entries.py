@@ -9,13 +9,13 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import ComputeUnit, shared_unit
 from rlscale.components.core.settings.schema import Unit
-from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, problem_scores
+from rlscale.components.evaluation.measurements import Measured, measurements, problem_scores
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
 from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
-from rlscale.components.study.forecasting.forecasts import StoredRuns
+from rlscale.components.study.forecasting.forecasts import StoredRuns, curve_with_misses
 from rlscale.components.study.standing import has_stopped
 
 
@@ -34,7 +34,7 @@ def arm_entries(
         if not any(part in arm.name for arm in manifest.arms):
             raise UserError(f"No arm's name contains '{part}'. The arms: {', '.join(a.name for a in manifest.arms)}.")
     arms = [arm for arm in manifest.arms if not containing or any(part in arm.name for part in containing)]
-    seeds: dict[str, list[list[Measured]]] = {}
+    seeds: dict[str, list[tuple[Arm, list[Measured]]]] = {}
     stopped: dict[str, list[bool]] = {}
     notes, groups = [], manifest.seeds()
     for arm in arms:
@@ -43,7 +43,7 @@ def arm_entries(
         if len(points) < MIN_POINTS:
             notes.append(f"{arm.name} is left out: it has fewer than {MIN_POINTS} evaluated checkpoints.")
         else:
-            seeds.setdefault(arm.name_without_seed, []).append(points)
+            seeds.setdefault(arm.name_without_seed, []).append((arm, points))
             is_stopped = has_stopped(history, manifest.study, arm, line)
             stopped.setdefault(arm.name_without_seed, []).append(is_stopped)
     # Every model starts from the same problems, and may then drop its own.
@@ -53,8 +53,9 @@ def arm_entries(
     if (shared := comparison_unit(store, arms)) == "steps" and len(seeds) > 1:
         notes.append("These are compared by steps, since one has no count of tokens. A step may cost more in one.")
     unit = unit or shared
-    for name, runs in seeds.items():
-        curves = [curve_of(points, groups[name][0].recipe, unit) for points in runs]
+    for name, measured in seeds.items():
+        runs = [points for _, points in measured]
+        curves = [curve_with_misses(store, arm, arm.suites[0], points, unit) for arm, points in measured]
         going = [points for points, is_stopped in zip(runs, stopped[name], strict=True) if not is_stopped]
         if going:
             furthest = max(curve.compute[-1] for curve in curves)

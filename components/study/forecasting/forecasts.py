@@ -3,22 +3,21 @@
 A forecast is made before the training that it predicts, and never filled in afterwards.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any
-
-import numpy as np
 
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.settings.grading import is_judge
-from rlscale.components.core.settings.schema import Study
+from rlscale.components.core.settings.schema import Study, Unit
 from rlscale.components.drivers.registry import arms_by_id
-from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, score_id
-from rlscale.components.scaling.curve import MIN_POINTS
+from rlscale.components.evaluation.measurements import Measured, curve_of, measurements, score_id, unit_of
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, Miss
 from rlscale.components.scaling.forecast import StoredForecast, make_forecast
 from rlscale.components.scaling.related import LEAST_LEAD, RelatedRun
 from rlscale.components.storage.history import ArmHistory, Checkpoint
@@ -42,13 +41,29 @@ def store_forecast(store: Store, arm: Arm, suite: SuiteProblems) -> None:
     if len(points) < MIN_POINTS:
         return
     related = StoredRuns(store).related_to([arm], suite.name, [points])
-    forecast = make_forecast(curve_of(points, arm.recipe), related, from_step=points[-1][0].step)
+    forecast = make_forecast(curve_with_misses(store, arm, suite, points), related, from_step=points[-1][0].step)
     store.create(forecast_key(arm, suite, line[-1]), forecast)
 
 
 def stored_forecasts(store: Store, arm: Arm, suite: SuiteProblems, line: Sequence[Checkpoint]) -> list[StoredForecast]:
     """Return the forecasts that were made from any of these checkpoints, oldest first."""
     return [found for each in line if (found := store.find(forecast_key(arm, suite, each), StoredForecast))]
+
+
+def curve_with_misses(
+    store: Store, arm: Arm, suite: SuiteProblems, points: Sequence[Measured], unit: Unit | None = None
+) -> Curve:
+    """Make an arm's curve for a forecast. A stored one is due where the next was made, or else at the last point."""
+    curve, steps = curve_of(points, arm.recipe, unit), [checkpoint.step for checkpoint, _ in points]
+    forecasts = stored_forecasts(store, arm, suite, [checkpoint for checkpoint, _ in points])
+    starts = [bisect_left(steps, forecast.from_step) for forecast in forecasts]
+    misses = []
+    for forecast, (start, due) in zip(forecasts, pairwise([*starts, len(points) - 1]), strict=True):
+        size = forecast.size_of_miss(points[due][0].ledger.spent(unit_of(points)), curve.score[due])
+        # Just after a forecast is made, its miss is only the noise of an evaluation.
+        if size is not None and curve.compute[due] >= LEAST_LEAD * curve.compute[start]:
+            misses.append(Miss(curve.compute[start], curve.compute[due], size))
+    return replace(curve, misses=tuple(misses))
 
 
 @dataclass
@@ -86,38 +101,38 @@ class StoredRuns:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._points: dict[tuple[str, str], list[Measured]] = {}
+        self._curves: dict[tuple[str, str], Curve] = {}
 
     def related_to(self, arms: Sequence[Arm], suite: str, seeds: Sequence[Sequence[Measured]]) -> list[RelatedRun]:
-        """Find the runs that went further than the shortest of these seeds on a suite, this study's first."""
+        """Find the runs that went further than the shortest of these seeds on a suite, this study's first.
+
+        If there is room, the shorter runs whose forecasts have come due follow, since their misses tell too.
+        """
         points = min(seeds, key=lambda each: each[-1][0].ledger.flops if each else 0)
         if len(points) < MIN_POINTS:
             return []
         own, spent = next((each for each in self._own_arms if each.arm.id == arms[0].id), None), points[-1][0].ledger
         if own is None or suite not in own.suites or not spent.tokens:
             return []
-        found = self._further(own.suites[suite], LEAST_LEAD * spent.tokens, {arm.id for arm in arms})
+        task, lead, seen = own.suites[suite], LEAST_LEAD * spent.tokens, {arm.id for arm in arms}
+        further = self._runs(task, lead, seen)
+        shorter = (run for run in self._runs(task, 0, seen) if run.curve.misses)
         # Models of different sizes learn by the token, not by the FLOP, so runs are lined up by their tokens.
-        flops_per_token = spent.flops / spent.tokens
-        return [
-            RelatedRun(
-                name,
-                replace(curve_of(theirs), compute=flops_per_token * np.array([c.ledger.tokens for c, _ in theirs])),
-            )
-            for name, theirs in islice(found, MOST_RELATED_ARMS)
-        ]
+        return [run.scaled(spent.flops / spent.tokens) for run in islice(chain(further, shorter), MOST_RELATED_ARMS)]
 
-    def _further(self, task: Any, tokens: float, seen: set[str]) -> Iterator[tuple[str, list[Measured]]]:
+    def _runs(self, task: Any, tokens: float, seen: set[str]) -> Iterator[RelatedRun]:
+        """Yield a task's runs of more than some tokens, with tokens as their compute, and add them to those seen."""
         for each in [*self._own_arms, *self._other_studies_arms]:
             suite = next((suite for suite in each.arm.suites if each.suites.get(suite.name) == task), None)
             with suppress(RlscaleError, OSError):
                 if suite and each.arm.id not in seen and each.tokens > tokens:
                     seen.add(each.arm.id)
-                    if (key := (each.arm.id, suite.name)) not in self._points:
+                    if (key := (each.arm.id, suite.name)) not in self._curves:
                         line = ArmHistory(each.store, each.arm.id).checkpoints()
-                        self._points[key] = measurements(each.store, each.arm, suite, line)
-                    if self._points[key]:
-                        yield each.name, self._points[key]
+                        points = measurements(each.store, each.arm, suite, line)
+                        self._curves[key] = curve_with_misses(each.store, each.arm, suite, points, "tokens")
+                    if len(self._curves[key]):
+                        yield RelatedRun(each.name, self._curves[key])
 
     @cached_property
     def _own_arms(self) -> list[_StoredArm]:

@@ -11,7 +11,14 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.text_files import EmptyFile
 from rlscale.components.drivers.log.driver import LOGS_STORE, LogDriver
-from rlscale.components.drivers.log.watching import Alert, GrowingLog, check_forecasts, raise_alerts, stored_alerts
+from rlscale.components.drivers.log.watching import (
+    Alert,
+    GrowingLog,
+    check_forecasts,
+    raise_alerts,
+    stored_alerts,
+    with_misses,
+)
 from rlscale.components.scaling.advice import Advice, AlertKind
 from rlscale.components.scaling.fit import Fit
 from rlscale.components.scaling.forecast import CheckedForecast
@@ -127,6 +134,7 @@ class _Watcher:
         if fault or series is None:
             curve, note = replace(log.curve(), units=self._units), f"This is the run as it was last read. {fault}"
             series = Series(log.run.format, log.run.x, log.run.y, [curve], [note])
+        series = replace(series, seeds=[with_misses(log, each) for each in series.seeds])
         fit = fit_series(series, self._relatives, self._at, self._goal)
         if fault:
             # The file may be empty because a new run has just begun, and that one must not be stopped.

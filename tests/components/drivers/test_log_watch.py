@@ -38,6 +38,10 @@ def look(log, *text, **options):
     return rlscale.watch(log, once=True, **options)
 
 
+def middles(result):
+    return [each.score for each in result.forecast]
+
+
 def stored_forecasts(home):
     files = home.glob("store/imported/watches/*/forecasts/*.json")
     return {file.name: json.loads(file.read_text())["record"] | {"time": None} for file in files}
@@ -56,7 +60,15 @@ def test_a_forecast_is_stored_at_each_doubling_and_scored_when_it_is_due(log):
     )
     due = last.forecasts[2]
     assert due.score == pytest.approx(CURVE.score[43:48].mean()) and due.compute == 4600 and due.forecast_held
-    assert last.forecast == rlscale.fit(log).forecast
+    assert middles(last) == pytest.approx(middles(rlscale.fit(log)), abs=1e-5)
+
+
+def test_a_watch_learns_its_width_from_its_forecasts_that_came_due(log, home):
+    results = [look(log, HEADER, *ROWS[:count]) for count in (6, 12, 24)]
+    stored = [json.loads(file.read_text())["record"] for file in home.rglob("forecasts/*.json")]
+    assert sorted((each["from_step"], each["width"]["cases"]) for each in stored) == [(6, 0), (12, 1), (24, 2)]
+    shown, lone = results[-1].forecast[0], rlscale.fit(log).forecast[0]
+    assert shown.low == pytest.approx(results[-1].forecasts[-1].forecast.low) != pytest.approx(lone.low)
 
 
 def test_no_forecast_is_made_after_the_fact(log):
@@ -109,7 +121,7 @@ def test_a_rotated_file_goes_on_from_the_points_that_it_lost(log, start):
     before = look(log, HEADER, *ROWS[:30])
     assert look(log, "").points == look(log, start).points == 30
     after = look(log, start, *ROWS[30:])
-    assert after.forecast == look(log.with_name("whole.csv"), HEADER, *ROWS).forecast
+    assert middles(after) == pytest.approx(middles(look(log.with_name("whole.csv"), HEADER, *ROWS)), abs=1e-5)
     assert after.forecasts[0].from_compute == before.forecasts[0].from_compute and after.forecasts[0].score
 
 
@@ -121,7 +133,7 @@ def test_lines_that_were_rotated_away_between_two_looks_are_read_from_their_file
     log.with_name("train.csv.1").write_text("".join(ROWS[20:30]))
     log.with_name("train.csv.3").write_text(HEADER + "100,0.99\n1050,0.99\n")
     after, whole = look(log, *ROWS[30:]), look(log.with_name("whole.csv"), HEADER, *ROWS)
-    assert (after.points, after.forecast) == (50, whole.forecast)
+    assert after.points == 50 and middles(after) == pytest.approx(middles(whole), abs=1e-5)
 
 
 @pytest.mark.parametrize("is_appended", [False, True])

@@ -11,6 +11,7 @@ from rlscale.components.scaling.backtest import grade_forecasts
 from rlscale.components.scaling.curve import Curve, mean_of_seeds
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.forecast import Forecaster, Mixture
+from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.scaling.trend import Trend
 from support import simulated_curve, write_curve
@@ -106,6 +107,16 @@ def test_nothing_is_said_of_a_target_past_the_tested_reach():
     near, far = (advise(diagnosed, 0.9, horizon) for horizon in (4000, 60_000))
     assert "target_out_of_reach" in near.alerts and near.target_probability < 0.1
     assert (far.action, far.target_probability) == ("continue", None) and "By 60,000 it is unknown" in far.reason
+
+
+@pytest.mark.parametrize("top", [1, 0.8])
+@pytest.mark.parametrize("levels", [(0.1, 0.3, 0.8), (0.5, 1, 1)])
+def test_a_forecasts_middle_is_never_the_top(top, levels):
+    steps = np.arange(0.0, 61, 10)
+    curve = Curve(steps, top * np.interp(steps, [0, 30, 60], levels), ceiling=None if top == 1 else top)
+    full = RelatedRun("full", Curve(STEPS, top * np.interp(STEPS, [0, 30, 60, 90], [*levels, 1])))
+    alone, with_related = (Forecaster(Trend(curve), each).predict(np.array([180.0]))[0] for each in ([], [full]))
+    assert alone.score < (0.98 if levels[-1] < 1 else 0.999) * top and with_related.score < 0.999 * top
 
 
 def test_a_known_ceiling_bounds_the_forecast_the_fits_and_a_target():

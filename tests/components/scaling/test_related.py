@@ -1,12 +1,15 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import rlscale
 from rlscale.cli.main import main
-from rlscale.components.scaling.curve import Curve
-from rlscale.components.scaling.forecast import Forecaster
+from rlscale.components.scaling.curve import Curve, Miss
+from rlscale.components.scaling.estimate import TAILS
+from rlscale.components.scaling.forecast import Forecaster, ForecastSettings, forecast_mixture
+from rlscale.components.scaling.misses import T_TAIL, factor_for
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.trend import Trend
 from support import write_curve
@@ -49,10 +52,10 @@ def test_a_related_run_may_be_faster_or_slower(speed):
     assert found.leaned_on(500 / speed)[0].speed == pytest.approx(speed, rel=0.15)
 
 
-def test_runs_that_do_not_match_or_went_no_further_change_nothing():
+def test_runs_that_do_not_match_or_went_no_further_move_no_forecast():
     shown = run(LATE_CLIMB, 150)
     found = forecaster(shown, far=run({0: 0.7, 1000: 0.1}), short=run(LATE_CLIMB, 160, seed=1))
-    assert found.band(AT) == pytest.approx(forecaster(shown).band(AT), abs=1e-3) and found.leaned_on(800) == []
+    assert found.band(AT)[0] == pytest.approx(forecaster(shown).band(AT)[0], abs=1e-3) and found.leaned_on(800) == []
 
 
 def test_a_related_run_that_ended_early_gives_what_it_has():
@@ -103,3 +106,45 @@ def test_a_related_run_on_another_axis_is_refused_and_one_that_does_not_match_is
     other.write_text(other.read_text().replace("compute", "tokens"))
     with pytest.raises(rlscale.UserError, match="their units may too"):
         rlscale.fit(own, related=[other])
+
+
+def calm_or_wild(wander, end, seed):
+    """Make a run that climbs and then wanders by so much at step 300, up for an even seed and down for an odd one."""
+    return run({0: 0.2, 60: 0.5, 300: 0.52, 400: 0.52 + wander * (-1) ** seed}, end, seed=seed)
+
+
+def test_intervals_learn_their_width_from_related_runs_and_keep_their_middle():
+    shown, at = calm_or_wild(0, 250, 0), np.array([250, 1000.0])
+    for wander, (least, most) in [(0.005, (0.15, 0.6)), (0.3, (1.5, 4))]:
+        found = forecaster(shown, **{str(seed): calm_or_wild(wander, 1000, seed) for seed in range(1, 7)})
+        assert found.width.cases == 6 and least < found.width.factor < most
+        usual = forecast_mixture(found.trend.signs(at), found.matches(at), ForecastSettings())
+        (middle, low, high), (usual_middle, usual_low, usual_high) = found.band(at), usual.quantiles([0.5, *TAILS]).T
+        now, later = (high - low) / (usual_high - usual_low)
+        assert middle == pytest.approx(usual_middle, abs=1e-5) and now == pytest.approx(1, abs=0.01)
+        assert later < 0.6 if most < 1 else later > 1.2
+
+
+def test_a_run_that_has_fallen_is_not_narrowed_by_calm_ones():
+    calm = {str(seed): calm_or_wild(0.005, 1000, seed) for seed in range(1, 7)}
+    assert forecaster(run({0: 0.2, 60: 0.5, 150: 0.5, 250: 0.4}, 250), **calm).width.factor == 1
+
+
+def test_a_related_run_is_fitted_once_in_any_unit(monkeypatch):
+    shown, other = run(LATE_CLIMB, 150), run(LATE_CLIMB, seed=1)
+    first, trend = forecaster(shown, other=other).width, Trend(shown.scaled(3e9))
+    monkeypatch.delattr("rlscale.components.scaling.forecast.Trend")
+    assert Forecaster(trend, [RelatedRun("again", other.scaled(3e9))]).width == first and first.cases == 1
+
+
+def test_a_run_that_is_cut_short_forgets_the_misses_that_came_due_later():
+    curve = replace(run(LATE_CLIMB, 200), misses=(Miss(50, 100, 0.1), Miss(100, 200, 5)))
+    whole, cut = (forecaster(each).width for each in (curve, curve.up_to(150)))
+    assert (whole.cases, cut.cases) == (2, 1) and whole.factor > 2 > cut.factor
+
+
+@pytest.mark.parametrize("cases", [1, 4, 24])
+def test_a_learned_interval_holds_nine_times_in_ten_over_labs(cases):
+    rng = np.random.default_rng(cases)
+    sizes = rng.lognormal(0, 0.5, (1500, 1)) * abs(rng.standard_t(4, (1500, cases + 1))) / T_TAIL
+    assert np.mean([last <= factor_for(seen, 0.5) for *seen, last in sizes]) == pytest.approx(0.9, abs=0.025)

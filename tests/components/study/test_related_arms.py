@@ -1,8 +1,10 @@
 import pytest
 
 from rlscale.components.results.reading import analyse_study
+from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import open_store
+from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.forecasting.forecasts import stored_forecasts
 from support import climb, small_study
 
@@ -48,3 +50,16 @@ def test_a_forecast_learns_from_the_studys_own_arms_and_is_shown_as_one_interval
     standing = comparison.entries[0]
     assert [each.name for each in standing.leaned_on] == [earlier_name]
     assert dict(standing.next_tier) == pytest.approx(dict(first.at(comparison.next_tier_compute)), abs=2e-3)
+
+
+def test_a_studys_forecasts_learn_their_width_from_those_that_came_due(tmp_path):
+    store, manifest = run(tmp_path, "study", "tiers.budgets=[6, 9]", "seeds=[0, 1]")
+    first, second = (
+        stored_forecasts(store, arm, arm.suites[0], ArmHistory(store, arm.id).checkpoints()) for arm in manifest.arms
+    )
+    assert [each.width.cases for each in first + second] == [0, 1, 1, 2]
+    result, [entry] = analyse_study(store), arm_entries(store, manifest)[0]
+    outlook = result.arms[1].outlook
+    assert diagnose(entry.curve, entry.related).forecaster.width.cases == 2 and second[-1].width.factor != 1
+    stored = second[-1].at(outlook[-1].compute)
+    assert (outlook[-1].low, outlook[-1].high) == pytest.approx((stored.low, stored.high), abs=2e-3)
