@@ -59,6 +59,8 @@ def parse_yaml(text: str, origin: str) -> Any:
     except MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Correct the YAML there."
+        if "\N{NO-BREAK SPACE}" in text:
+            hint = "The text has no-break spaces, as when it is copied from a web page. Replace them with spaces."
         raise UserError(f"{origin}{where}: {str(error.problem)[:200]}. {hint}") from error
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{origin} is not usable YAML: {first_line(error)[:200]}. Correct it and try again.") from error

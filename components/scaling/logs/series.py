@@ -42,6 +42,7 @@ from rlscale.components.scaling.logs.table import (
 from rlscale.components.scaling.logs.totals import LastRun, has_rows_in_a_row, last_run, summing_for
 
 _FILTER = re.compile(r"(.+?)(!=|<=|>=|==|=|<|>)(.*)", re.DOTALL)
+_KIND_OF_ROW = re.compile(r"(?i)\s*(type|split|phase|kind)\s*!?=")
 _COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
@@ -51,6 +52,10 @@ class Selection(HowToRead):
     y: str | None = None
     where: Sequence[str] = ()
     score_range: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.where, str):
+            object.__setattr__(self, "where", [self.where])
 
     @property
     def units(self) -> ScoreRange:
@@ -86,8 +91,14 @@ def filtered(table: Table, selection: Selection) -> Table:
     return table
 
 
+def _with_every_kind_of_row(table: Table, selection: Selection) -> Table | None:
+    """Filter a table without any condition such as type=eval, since the other rows may tell what the run cost."""
+    others = [condition for condition in selection.where if not _KIND_OF_ROW.match(condition)]
+    return filtered(table, replace(selection, where=others)) if len(others) < len(selection.where) else None
+
+
 def select_series(table: Table, selection: Selection) -> Series:
-    table = filtered(table, selection)
+    of_all_kinds, table = _with_every_kind_of_row(table, selection), filtered(table, selection)
     notes: list[str] = []
     x = table.find(selection.x) if selection.x else None
     y = table.find(selection.y) if selection.y else choose_score(table, x, notes)
@@ -138,8 +149,11 @@ def select_series(table: Table, selection: Selection) -> Series:
         curves.append(replace(_settle_repeats(compute, score[kept], notes), units=selection.units))
         signals.append(found)
         whole = table.on(seed[seed >= first])
+        is_plain = len(seeds) == 1 and not (run.new_runs or summing or table.clocks)
         for resource, totals in spent.items():
             each = read_spent(whole, resource, axis, y, np.unique(places[kept]))
+            if each is None and of_all_kinds and is_plain:
+                each = read_spent(of_all_kinds, resource, axis, y, np.unique(places[kept]))
             totals.append(each and each.along(total.at(each.compute) if summing else each.compute))
     notes, settings = list(dict.fromkeys(notes)), settings_of(table)
     series = Series(table.format, x, y, curves, notes, signals, settings, starts_again, bool(summing), table.header)

@@ -19,6 +19,7 @@ from rlscale.components.scaling.logs.table import (
     Table,
     check_row_count,
     column_of_values,
+    is_numeric,
     table_of_records,
 )
 
@@ -134,7 +135,11 @@ def logs_named(source: str) -> list[str]:
 def _table_of(source: Any, name: str) -> Table | None:
     """Read values that are in memory. A list of sources gives None."""
     if isinstance(source, Mapping):
-        return _table_of_columns(name or "the dict", "columns", source)
+        return _table_of_mapping(name or "the dict", source)
+    if isinstance(source, np.ndarray) and source.dtype.names:
+        return _table_of_columns(name or "the array", "array", {each: source[each] for each in source.dtype.names})
+    if isinstance(source, np.ndarray) and source.shape[1:] == (1,):
+        source = source[:, 0]
     if isinstance(source, list | tuple) and _are_records(source):
         records = ((0, {str(key): _plain(value) for key, value in row.items()}) for row in source)
         return spread_out(table_of_records(name or "the list of rows", "rows", records))
@@ -143,7 +148,7 @@ def _table_of(source: Any, name: str) -> Table | None:
     if (frame := _from_native(source)) is not None:
         return _table_of_frame(name or "the data frame", frame)
     if not isinstance(source, list | tuple | np.ndarray) or getattr(source, "ndim", 2) != 2:
-        raise UserError(f"{name or 'The source'} is a {type(source).__name__}, which is no log. {_WHAT_A_SOURCE_IS}")
+        raise UserError(f"A value of type {type(source).__name__} is no log. {_WHAT_A_SOURCE_IS}")
     if len(source) > 2 and all(_is_flat(row) and len(row) == 2 for row in source):
         source = tuple(zip(*source, strict=True))
     if _is_compute_and_scores(tuple(source) if isinstance(source, np.ndarray) else source):
@@ -154,6 +159,14 @@ def _table_of(source: Any, name: str) -> Table | None:
             "Give a pair (compute, scores), or a list with an array of scores for each seed."
         )
     return None
+
+
+def _table_of_mapping(origin: str, given: Mapping[Any, Any]) -> Table:
+    if given and _is_flat(list(given)) and _is_flat(list(given.values())):
+        return _table_of_columns(origin, "columns", {"compute": list(given), "score": list(given.values())})
+    if given and not any(map(_is_flat, given.values())) and not any(isinstance(each, list) for each in given.values()):
+        raise UserError(f"No value of {origin} is a column. If it holds runs by their names, give it to `compare`.")
+    return _table_of_columns(origin, "columns", given)
 
 
 def _from_native(source: Any) -> Any:
@@ -175,6 +188,8 @@ def _table_of_frame(origin: str, frame: Any) -> Table:
     columns = {name: frame.get_column(name).to_native() for name in frame.columns}
     if (index := narwhals.maybe_get_index(frame)) is not None:
         columns = {name: index.get_level_values(name) for name in index.names if name is not None} | columns
+    if len(columns) == 1:
+        return _table_of_scores(origin, *columns.values())
     return _table_of_columns(origin, "data frame", columns)
 
 
@@ -185,7 +200,10 @@ def _table_of_scores(origin: str, scores: Any) -> Table:
     x, compute = "position", np.arange(1, len(scores) + 1)
     if index is not None and not callable(index) and (index.name or not np.array_equal(index, compute - 1)):
         x, compute = str(index.name or "index"), index
-    return replace(_table_of_columns(origin, "array", {x: compute, y: scores}), axis=x)
+    table = _table_of_columns(origin, "array", {x: compute, y: scores})
+    if y in table.columns and not is_numeric(table.columns[y]):
+        raise UserError(f"The values of {origin} are not numbers. {_WHAT_A_SOURCE_IS}")
+    return replace(table, axis=x)
 
 
 def _table_of_columns(origin: str, format_name: str, given: Mapping[Any, Any]) -> Table:

@@ -136,3 +136,9 @@ def test_a_deployed_study_takes_an_override_as_its_file_would(override):
 def test_a_deployed_text_that_is_no_study_is_refused(written, message):
     with pytest.raises(UserError, match=message):
         read_study(written)
+
+
+def test_no_break_spaces_are_named(tmp_path):
+    (tmp_path / "a.yaml").write_text("name:\N{NO-BREAK SPACE}a\nmodels: scratch\n")
+    with pytest.raises(UserError, match="no-break spaces"):
+        rlscale.load_study(tmp_path / "a.yaml")

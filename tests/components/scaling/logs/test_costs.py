@@ -111,3 +111,10 @@ def test_a_console_logs_step_time_is_read(tmp_path):
     lines = (f"Step {step}/100\n  Avg Reward: {step / 200}\n  Total step time: 43.5s\n" for step in STEPS)
     (tmp_path / "nemo.log").write_text("".join(lines))
     assert rlscale.read_log(tmp_path / "nemo.log").to_frame().seconds.tolist() == (43.5 * STEPS).tolist()
+
+
+def test_rows_of_training_tell_the_cost_of_the_rows_of_evaluation():
+    rows = [{"type": "train", "step": step, "acc": 0.5, "step_seconds": 30} for step in range(1, 61)]
+    rows += [{"type": "eval", "step": step, "acc": step / 100, "eval_seconds": 100} for step in range(10, 61, 10)]
+    log = rlscale.read_log(sorted(rows, key=lambda row: row["step"]), where=["type=eval"])
+    assert log.to_frame().seconds.tolist() == list(range(400, 2401, 400))

@@ -39,6 +39,9 @@ def points_of(source, **options):
         pa.table(COLUMNS),
         COLUMNS | {"lr": 1e-5},
         [{"step": step, "val": {"acc": score}} for step, score in zip(STEPS, SCORES, strict=True)],
+        pd.DataFrame({"acc": SCORES}, index=STEPS),
+        FRAME.to_records(index=False),
+        dict(zip(STEPS, SCORES, strict=True)),
         (STEPS, SCORES),
         (range(10, 130, 10), pl.Series(SCORES)),
         [STEPS.tolist(), SCORES.tolist()],
@@ -66,7 +69,10 @@ def test_a_list_is_the_seeds_of_one_recipe(tmp_path):
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (3.5, {}, "is a float, which is no log"),
+        (3.5, {}, "of type float is no log"),
+        (SCORES > 0.5, {}, "are not numbers"),
+        ({"a": FRAME, "b": FRAME}, {}, "give it to `compare`"),
+        (FRAME, {"where": "step>500"}, "No row of the data frame has step>500"),
         ([], {}, "There are no values"),
         (FRAME[:0], {}, "There are no values in the data frame"),
         ((STEPS, SCORES[1:]), {}, "'compute' has 12 and 'score' has 11"),
