@@ -11,11 +11,11 @@ ROOT = Path(__file__).parents[1]
 GUIDES = ROOT / "docs/guides"
 
 
-def follow(guide, folder, after_each=lambda: None):
+def follow(guide, folder, after_each=lambda: None, programs=Path(sys.executable).parent):
     """Write the files that a guide shows, and run its `console` blocks. Returns (command, shown, printed) for each."""
     for name in ("docs/guides/logs", "infra"):
         shutil.copytree(ROOT / name, folder / name)
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = os.environ | {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
     steps = []
     for kind, block in re.findall(r"^```(\w+)\n(.*?)^```", (GUIDES / guide).read_text(), re.DOTALL | re.MULTILINE):
         if file := re.match(r"# (\w+\.(?:py|yaml))\n", block):

@@ -3,6 +3,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
+from nbclient import NotebookClient
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -25,3 +28,16 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_the_notebook_runs_in_a_kernel_and_displays_its_results(tmp_path, monkeypatch):
+    for name in ("IPYTHONDIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    notebook = nbformat.read(ROOT / "docs/python.ipynb", as_version=4)
+
+    NotebookClient(notebook, startup_timeout=300).execute(cwd=ROOT / "docs")
+
+    *results, frame, figure = (cell.outputs[-1].data for cell in notebook.cells if cell.cell_type == "code")
+    assert len(results) == 3 and "3e-3" in frame["text/html"] and "image/png" in figure
+    for shown in results:
+        assert "<img" in shown["text/html"] and "<table" in shown["text/html"] and len(shown["text/plain"]) < 700

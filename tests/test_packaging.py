@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from guides import follow, lines_not_printed
 from support import SMALL, as_flags, cli_json, run_cli
 
 ROOT = Path(__file__).parents[1]
@@ -64,20 +65,34 @@ def test_the_vllm_extra_ends_at_the_last_release_that_was_read():
     assert "0.32.0" in versions and "0.37.0" not in versions
 
 
-def test_the_light_install_fits_and_watches_and_names_what_it_lacks(tmp_path):
+IN_PYTHON = """
+import pandas, rlscale
+frame = pandas.read_csv("docs/guides/logs/lr-3e-4.csv")
+fit = rlscale.fit(frame, plot="fit.png", report="fit.html")
+both = rlscale.compare({"a": frame, "b": "docs/guides/logs/lr-3e-3.csv"}, at=512, report="both.html")
+assert len(both.to_frame()) == 2 and both.plot().axes and "<table" in fit._repr_html_()
+"""
+
+
+def test_the_light_install_follows_the_first_guide_and_names_what_it_lacks(tmp_path):
     whole, light = (tomllib.loads((ROOT / name / "pyproject.toml").read_text())["project"] for name in (".", "light"))
-    assert set(light["dependencies"]) < set(whole["dependencies"])
-    assert all(value == whole[key] for key, value in light.items() if key != "dependencies")
+    assert set(light.pop("dependencies")) < set(whole["dependencies"])
+    assert light.pop("optional-dependencies") == {"wandb": whole["optional-dependencies"]["wandb"]}
+    assert all(value == whole[key] for key, value in light.items())
     source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=SKIPPED)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
     install = [sys.executable, "-m", "pip", "--python", tmp_path / "venv", "install", "-q", "--no-compile"]
     subprocess.run([*install, "-c", source / "constraints.txt", source / "light"], check=True, capture_output=True)
-    (log := tmp_path / "a.log").write_text("".join(f"step {step} reward={step / 20}\n" for step in range(10)))
-    options = {"command": [str(tmp_path / "venv/bin/rlscale")]}
+    programs = tmp_path / "venv/bin"
 
-    assert cli_json("fit", log, **options)["points"] == cli_json("watch", log, "--once", **options)["points"] == 10
-    refused = run_cli("run", "smoke", **options)
-    assert refused.returncode == 2 and "`pip install .`" in refused.stderr and "Traceback" not in refused.stderr
+    steps = follow("existing-run.md", tmp_path, programs=programs)
+    subprocess.run([programs / "python", "-c", IN_PYTHON], cwd=tmp_path, check=True)
+
+    assert len(steps) >= 4 and lines_not_printed(steps) == []
+    assert all((tmp_path / name).stat().st_size > 10_000 for name in ("fit.png", "fit.html", "both.html"))
+    for words, fix in {("run", "smoke"): "`pip install .`", ("fit", "wandb:a/b/c"): "`pip install wandb`"}.items():
+        refused = run_cli(*words, command=[str(programs / "rlscale")])
+        assert refused.returncode == 2 and fix in refused.stderr and "Traceback" not in refused.stderr
 
 
 def test_what_make_run_installs_needs_no_compiler_and_is_enough_for_a_run(tmp_path):

@@ -1,15 +1,8 @@
-"""The guides that need no server. tests/service/test_browser.py follows the third."""
+"""The guide to your own data. tests/test_packaging.py and tests/service/test_browser.py follow others."""
 
 import re
 
-from guides import follow, lines_not_printed
-
-
-def test_the_guide_to_an_existing_run_prints_what_it_shows(tmp_path):
-    steps = follow("existing-run.md", tmp_path)
-    assert len(steps) >= 4 and lines_not_printed(steps) == []
-    # The guide is followed on the light install, which cannot draw.
-    assert not any("--plot" in command for command, _, _ in steps)
+from guides import follow
 
 
 def test_the_guide_to_your_own_data_ends_in_an_exported_model(tmp_path, shared_prefect):

@@ -97,8 +97,10 @@ class Plan(Shown):
         sentences = [f"The study '{self.study}' has {count_of(len(self.arms), 'arm')}."]
         if self.refusal:
             sentences.append(f"`run` would refuse it: {self.refusal}")
-        if self.cost:
-            sentences.append(f"Taking every arm to the top tier, with evaluation, needs {self.cost}.")
+        if self.cost and self.cost.flops:
+            sentences += [f"What is left, with evaluation and no arm parked, needs {self.cost}.", self.cost_basis]
+        elif all(tier.reached for arm in self.arms for tier in arm.tiers):
+            sentences.append("Every arm has reached the top tier.")
         return " ".join(filter(None, [*sentences, self.budget, *self.notes]))
 
     def rows(self) -> list[dict[str, Any]]:
