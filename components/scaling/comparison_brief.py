@@ -169,9 +169,7 @@ def _costs(result: Comparison, ranked: Sequence[Standing]) -> Iterator[Fact]:
     yield Fact(label="Still to spend", figure=amount(result.planned), sentence=sentence)
     if result.saved > 0:
         whole = amount(result.planned + result.saved)
-        sentence = (
-            f"With all {len(ranked)} runs going on to {at} it would be {whole}, so this saves {amount(result.saved)}."
-        )
+        sentence = f"With every run going on to {at} it would be {whole}, so this saves {amount(result.saved)}."
         yield Fact(label="Saved", figure=amount(result.saved), sentence=sentence)
 
 
