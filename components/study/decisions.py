@@ -10,11 +10,13 @@ from pydantic import BaseModel
 from rlscale.components.core.records import Record
 from rlscale.components.core.settings.schema import Study, Tiers
 from rlscale.components.core.settings.spending import StudyBudget
+from rlscale.components.scaling.allocation import LeftOver
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.store import Store
 
 Action = Literal["continue", "park", "finished", "stopped"]
 Cause = Literal["tier", "study changed", "leader stopped"]
+# Only stored decisions of earlier releases have the ground "budget raised".
 Ground = Literal["leads", "may win", "too few points", "kept", "budget raised", "unlikely", "unaffordable", "ended"]
 
 
@@ -29,7 +31,7 @@ class Verdict(Record):
     scores: list[float]
     """The curve that was judged, as a mean over the seeds."""
     forecast: Estimate | None
-    """At the top tier. This and the next are None for an entry that was not ranked, or whose score has fallen."""
+    """At the top tier. This and the next are None if that is too far ahead, or the entry is unranked or has fallen."""
     probability_best: float | None
     action: Action
     ground: Ground
@@ -47,6 +49,8 @@ class Decision(Record):
     """In the budget's unit."""
     leader: str | None
     entries: list[Verdict]
+    left_over: LeftOver | None = None
+    """Why the plan did not use all that was left of the budget."""
     answer: str
 
 

@@ -1,7 +1,7 @@
-"""Deciding which arms get their next tier: those that `compare --at` would continue, as far as the budget goes."""
+"""Deciding which arms get their next tier, by the rule that `compare --budget` advises with."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -9,30 +9,29 @@ from statistics import fmean
 import numpy as np
 
 from rlscale.components.core.arm import Arm
-from rlscale.components.core.settings.spending import StudyBudget
 from rlscale.components.drivers.checkpoints import budget_of
 from rlscale.components.evaluation.measurements import curve_of, measurements
-from rlscale.components.scaling.curve import MIN_POINTS, Curve
-from rlscale.components.scaling.diagnosis import diagnose
+from rlscale.components.scaling.allocation import Allocation, Prospect, spend
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError
+from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Estimate, percent
-from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Contender
-from rlscale.components.scaling.ranking import rank_runs
+from rlscale.components.scaling.forecast import is_within_reach
+from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import Store
 from rlscale.components.study.decisions import Action, Cause, Decision, Ground, Verdict, next_number
 from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.planning.costs import Costs
 
-# Answers tend to grow, so a rival is admitted only if the plan still fits with this much to spare.
+# Answers tend to grow, so a plan is made with this much to spare.
 _MARGIN = 1.05
 _REASONS: dict[Ground, str] = {
     "leads": "it leads",
     "may win": "it may yet be the best",
     "too few points": f"it has fewer than {MIN_POINTS} evaluated checkpoints, too few to judge by",
     "kept": "budget.keep names it",
-    "budget raised": "the budget was raised",
-    "unlikely": "it is unlikely to beat the arms that go on",
-    "unaffordable": "too little of the budget is left to take it as far as the leader",
+    "unlikely": "it is unlikely to beat the leader with what is left of the budget",
+    "unaffordable": "the budget does not stretch to its next tier",
     "ended": "it has no more training to do",
 }
 _PARKING: tuple[Ground, ...] = ("unlikely", "unaffordable")
@@ -48,35 +47,29 @@ class Candidate:
     """The seeds that have not stopped."""
     tier: int
     """How many tiers all of those have finished."""
-    curve: Curve | None = None
+    curve: Curve
+    diagnosed: Diagnosed
+    ground: Ground = "ended"
     forecast: Estimate | None = None
+    """For the top tier. This and the chance are given only where they are fit to show."""
     chance: float | None = None
-    ground: Ground = "too few points"
-    is_down: bool = False
-    """Whether its score has fallen so far that its forecast is not fit to show."""
-
-    @property
-    def ids(self) -> list[str]:
-        return [arm.id for arm in self.arms]
 
     @property
     def stopped_ids(self) -> list[str]:
         return [arm.id for arm in self.arms if arm not in self.live]
 
-    @property
-    def promise(self) -> tuple[bool, float]:
-        latest = float(self.curve.score[-1]) if self.curve else 0.0
-        return self.forecast is not None, self.forecast.score if self.forecast else latest
 
-
-Price = Callable[[Candidate, int], float]
-"""What it costs to take a candidate to the end of a tier, in the budget's unit."""
-
-
-def _candidates_of(manifest: Manifest, costs: Costs) -> Iterator[Candidate]:
+def _candidates_of(store: Store, manifest: Manifest, costs: Costs) -> Iterator[Candidate]:
+    entries = {entry.name: entry for entry in arm_entries(store, manifest)[0]}
     for name, arms in manifest.seeds().items():
         live = [arm for arm in arms if not costs.states[arm.id].stopped]
-        yield Candidate(name, arms, live, min(map(costs.tiers_finished, arms)))
+        if entry := entries.get(name):
+            curve = entry.curve
+        else:
+            arm = (live or arms)[0]
+            curve = curve_of(measurements(store, arm, arm.suites[0], costs.states[arm.id].checkpoints))
+        diagnosed = diagnose(curve, entry.related) if entry and live else Diagnosed(None, {})
+        yield Candidate(name, arms, live, min(map(costs.tiers_finished, arms)), curve, diagnosed)
 
 
 def is_outdated(last: Decision, manifest: Manifest) -> bool:
@@ -99,23 +92,19 @@ def _cause(last: Decision | None, manifest: Manifest, candidates: list[Candidate
 def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: Decision | None) -> Decision:
     """Judge every arm as the store has it now, parked ones too. The same store gives the same decision."""
     study, budget = manifest.study, manifest.study.budget
-    candidates = list(_candidates_of(manifest, costs))
     assert budget
-    top, left = len(study.tiers.ladder), budget.total - spent
-    _rank(store, manifest, costs, candidates)
-    ranked = sorted((each for each in candidates if each.live), key=lambda each: each.promise, reverse=True)
-    cost = partial(_cost, costs, budget)
-    leader, goal = _leader(ranked, cost, top, left) if ranked else (None, 0)
-    for each in candidates:
-        if each.tier == top:
-            each.ground = "ended"
-        elif each is leader:
-            each.ground = "leads"
-        elif any(part in arm.name for part in budget.keep for arm in each.live):
-            each.ground = "kept"
-    _fit_to_budget([each for each in ranked if each.tier < top], cost, goal, left, _raised_by(budget, last, left))
+    candidates = list(_candidates_of(store, manifest, costs))
+    live = [each for each in candidates if each.live]
+    leader = left_over = None
+    if live:
+        top = len(study.tiers.ladder)
+        finished = [arm for each in live if each.tier == top for arm in each.live]
+        prospects = [_prospect(each, costs) for each in live]
+        allocation = spend(prospects, budget.total - spent - _cost(costs, finished, top))
+        _note_plan(live, prospects, allocation)
+        leader, left_over = live[allocation.leader], allocation.left_over
     verdicts = [_verdict(each, costs) for each in candidates]
-    number, tier = next_number(store), max((each.tier for each in ranked), default=0)
+    number, tier = next_number(store), max((each.tier for each in live), default=0)
     return Decision(
         number=number,
         tier=tier,
@@ -123,78 +112,68 @@ def decide(store: Store, manifest: Manifest, costs: Costs, spent: float, last: D
         budget=budget,
         tiers=study.tiers,
         spent=spent,
-        leader=leader and leader.name,
+        leader=leader.name if leader else None,
         entries=verdicts,
+        left_over=left_over,
         answer=_answer(number, tier, verdicts, leader),
     )
 
 
-def _raised_by(budget: StudyBudget, last: Decision | None, left: float) -> float:
-    if last is None:
-        return 0.0
-    return max(budget.total - last.budget.total if budget.unit == last.budget.unit else left, 0.0)
+def _prospect(candidate: Candidate, costs: Costs) -> Prospect:
+    """Describe a candidate to the rule, in FLOPs, with the ends of its tiers as its stops."""
+    study, curve = costs.manifest.study, candidate.curve
+    assert study.budget
+    now, level = (float(curve.compute[-1]), float(curve.score[-1])) if len(curve) else (0.0, 0.0)
+    ahead = range(candidate.tier + 1, len(study.tiers.ladder) + 1)
+    stops = [now]
+    for tier in ahead:
+        # One long step can pass the ends of two tiers, and each is still a stop.
+        stops.append(max(_flops_at(costs, candidate.live, tier), float(np.nextafter(stops[-1], np.inf))))
+    prices = [0.0, *(_cost(costs, candidate.live, tier) for tier in ahead)]
+    return Prospect(
+        forecaster=candidate.diagnosed.forecaster,
+        seed_error=SeedError.of(curve, DEFAULT_SEED_SPREAD),
+        now=now,
+        end=stops[-1],
+        cost=lambda compute: float(np.interp(compute, stops, prices)),
+        level=level,
+        stops=stops[1:],
+        is_kept=any(part in arm.name for part in study.budget.keep for arm in candidate.live),
+    )
 
 
-def _rank(store: Store, manifest: Manifest, costs: Costs, candidates: list[Candidate]) -> None:
-    """Give each candidate its forecast at the top tier, and the rule's verdict on it."""
-    entries = {entry.name: entry for entry in arm_entries(store, manifest)[0]}
-    fitted = [each for each in candidates if each.live and each.name in entries]
-    for each in candidates:
-        if each.name in entries:
-            each.curve = entries[each.name].curve
+def _flops_at(costs: Costs, arms: list[Arm], tier: int) -> float:
+    """Return where a tier ends for a recipe's seeds. In steps or tokens, that differs between recipes."""
+    goal = budget_of(costs.manifest.study.tiers, tier)
+    if goal.unit == "flops":
+        return goal.amount
+    return fmean(end[1] if (end := costs.pace(arm).reaches(goal)) else 0.0 for arm in arms)
+
+
+def _cost(costs: Costs, arms: list[Arm], tier: int) -> float:
+    """Price the way to a tier's end. An arm that reaches the top is not parked, so its decays are paid for too."""
+    study = costs.manifest.study
+    assert study.budget
+    work = costs.work_left(arms, tier, with_decay=tier == len(study.tiers.ladder))
+    return _MARGIN * costs.of(work).in_unit(study.budget.unit)
+
+
+def _note_plan(live: list[Candidate], prospects: list[Prospect], allocation: Allocation) -> None:
+    """Give each candidate the ground for what it does next, and its outlook."""
+    for run, (each, prospect) in enumerate(zip(live, prospects, strict=True)):
+        if not prospect.stops:
+            each.ground = "ended"
+        elif run == allocation.leader:
+            each.ground = "leads"
+        elif prospect.is_kept:
+            each.ground = "kept"
+        elif allocation.until[run] > prospect.now:
+            each.ground = "may win" if prospect.forecaster else "too few points"
         else:
-            arm = (each.live or each.arms)[0]
-            each.curve = curve_of(measurements(store, arm, arm.suites[0], costs.states[arm.id].checkpoints))
-    if not fitted:
-        return
-    contenders = [
-        Contender(entry, diagnose(entry.curve, entry.related), number, DEFAULT_SEED_SPREAD)
-        for number, entry in enumerate(entries[each.name] for each in fitted)
-    ]
-    tops = [_top_tier_flops(manifest, costs, each.live) for each in fitted]
-    chances, going_on = rank_runs([c.forecaster for c in contenders], [c.seed_error for c in contenders], tops)
-    for each, contender, top, chance, goes_on in zip(fitted, contenders, tops, chances, going_on, strict=True):
-        [each.forecast] = contender.forecaster.predict(np.array([top]))
-        each.chance, each.ground = float(chance), "may win" if goes_on else "unlikely"
-        each.is_down = contender.diagnosed.is_down
-
-
-def _top_tier_flops(manifest: Manifest, costs: Costs, arms: list[Arm]) -> float:
-    """Return where the top tier ends for a recipe's seeds. In steps or tokens, that differs between recipes."""
-    top = budget_of(manifest.study.tiers, len(manifest.study.tiers.ladder))
-    if top.unit == "flops":
-        return top.amount
-    return fmean(end[1] for arm in arms if (end := costs.pace(arm).reaches(top)))
-
-
-def _cost(costs: Costs, budget: StudyBudget, candidate: Candidate, tier: int) -> float:
-    return costs.to_reach(candidate.live, tier).in_unit(budget.unit) if tier > candidate.tier else 0.0
-
-
-def _leader(best_first: list[Candidate], cost: Price, top: int, left: float) -> tuple[Candidate, int]:
-    """Of those that may win, return the most promising that the budget can take furthest, and that tier."""
-    first, *others = best_first
-    hopeful = [first, *(each for each in others if each.ground == ("may win" if first.forecast else "too few points"))]
-    reaches = [
-        (each, next(tier for tier in range(top, -1, -1) if cost(each, tier) <= max(left, 0))) for each in hopeful
-    ]
-    return max(reaches, key=lambda reach: reach[1])
-
-
-def _fit_to_budget(best_first: list[Candidate], cost: Price, goal: int, left: float, raised_by: float) -> None:
-    """Admit rivals only while whichever of them wins could still be taken to the tier that the leader can reach."""
-    committed = reserve = 0.0
-    for each in sorted(best_first, key=lambda each: (each.ground not in ("leads", "kept"), each.ground == "unlikely")):
-        next_tier = cost(each, each.tier + 1)
-        rest = max(reserve, cost(each, goal) - next_tier)
-        if each.ground in ("leads", "kept") or (
-            each.ground != "unlikely" and _MARGIN * (committed + next_tier + rest) <= left
-        ):
-            committed, reserve = committed + next_tier, rest
-        elif next_tier <= raised_by and _MARGIN * (committed + next_tier + reserve) <= left:
-            committed, raised_by, each.ground = committed + next_tier, raised_by - next_tier, "budget raised"
-        elif each.ground != "unlikely":
-            each.ground = "unaffordable"
+            each.ground = "unaffordable" if allocation.is_hopeful[run] else "unlikely"
+        if prospect.forecaster and not each.diagnosed.is_down and is_within_reach(prospect.end, prospect.now):
+            [each.forecast] = prospect.forecaster.predict(np.array([prospect.end]))
+            each.chance = allocation.chances[run]
 
 
 def _verdict(candidate: Candidate, costs: Costs) -> Verdict:
@@ -205,21 +184,22 @@ def _verdict(candidate: Candidate, costs: Costs) -> Verdict:
         tier = min(costs.states[arm.id].tiers_reached for arm in candidate.arms)
     elif candidate.ground == "ended":
         action = "finished"
-    forecast, chance = (None, None) if candidate.is_down else (candidate.forecast, candidate.chance)
-    if forecast and chance is not None:
+    if candidate.forecast and candidate.chance is not None:
         level = "Its trend ended at" if action == "finished" else "For the top tier its forecast was then"
-        reason += f" {level} {forecast}, and its chance of being the best was {percent(chance)}."
-    elif candidate.is_down:
+        reason += f" {level} {candidate.forecast}, and its chance of being the best was {percent(candidate.chance)}."
+    elif candidate.diagnosed.is_down:
         reason += " Its score had fallen."
+    elif candidate.diagnosed.forecaster:
+        reason += " The top tier was too far ahead for a forecast."
     return Verdict(
         name=candidate.name,
-        arms=candidate.ids,
+        arms=[arm.id for arm in candidate.arms],
         stopped_arms=candidate.stopped_ids,
         tiers_finished=tier,
-        flops=candidate.curve.compute.tolist() if candidate.curve else [],
-        scores=candidate.curve.score.tolist() if candidate.curve else [],
-        forecast=forecast,
-        probability_best=chance,
+        flops=candidate.curve.compute.tolist(),
+        scores=candidate.curve.score.tolist(),
+        forecast=candidate.forecast,
+        probability_best=candidate.chance,
         action=action,
         ground=candidate.ground,
         reason=reason,
@@ -233,9 +213,12 @@ def _answer(number: int, tier: int, verdicts: list[Verdict], leader: Candidate |
     counts = f"Decision {number} came after tier {tier}, and left {counts}."
     if leader is None:
         return counts
-    if leader.is_down:
+    if leader.diagnosed.is_down:
         return f"{counts} {leader.name} led, though its score had fallen."
-    if leader.ground == "ended" and leader.forecast:
+    if not leader.diagnosed.forecaster:
+        return f"{counts} {leader.name} led on its latest score."
+    if not leader.forecast:
+        return f"{counts} {leader.name} led, and the top tier was too far ahead for a forecast."
+    if leader.ground == "ended":
         return f"{counts} {leader.name} led, and its trend ended at {leader.forecast}."
-    outlook = f", with a forecast of {leader.forecast} for the top tier" if leader.forecast else " on its latest score"
-    return f"{counts} {leader.name} led{outlook}."
+    return f"{counts} {leader.name} led, with a forecast of {leader.forecast} for the top tier."
