@@ -6,21 +6,19 @@ python benchmarks/seeds.py FOLDER_OF_CURVES
 import re
 import sys
 from collections import defaultdict
-from itertools import combinations, pairwise, product
+from itertools import combinations, product
 from pathlib import Path
 
 import numpy as np
 from scipy.special import logsumexp
 from scipy.stats import chi2, invgamma
 
-from rlscale.components.scaling.backtest import DECISION_SHARES, Run, forecasts_at, sweeps_of
 from rlscale.components.scaling.compare import compare_entries
-from rlscale.components.scaling.curve import Curve, SeedError, last_tenth
+from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
-from rlscale.components.scaling.ranking import rank_runs
+from rlscale.components.scaling.pairs import Entry
 
 SEED = re.compile(r"-(seed\d+|s\d{3})(?=_)")
 VARIANCES = np.geomspace(1e-8, 100, 2000)
@@ -50,21 +48,6 @@ def fit_spread(recipes: list[list[Curve]]) -> tuple[float, float]:
     return max(product(np.arange(0.01, 0.12, 0.005).tolist(), [0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 10]), key=evidence)
 
 
-def show_chances_in_sweeps(runs: list[Run]) -> None:
-    """Set each chance of being the best, at each decision of each sweep, beside whether that run then was."""
-    cases = []
-    for sweep, share in product(sweeps_of(runs), DECISION_SHARES):
-        if len(fitted := forecasts_at(sweep, list(range(len(sweep.curves))), share)) > 1:
-            errors = [SeedError.of(sweep.curves[run], DEFAULT_SEED_SPREAD) for run in fitted]
-            final = np.array([last_tenth(sweep.curves[run])[1] for run in fitted])
-            chances, _ = rank_runs(list(fitted.values()), errors, sweep.end)
-            cases += zip(chances, np.arange(len(final)) == final.argmax(), strict=True)
-    given, won = np.transpose(cases)
-    for low, high in pairwise([0, 0.05, 0.2, 0.5, 1.01]):
-        rows = (given >= low) & (given < high)
-        print(f"{rows.sum()} runs were given {given[rows].mean():.1%} on average, and {won[rows].mean():.1%} won.")
-
-
 def main() -> None:
     recipes, (runs, _) = defaultdict(list), read_runs(Path(sys.argv[1]), Selection(None, None, (), None))
     for run in runs:
@@ -86,7 +69,6 @@ def main() -> None:
     print(f"Log speed has a standard deviation of {np.sqrt(np.mean(np.square(speeds))):.2f}, from {len(speeds)} pairs.")
     names = ["higher ceiling over 90%", "over 99%", "best over 90%", "over 99%", "a winner named"]
     print(f"Of {len(rows)} pairs:", ", ".join(f"{n} {c}" for n, c in zip(names, np.sum(rows, axis=0), strict=True)))
-    show_chances_in_sweeps(runs)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from rlscale.components.scaling.backtest import (
     difference,
     family_weights,
     grade_forecasts,
-    sweeps_of,
 )
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.forecast import (
@@ -31,6 +30,7 @@ from rlscale.components.scaling.forecast import (
 )
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
+from rlscale.components.scaling.sweeps import sweeps_of
 from rlscale.components.scaling.misses import factor_for
 
 SPREADS = (0.3, 0.5, 0.8, 1.2)

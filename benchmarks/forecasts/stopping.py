@@ -1,35 +1,63 @@
-"""Choosing the rule that stops runs, and replaying each family's sweeps with a rule chosen without them."""
+"""Choosing the settings that rank runs, and replaying each family's sweeps with settings chosen without them."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
+from scipy.stats import binom
 
-from rlscale.components.scaling.backtest import DECISION_SHARES, HALVING, Sweep, forecasts_at, replay, skill_of
-from rlscale.components.scaling.curve import last_tenth
-from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.forecast import ForecastSettings, forecast_mixture
+from rlscale.components.scaling.backtest import last_tenth
+from rlscale.components.scaling.curve import SeedError
+from rlscale.components.scaling.estimate import TAILS, Floats
+from rlscale.components.scaling.forecast import Forecaster, ForecastSettings, Mixture, forecast_mixture
+from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 from rlscale.components.scaling.ranking import (
     RankingSettings,
-    chance_of_highest,
+    chance_of_being_best,
     draw_levels,
     levels_by_luck,
     worth_continuing,
 )
+from rlscale.components.scaling.related import RelatedRun
+from rlscale.components.scaling.sweeps import (
+    BUDGETS,
+    DECISION_SHARES,
+    HALVINGS,
+    WITH_NO_BUDGET,
+    Outcome,
+    Replay,
+    Sweep,
+    beside_best_halving,
+    skill_of,
+    with_no_budget,
+)
+from rlscale.components.scaling.trend import Trend
 
 CORRELATIONS = (0.0, 0.3, 0.5, 0.7, 0.85)
 LEAST_WORTHS = (0.004, 0.006, 0.008, 0.01, 0.015, 0.02)
 MOST_COMPUTE = 0.57
+BANDS = (0, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 1.01)
 
 
-class Replay:
-    """Holds one sweep's fits at each decision, so that other settings need no new fit."""
+class ForecasterWith(Forecaster):
+    def __init__(self, settings: ForecastSettings, trend: Trend, related: Sequence[RelatedRun]) -> None:
+        super().__init__(trend, related)
+        self._settings = settings
+
+    def mixture(self, compute: Floats) -> Mixture:
+        return forecast_mixture(self.trend.signs(compute), self.matches(compute), self._settings)
+
+
+class Evidence:
+    """Holds what one sweep's fits say at each decision, so that other settings need no new fit."""
 
     def __init__(self, sweep: Sweep) -> None:
         self.sweep, self.tables, end = sweep, {}, np.array([sweep.end])
         self._evidence = {
             (share, run): (forecaster.trend.signs(end), forecaster.matches(end))
             for share in DECISION_SHARES
-            for run, forecaster in forecasts_at(sweep, list(range(len(sweep.curves))), share).items()
+            for run, forecaster in Replay(sweep).forecasters(share).items()
         }
 
     def forecast_with(self, settings: ForecastSettings) -> None:
@@ -40,34 +68,36 @@ class Replay:
         tables = [self.tables[share, run] for run in runs]
         return runs, draw_levels(tables, settings) if runs else np.empty(0)
 
-    def outcome(self, settings: RankingSettings) -> tuple[float, float]:
-        def rule(_: Sweep, going: list[int], share: float) -> list[int]:
+    def outcome(self, settings: RankingSettings) -> Outcome:
+        def told_to_stop(going: Sequence[int], share: float) -> list[int]:
             runs, levels = self.levels(going, share, settings)
             collapsed = [bool(self._evidence[share, run][0].collapsed[0]) for run in runs]
-            goes_on = dict(zip(runs, worth_continuing(levels, collapsed, settings) if runs else [], strict=True))
-            return [run for run in going if goes_on.get(run, True)]
+            verdicts = worth_continuing(levels, collapsed, settings) if runs else []
+            return [run for run, goes_on in zip(runs, verdicts, strict=True) if not goes_on]
 
-        return replay(self.sweep, rule)
+        return with_no_budget(self.sweep, told_to_stop)
 
     def chances(self, settings: RankingSettings) -> list[tuple[float, bool]]:
-        """Pair each chance of being the best, at each decision, with whether that run then was."""
+        """Pair each chance of being the best, as users see it at each decision, with whether that run then was."""
         final, pairs = np.array([last_tenth(curve)[1] for curve in self.sweep.curves]), []
         for share in DECISION_SHARES:
             runs, levels = self.levels(range(len(final)), share, settings)
             if len(runs) > 1:
-                pairs += zip(chance_of_highest(levels), np.arange(len(runs)) == final[runs].argmax(), strict=True)
+                seed_errors = [SeedError.of(self.sweep.curves[run], DEFAULT_SEED_SPREAD) for run in runs]
+                won = np.arange(len(runs)) == final[runs].argmax()
+                pairs += zip(chance_of_being_best(levels, seed_errors), won, strict=True)
         return pairs
 
 
-def choose(replays: Sequence[Replay]) -> RankingSettings:
-    """Take the correlation that best foretells the winners, then the threshold of least regret within the budget."""
+def choose(sweeps: Sequence[Evidence]) -> RankingSettings:
+    """Take the correlation that best foretells the winners, then the threshold of least regret for its compute."""
 
     def surprise(correlation: float) -> float:
-        pairs = [pair for each in replays for pair in each.chances(RankingSettings(correlation))]
+        pairs = [pair for each in sweeps for pair in each.chances(RankingSettings(correlation))]
         return -sum(np.log(chance + 0.005) for chance, won in pairs if won)
 
     def cost(settings: RankingSettings) -> tuple[float, float]:
-        regret, compute = np.mean([each.outcome(settings) for each in replays], axis=0)
+        regret, compute = np.mean([each.outcome(settings) for each in sweeps], axis=0)
         return max(compute - MOST_COMPUTE, 0), regret
 
     correlation = min(CORRELATIONS, key=surprise)
@@ -75,21 +105,43 @@ def choose(replays: Sequence[Replay]) -> RankingSettings:
 
 
 def show_sweeps(sweeps: Sequence[Sweep], left_out: dict[str, ForecastSettings]) -> None:
-    replays, outcomes, chances = list(map(Replay, sweeps)), [], []
+    sweeps = sorted(sweeps, key=lambda sweep: sweep.family)
+    evidence, budgeted, unbudgeted, chances = list(map(Evidence, sweeps)), [], [], []
     for family in [*sorted({sweep.family for sweep in sweeps}), None]:
-        for each in replays:
-            each.forecast_with(left_out.get(family or "", ForecastSettings()))
-        chosen = choose([each for each in replays if each.sweep.family != family])
-        outcomes += [each.outcome(chosen) for each in replays if each.sweep.family == family]
-        chances += [pair for each in replays if each.sweep.family == family for pair in each.chances(chosen)]
+        settings = left_out.get(family or "", ForecastSettings())
+        for each in evidence:
+            each.forecast_with(settings)
+        chosen = choose([each for each in evidence if each.sweep.family != family])
+        for each in (each for each in evidence if each.sweep.family == family):
+            replay = Replay(each.sweep, partial(ForecasterWith, settings))
+            budgeted.append([replay.with_budget(budget, chosen) for budget in BUDGETS])
+            unbudgeted.append(each.outcome(chosen))
+            chances += each.chances(chosen)
     print(f"{len(sweeps)} sweeps. Best on all families: {chosen}")
-    halvings = (skill_of(name, [replay(sweep, rule) for sweep in sweeps]) for name, rule in HALVING.items())
-    for skill in (skill_of("rlscale", outcomes), *halvings):
-        print(
-            f"  {skill.method:20} regret {skill.regret:.4f}, at worst {skill.worst_regret:.3f}, for {skill.compute:.1%}"
-        )
-    given, won = np.transpose(chances)
-    for low, high in [(0, 0.05), (0.05, 0.2), (0.2, 0.5), (0.5, 1.01)]:
-        if (rows := (given >= low) & (given < high)).any():
-            shares = f"{rows.sum()} given {given[rows].mean():.1%}, and {won[rows].mean():.1%} were"
-            print(f"  Chance of being best from {low:.0%}: {shares}")
+    for budget, ours in zip(BUDGETS, zip(*budgeted, strict=True), strict=True):
+        show_budget(sweeps, budget, ours)
+    print(" ", skill_of(WITH_NO_BUDGET, None, unbudgeted))
+    show_chances(*np.transpose(chances))
+
+
+def show_budget(sweeps: Sequence[Sweep], budget: float, ours: Sequence[Outcome]) -> None:
+    """Print our regret beside halving's: with the schedule that turned out best, and one chosen as our settings are."""
+    for skill in beside_best_halving(sweeps, budget, ours):
+        print(" ", skill)
+    regrets = np.array([[halving.outcome(sweep, budget)[0] for halving in HALVINGS] for sweep in sweeps])
+    families, means = np.array([sweep.family for sweep in sweeps]), regrets.mean(axis=0)
+    chosen = [own[regrets[families != name].sum(axis=0).argmin()] for own, name in zip(regrets, families, strict=True)]
+    print(
+        f"  Halving chosen without each family: {np.mean(chosen):.4f}. Its middle schedule: {np.median(means):.4f}, "
+        f"and its worst: {means.max():.4f}. The most that we spent: {max(spent for _, spent in ours):.1%}"
+    )
+
+
+def show_chances(given: Floats, won: Floats) -> None:
+    for low, high in pairwise(BANDS):
+        if cases := (rows := (given >= low) & (given < high)).sum():
+            fewest, most = binom.ppf(TAILS, cases, given[rows].mean())
+            print(
+                f"  Chance of being best from {low:.0%}: {cases} given {given[rows].mean():.1%}, "
+                f"and {won[rows].sum():.0f} were ({fewest:.0f} to {most:.0f} expected)"
+            )

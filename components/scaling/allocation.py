@@ -1,22 +1,27 @@
 """How far to take each run with what is left of a budget. `compare --budget` advises by this, and studies obey it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 
 from rlscale.components.scaling.curve import SeedError
-from rlscale.components.scaling.estimate import Floats
-from rlscale.components.scaling.forecast import Forecaster, Mixture
-from rlscale.components.scaling.ranking import RankingSettings, draw_levels, levels_by_luck, rank_runs
+from rlscale.components.scaling.forecast import Forecaster, Mixture, in_quadrature
+from rlscale.components.scaling.ranking import RankingSettings, levels_by_luck, margins_over, rank_runs
 
 LEAST_CHANCE = 0.05
 """A run is worth money only if it has this chance of ending above the leader."""
-LOOKS = 2.0 ** (-np.arange(40, -1, -1) / 2)
+LOOKS = 2.0 ** (-np.arange(20, -1, -1) / 2)
 """The shares of its end at which a run is looked at again, two to a doubling."""
 _LEAST_STEP = 1.1
 _HALVINGS = 50
+# Less than this share of a budget is no remainder to speak of.
+_ROUNDING = 1e-9
+# Each side of the 90% interval of a run with no forecast, as a share of the room on that side of its score.
+_DOUBT_WITH_NO_FORECAST = 0.5
 
 LeftOver = Literal["nothing left to buy", "unlikely to change the result", "too little for any step"]
 
@@ -38,10 +43,11 @@ class Prospect:
     stops: Sequence[float] = ()
     """The only computes, rising to `end`, at which the run can be looked at again. By default, those of LOOKS."""
     is_kept: bool = False
-    """Whether the run takes its next step whatever its promise."""
+    """Whether the run goes on whatever its promise. Only the leader is paid for before it."""
 
-    @property
+    @cached_property
     def ahead(self) -> list[float]:
+        """The stops that are still to come."""
         if self.stops:
             return [stop for stop in self.stops if stop > self.now]
         early = [float(stop) for stop in self.end * LOOKS[:-1] if stop > _LEAST_STEP * self.now]
@@ -70,91 +76,103 @@ class Allocation:
     look_again: list[float]
     """Where a run that goes on should be when the rule is next asked. It is at most `until`."""
     planned: float
-    """What the plan costs. Only runs that are kept can take it past the budget."""
+    """What the plan costs, which is at most the budget."""
     leader: int
     """The run that should score best, as far as the budget can take it."""
     is_hopeful: list[bool]
-    """Whether a run has LEAST_CHANCE of ending above the leader, as far as the budget could take it."""
-    chances: list[float | None]
-    """Of being the best at its end, among the runs that have a forecaster."""
+    """Whether a rival may yet end above the leader, as far as the budget could take it."""
     left_over: LeftOver | None
     """Why the plan leaves some of the budget unspent, if it does."""
 
 
 def spend(prospects: Sequence[Prospect], budget: float, settings: RankingSettings | None = None) -> Allocation:
-    """Take the leader as far as the budget goes, and spend the rest on finding out whether another run is better."""
-    settings, budget = settings or RankingSettings(), max(budget, 0.0)
+    """Take the leader as far as the budget goes, and spend the rest on finding out whether a rival is better.
+
+    Each run is judged where the whole budget could take it. So one that cannot reach its end may still lead.
+    """
+    budget = max(budget, 0.0)
     furthest = [each.furthest(budget) for each in prospects]
-    forecasts = [_forecast(each, min(at, each.end)) for each, at in zip(prospects, furthest, strict=True)]
-    levels = draw_levels(list(map(levels_by_luck, forecasts)), settings)
-    leader = int(np.median(levels, axis=1).argmax())
-    is_hopeful = ((levels > levels[leader]).mean(axis=1) >= LEAST_CHANCE).tolist()
-    until = [each.ahead[0] if each.is_kept and each.ahead else each.now for each in prospects]
-    until[leader] = furthest[leader]
-    while step := _best_step(prospects, until, levels, is_hopeful, leader, budget):
-        until[step[0]] = step[1]
-    planned = _cost_of(prospects, until)
+    tables = [levels_by_luck(_forecast(each, at)) for each, at in zip(prospects, furthest, strict=True)]
+    leader = int(np.median(tables, axis=1).argmax())
+    gains = {}
+    for run, margins in enumerate(margins_over(tables[leader], tables, settings or RankingSettings())):
+        if run != leader and _may_win(prospects[run], float(np.mean(margins > 0))):
+            gains[run] = float(np.maximum(margins, 0).mean())
+
+    until, spare = [each.now for each in prospects], budget
+    for run in dict.fromkeys([leader, *(run for run, each in enumerate(prospects) if each.is_kept)]):
+        until[run] = prospects[run].furthest(spare)
+        spare -= prospects[run].price(until[run])
+    for run, stop in _steps_in_order(prospects, furthest, gains, rounds=max(len(prospects[leader].ahead), 1)):
+        extra = prospects[run].price(stop) - prospects[run].price(until[run])
+        if stop > until[run] and extra <= spare:
+            until[run], spare = stop, spare - extra
+
+    short = {run for run, each in enumerate(prospects) if until[run] < each.end}
     return Allocation(
         until=until,
         look_again=[min([last, *each.ahead]) for each, last in zip(prospects, until, strict=True)],
-        planned=planned,
+        planned=min(sum(each.price(last) for each, last in zip(prospects, until, strict=True)), budget),
         leader=leader,
-        is_hopeful=is_hopeful,
-        chances=_chances(prospects),
-        left_over=_why_left(prospects, until, is_hopeful) if planned < budget * (1 - 1e-9) else None,
+        is_hopeful=[run in gains for run in range(len(prospects))],
+        left_over=_why_left(short, {leader, *gains}) if spare > _ROUNDING * budget or math.isinf(budget) else None,
     )
 
 
 def _forecast(run: Prospect, compute: float) -> Mixture:
     if run.forecaster:
-        return run.forecaster.mixture(np.array([compute]))
-    parts = [1, run.level, 0.01 + run.level / 2, 0.01 + (1 - run.level) / 2]
-    return Mixture(*np.reshape(parts, (4, 1, 1)))
+        return run.forecaster.mixture(np.array([min(compute, run.end)]))
+    doubt = _DOUBT_WITH_NO_FORECAST if compute > run.now else 0.0
+    below, above = in_quadrature(doubt * run.level), in_quadrature(doubt * (1 - run.level))
+    return Mixture(*np.reshape([1.0, run.level, below, above], (4, 1, 1)))
 
 
-def _cost_of(prospects: Sequence[Prospect], until: Sequence[float]) -> float:
-    return float(sum(each.price(last) for each, last in zip(prospects, until, strict=True)))
+def _may_win(rival: Prospect, chance: float) -> bool:
+    """Say whether a rival is worth any money. One with too few points to judge by is, and one that fell deep is not."""
+    if rival.forecaster is None:
+        return True
+    return chance >= LEAST_CHANCE and not rival.forecaster.trend.has_fallen_deep
 
 
-def _best_step(
-    prospects: Sequence[Prospect],
-    until: Sequence[float],
-    levels: Floats,
-    is_hopeful: Sequence[bool],
-    leader: int,
-    budget: float,
-) -> tuple[int, float] | None:
-    spare, means = budget - _cost_of(prospects, until), levels.mean(axis=1)
+def _steps_in_order(
+    prospects: Sequence[Prospect], furthest: Sequence[float], gains: Mapping[int, float], rounds: int
+) -> list[tuple[int, float]]:
+    """List the rivals' steps as (run, stop), so that any first few spend about as much on each round.
 
-    def expected(run: int, compute: float) -> Floats:
+    The rounds are the leader's stops. Later ones are dearer, so they hold fewer rivals: those that add most to the
+    expected result for their price. A rival that is behind has to catch up in the first.
+    """
+    stops = {}
+    for run in gains:
         each = prospects[run]
-        start = max(each.now, each.end * LOOKS[0])
-        seen = (
-            1.0 if run == leader or compute >= each.end else np.log(max(compute / start, 1)) / np.log(each.end / start)
-        )
-        return np.asarray(means[run] + np.sqrt(seen) * (levels[run] - means[run]))
+        last = max((stop for stop in each.ahead if stop <= furthest[run]), default=each.now)
+        if last > each.now:
+            stops[run] = np.minimum([*[each.now] * rounds, *each.ahead][-rounds:], last).tolist()
 
-    best = np.max([expected(run, last) for run, last in enumerate(until)], axis=0)
-    steps = [
-        (np.maximum(expected(run, stop) - best, 0).mean() / max(extra, 1e-300), run, stop)
-        for run, each in enumerate(prospects)
-        for stop in each.ahead
-        if is_hopeful[run] and stop > until[run] and (extra := each.price(stop) - each.price(until[run])) <= spare
-    ]
-    return max(steps)[1:] if steps else None
+    def price_of_a_gain(run: int) -> float:
+        return prospects[run].price(stops[run][-1]) / (gains[run] + _ROUNDING)
 
-
-def _chances(prospects: Sequence[Prospect]) -> list[float | None]:
-    fitted = {run: each.forecaster for run, each in enumerate(prospects) if each.forecaster}
-    if not fitted:
-        return [None] * len(prospects)
-    seed_errors, ends = [prospects[run].seed_error for run in fitted], [prospects[run].end for run in fitted]
-    chances = dict(zip(fitted, rank_runs(list(fitted.values()), seed_errors, ends)[0].tolist(), strict=True))
-    return [chances.get(run) for run in range(len(prospects))]
+    steps, spent_on_rounds = [], np.zeros(rounds)
+    for run in sorted(stops, key=price_of_a_gain):
+        prices = np.diff([0.0, *map(prospects[run].price, stops[run])])
+        # A step waits for the run's earlier ones, and counts half of its own price, which rounds to the nearest.
+        turns = np.maximum.accumulate(spent_on_rounds + prices / 2)
+        steps += [(turn, run, stop) for turn, stop in zip(turns, stops[run], strict=True)]
+        spent_on_rounds += prices
+    return [(run, stop) for _, run, stop in sorted(steps)]
 
 
-def _why_left(prospects: Sequence[Prospect], until: Sequence[float], is_hopeful: Sequence[bool]) -> LeftOver:
-    short = [run for run, each in enumerate(prospects) if until[run] < each.end]
+def _why_left(short: set[int], hopeful: set[int]) -> LeftOver:
+    """Say why money is left, from the runs that the plan does not take to their ends and those that may win."""
     if not short:
         return "nothing left to buy"
-    return "too little for any step" if any(is_hopeful[run] for run in short) else "unlikely to change the result"
+    return "too little for any step" if short & hopeful else "unlikely to change the result"
+
+
+def chances_at_ends(prospects: Sequence[Prospect]) -> dict[int, float]:
+    """Return the chance that each run with a forecaster is the best of those at its end, by the run's place."""
+    fitted = {run: each.forecaster for run, each in enumerate(prospects) if each.forecaster}
+    if not fitted:
+        return {}
+    seed_errors, ends = [prospects[run].seed_error for run in fitted], [prospects[run].end for run in fitted]
+    return dict(zip(fitted, rank_runs(list(fitted.values()), seed_errors, ends)[0].tolist(), strict=True))

@@ -1,10 +1,9 @@
-"""Trying the forecasts, and stopping runs early, on finished runs and beside simpler methods."""
+"""Trying the forecasts on finished runs, beside simpler methods."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 from pydantic import BaseModel
@@ -13,8 +12,6 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError, last_tenth
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.forecast import Forecaster
-from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
-from rlscale.components.scaling.ranking import rank_runs
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.sigmoid import bootstrap_sigmoid, fit_sigmoid
 from rlscale.components.scaling.trend import Trend
@@ -26,9 +23,6 @@ NEARLY_AS_FAR = 0.9
 _FEWEST_RELATED = 2
 _MISS_PENALTY = 2 / (1 - (TAILS[1] - TAILS[0]))
 _RESAMPLES = 4000
-
-DECISION_SHARES = (1 / 8, 1 / 4, 1 / 2)
-_FEWEST_RUNS = 4
 
 
 @dataclass(frozen=True)
@@ -84,11 +78,15 @@ class Section(BaseModel):
 
 class SweepSkill(BaseModel):
     method: str
+    budget: float | None
+    """The share that it might spend of the compute that running everything takes."""
     regret: float
-    """The best final level less that of the best run left, as a mean over sweeps."""
+    """The best final level less that of the best run that reached its end, as a mean over sweeps."""
     worst_regret: float
     compute: float
-    """The share of the compute that running everything takes."""
+    """The share that it spent."""
+    regret_difference: Difference | None = None
+    """For halving, beside our rule on the same budget."""
 
 
 class Sweeps(BaseModel):
@@ -104,8 +102,9 @@ class Backtest(BaseModel):
     by_reach: list[Section]
     related: list[Section]
     """Of the cases that have related runs; empty unless asked for."""
-    sweeps: Sweeps | None
+    sweeps: Sweeps | None = None
     warnings: list[str] = []
+    plot: str | None = None
 
 
 def present_level(curve: Curve) -> float:
@@ -164,9 +163,8 @@ def grade_forecasts(forecasts: Floats, truth: Floats) -> Floats:
     return np.column_stack([abs(score - truth), covered, high - low + _MISS_PENALTY * miss])
 
 
-def backtest_runs(runs: Sequence[Run], *, with_related: bool, with_sweeps: bool) -> Backtest:
-    """Forecast the end of each run from its beginning, and on request replay each group as a sweep."""
-    sweeps = backtest_sweeps(runs) if with_sweeps else None
+def backtest_runs(runs: Sequence[Run], *, with_related: bool) -> Backtest:
+    """Forecast the end of each run from its beginning."""
     cases = list(cases_of(runs, ALL_SHARES))
     if not cases:
         raise UserError(f"No run has {MIN_POINTS} points in its first half. Use runs with more evaluations.")
@@ -186,7 +184,6 @@ def backtest_runs(runs: Sequence[Run], *, with_related: bool, with_sweeps: bool)
         protocol=_section(cases, alone, PROTOCOL_SHARES, False),
         by_reach=list(filter(None, by_reach)),
         related=list(filter(None, related)),
-        sweeps=sweeps,
     )
 
 
@@ -218,98 +215,12 @@ def _section(
     return Section(shown=list(shares), reach=reach, cases=len(rows), groups=len(set(families)), methods=methods)
 
 
-def difference(gaps: Floats, families: Sequence[str]) -> Difference:
+def difference(gaps: Floats, families: Sequence[str], weights: Floats | None = None) -> Difference:
     names, family = np.unique(families, return_inverse=True)
-    weights = family_weights(families)
+    weights = family_weights(families) if weights is None else weights
     if len(names) < 3:
         return Difference(value=weights @ gaps, low=None, high=None)
     picks = np.random.default_rng(0).integers(len(names), size=(_RESAMPLES, len(names)))
     totals, sizes = (np.bincount(family, each)[picks].sum(axis=1) for each in (weights * gaps, weights))
     low, high = np.quantile(totals / sizes, TAILS)
     return Difference(value=weights @ gaps, low=low, high=high)
-
-
-@dataclass(frozen=True)
-class Sweep:
-    family: str
-    end: float
-    curves: list[Curve]
-    """Each is cut at `end`, where the shortest stops."""
-
-
-Rule = Callable[[Sweep, list[int], float], list[int]]
-"""Takes the runs that are still going at a share of the way, and returns those that go on."""
-
-
-def sweeps_of(runs: Sequence[Run]) -> list[Sweep]:
-    groups = defaultdict(list)
-    for run in runs:
-        groups[run.group].append(run)
-    sweeps = []
-    for group in groups.values():
-        usual_end = np.median([run.curve.compute[-1] for run in group])
-        curves = [run.curve for run in group if run.curve.compute[-1] >= NEARLY_AS_FAR * usual_end]
-        end = min(curve.compute[-1] for curve in curves)
-        if len(curves := [curve.up_to(end) for curve in curves if curve.compute[0] <= end]) >= _FEWEST_RUNS:
-            sweeps.append(Sweep(group[0].family, end, curves))
-    return sweeps
-
-
-def replay(sweep: Sweep, rule: Rule) -> tuple[float, float]:
-    """Return a rule's regret on a sweep, and the share of the compute that it spends."""
-    going, spent = list(range(len(sweep.curves))), np.ones(len(sweep.curves))
-    for share in DECISION_SHARES:
-        kept = rule(sweep, going, share) if len(going) > 1 else going
-        spent[[run for run in going if run not in kept]] = share
-        going = kept
-    final = np.array([last_tenth(curve)[1] for curve in sweep.curves])
-    return float(final.max() - final[going].max()), float(spent.mean())
-
-
-def halving(first_share: float, sweep: Sweep, going: list[int], share: float) -> list[int]:
-    """Keep the half that now scores best, from a share of the way on."""
-    if share < first_share:
-        return going
-    shown = {run: sweep.curves[run].up_to(max(share * sweep.end, sweep.curves[run].compute[0])) for run in going}
-    return sorted(going, key=lambda run: -present_level(shown[run]))[: math.ceil(len(going) / 2)]
-
-
-def forecasts_at(sweep: Sweep, going: list[int], share: float) -> dict[int, Forecaster]:
-    """Fit the runs that are still going, leaving out those with too few points so far."""
-    shown = {run: sweep.curves[run].up_to(share * sweep.end) for run in going}
-    related = [RelatedRun(str(run), curve) for run, curve in shown.items()]
-    return {run: Forecaster(Trend(curve), related) for run, curve in shown.items() if len(curve) >= MIN_POINTS}
-
-
-def as_compare_advises(sweep: Sweep, going: list[int], share: float) -> list[int]:
-    """Keep the runs that `compare --at` the sweep's end would not stop."""
-    if not (fitted := forecasts_at(sweep, going, share)):
-        return going
-    seed_errors = [SeedError.of(sweep.curves[run], DEFAULT_SEED_SPREAD) for run in fitted]
-    _, verdicts = rank_runs(list(fitted.values()), seed_errors, sweep.end)
-    goes_on = dict(zip(fitted, verdicts, strict=True))
-    return [run for run in going if goes_on.get(run, True)]
-
-
-HALVING: dict[str, Rule] = {
-    f"halving from {share:.1%}".replace(".0", ""): partial(halving, share) for share in DECISION_SHARES
-}
-
-
-def skill_of(method: str, outcomes: Sequence[tuple[float, float]]) -> SweepSkill:
-    regret, compute = np.transpose(outcomes)
-    return SweepSkill(method=method, regret=regret.mean(), worst_regret=regret.max(), compute=compute.mean())
-
-
-def backtest_sweeps(runs: Sequence[Run]) -> Sweeps:
-    if not (sweeps := sweeps_of(runs)):
-        raise UserError(
-            f"No group has {_FEWEST_RUNS} runs of about the same length. "
-            "Give the runs of one sweep the same `group` in INDEX.csv, or leave out --sweeps."
-        )
-    rules = {OURS: as_compare_advises, **HALVING}
-    return Sweeps(
-        sweeps=len(sweeps),
-        runs=sum(len(sweep.curves) for sweep in sweeps),
-        methods=[skill_of(name, [replay(sweep, rule) for sweep in sweeps]) for name, rule in rules.items()],
-    )

@@ -1,6 +1,6 @@
-"""Which of several runs will be the best, and which are worth more compute. This is the one rule for stopping a run."""
+"""Which of several runs will be the best, and which are worth more compute where no budget says how many go on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,7 @@ class RankingSettings:
     correlation: float = 0.5
     """Between the luck of two runs, since runs on one task tend to take off or stall together."""
     least_worth: float = 0.006
-    """A run goes on if it adds this much to the best final score that is expected."""
+    """With no budget, a run goes on if it adds this much to the best final score that is expected."""
 
 
 def draw_luck(runs: int, settings: RankingSettings) -> Floats:
@@ -43,6 +43,13 @@ def draw_levels(tables: Sequence[Floats], settings: RankingSettings) -> Floats:
     luck = draw_luck(len(tables), settings)
     levels = np.array([np.interp(own, _DEVIATIONS, table) for own, table in zip(luck, tables, strict=True)])
     return np.asarray(levels + np.random.default_rng(1).normal(0, _LAST_DOUBT, levels.shape))
+
+
+def margins_over(leader: Floats, tables: Sequence[Floats], settings: RankingSettings) -> Iterator[Floats]:
+    """Draw how far each run ends above a leader. All get the same luck, so that no draw tells like runs apart."""
+    for table in tables:
+        theirs, own = draw_levels([leader, table], settings)
+        yield own - theirs
 
 
 def chance_of_highest(values: Floats) -> Floats:
@@ -65,6 +72,12 @@ def worth_continuing(levels: Floats, fallen: Sequence[bool], settings: RankingSe
         kept[worth.argmax()] = True
 
 
+def chance_of_being_best(levels: Floats, seed_errors: Sequence[SeedError]) -> Floats:
+    """Return each recipe's chance of being the best, from draws of its run's level and of the luck of its seeds."""
+    rng = np.random.default_rng(2)
+    return chance_of_highest(levels + np.array([error.draws(rng.standard_normal(_DRAWS)) for error in seed_errors]))
+
+
 def rank_runs(
     runs: Sequence[Forecaster], seed_errors: Sequence[SeedError], compute: float | Sequence[float]
 ) -> tuple[Floats, NDArray[np.bool_]]:
@@ -75,6 +88,4 @@ def rank_runs(
     computes = np.broadcast_to(np.array(compute, dtype=float), len(runs))
     tables = [levels_by_luck(run.mixture(np.array([at]))) for run, at in zip(runs, computes, strict=True)]
     levels, fallen = draw_levels(tables, RankingSettings()), [run.trend.has_fallen_deep for run in runs]
-    rng = np.random.default_rng(2)
-    seed_luck = np.array([error.draws(rng.standard_normal(_DRAWS)) for error in seed_errors])
-    return chance_of_highest(levels + seed_luck), worth_continuing(levels, fallen, RankingSettings())
+    return chance_of_being_best(levels, seed_errors), worth_continuing(levels, fallen, RankingSettings())

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from statistics import fmean
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from rlscale.components.core.arm import Arm
 from rlscale.components.drivers.checkpoints import budget_of
 from rlscale.components.evaluation.measurements import curve_of, measurements
-from rlscale.components.scaling.allocation import Allocation, Prospect, spend
+from rlscale.components.scaling.allocation import Allocation, Prospect, chances_at_ends, spend
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError
 from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import Estimate, percent
@@ -160,6 +159,7 @@ def _cost(costs: Costs, arms: list[Arm], tier: int) -> float:
 
 def _note_plan(live: list[Candidate], prospects: list[Prospect], allocation: Allocation) -> None:
     """Give each candidate the ground for what it does next, and its outlook."""
+    chances = chances_at_ends(prospects)
     for run, (each, prospect) in enumerate(zip(live, prospects, strict=True)):
         if not prospect.stops:
             each.ground = "ended"
@@ -173,7 +173,7 @@ def _note_plan(live: list[Candidate], prospects: list[Prospect], allocation: All
             each.ground = "unaffordable" if allocation.is_hopeful[run] else "unlikely"
         if prospect.forecaster and not each.diagnosed.is_down and is_within_reach(prospect.end, prospect.now):
             [each.forecast] = prospect.forecaster.predict(np.array([prospect.end]))
-            each.chance = allocation.chances[run]
+            each.chance = chances[run]
 
 
 def _verdict(candidate: Candidate, costs: Costs) -> Verdict:

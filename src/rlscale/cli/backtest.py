@@ -7,6 +7,7 @@ from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.units import count_of
 from rlscale.components.scaling.backtest import Difference, Section, Sweeps
+from rlscale.components.scaling.sweeps import HALVINGS
 
 
 @command(api.backtest)
@@ -23,15 +24,20 @@ def backtest(out: Output, **options: Any) -> None:
     if result.sweeps:
         _show_sweeps(result.sweeps, out)
     out.warnings(result.warnings)
+    if result.plot:
+        out.line(f"Plot: {result.plot}")
 
 
 def _show_sweeps(result: Sweeps, out: Output) -> None:
     out.line(f"\nStopping runs early in {count_of(result.sweeps, 'sweep')} of {result.runs} runs", "bold")
-    out.table(
-        ["Method", "Mean regret", "Worst regret", "Compute spent"],
-        [[m.method, f"{m.regret:.3f}", f"{m.worst_regret:.3f}", f"{m.compute:.0%}"] for m in result.methods],
-    )
-    out.line("Regret is how far the best run that was kept ends below the best run of all.")
+    rows = []
+    for skill in result.methods:
+        budget = "none" if skill.budget is None else f"{skill.budget:.0%}"
+        regrets = f"{skill.regret:.3f}", f"{skill.worst_regret:.3f}", _difference(skill.regret_difference)
+        rows.append([budget, skill.method, f"{skill.compute:.0%}", *regrets])
+    out.table(["Budget", "Method", "Spent", "Mean regret", "Worst regret", "Regret difference"], rows)
+    out.line("Regret is how far the best run that was finished ends below the best run of all.")
+    out.line(f"At each budget, halving has whichever of {len(HALVINGS)} schedules turned out best on these sweeps.")
 
 
 def _show_section(section: Section, title: str, out: Output) -> None:

@@ -7,16 +7,15 @@ from rlscale.components.scaling.backtest import (
     HALVING,
     PROTOCOL_SHARES,
     Run,
-    Sweep,
     cases_of,
     family_weights,
     grade_forecasts,
     replay,
-    sweeps_of,
 )
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
+from rlscale.components.scaling.sweeps import Sweep, sweeps_of
 from support import simulated_curve, write_curve
 
 
