@@ -11,15 +11,25 @@ from rlscale.components.core.arm import Arm
 from rlscale.components.core.ledger import Budget
 from rlscale.components.core.units import compact, count_of, duration
 from rlscale.components.results.study_result import ArmResult, NextTier, StudySpending
+from rlscale.components.scaling.allocation import LeftOver
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import is_within_reach
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import DamagedStore, Store
+from rlscale.components.study.decisions import latest_decision
 from rlscale.components.study.planning.costs import Costs
+from rlscale.components.study.scheduling.parking import is_outdated
 from rlscale.components.study.scheduling.scheduler import refuses_all
 
 _BUDGET_UNITS = {"flops": " FLOPs", "device_hours": " device-hours", "money": ""}
+# A smaller share of a budget is shown as 0%.
+_LEAST_REST = 0.005
+_WHY_LEFT: dict[LeftOver, str] = {
+    "nothing left to buy": "no arm has more training to do",
+    "unlikely to change the result": "no parked arm is likely to beat the leader with it",
+    "too little for any step": "it is too little to be sure of another tier for any arm that may yet beat the leader",
+}
 
 
 def study_spending(
@@ -53,6 +63,8 @@ def study_spending(
         if best and best in manifest.arms:
             spending.next_tier = _next_tier(store, costs, manifest.seeds()[best.name_without_seed], diagnosed)
     spending.answer = _in_words(spending, len(parked))
+    if budget and not unfinished and account.left >= _LEAST_REST * budget.total:
+        spending.answer += _why_left(store, manifest, bool(parked))
     if any(not result.is_trained_here for result in results):
         spending.answer += " What other trainers spent is not counted."
     return spending
@@ -89,6 +101,16 @@ def _next_tier(store: Store, costs: Costs, seeds: list[Arm], diagnosed: Diagnose
         gain=gain,
         is_within_reach=is_tested,
     )
+
+
+def _why_left(store: Store, manifest: Manifest, has_parked: bool) -> str:
+    """Say why a study whose arms are all parked or ended has not spent its budget, if the last decision still holds."""
+    cause: LeftOver | None = "nothing left to buy"
+    if has_parked:
+        last = latest_decision(store)
+        is_final = last and not is_outdated(last, manifest) and all(each.action != "continue" for each in last.entries)
+        cause = last.left_over if last and is_final else None
+    return f" The rest of the budget is left, since {_WHY_LEFT[cause]}." if cause else ""
 
 
 def _in_words(spending: StudySpending, parked: int) -> str:

@@ -98,7 +98,7 @@ class Halving:
             return np.asarray(np.minimum(first * self.growth ** np.arange(len(counts) - 1), 1))
 
         first = brentq(lambda share: (1 - np.diff(counts) @ cuts(share)) / counts[0] - budget, 0, 1)
-        going, reached = list(range(counts[0])), np.full(counts[0], sweep.end)
+        going, reached = list(range(counts[0])), np.full(counts[0], sweep.end, dtype=float)
         for compute, count in zip(sweep.end * cuts(first), counts[1:], strict=True):
             levels = {run: present_level(sweep.shown(run, compute)) for run in going}
             going.sort(key=levels.__getitem__, reverse=True)
@@ -163,7 +163,7 @@ class Replay:
 
 def with_no_budget(sweep: Sweep, told_to_stop: Callable[[Sequence[int], float], list[int]]) -> Outcome:
     """Judge the runs that are still going at each of DECISION_SHARES. One that is stopped stays so."""
-    reached = np.full(len(sweep.curves), sweep.end)
+    reached = np.full(len(sweep.curves), sweep.end, dtype=float)
     for share in DECISION_SHARES:
         reached[told_to_stop(np.flatnonzero(reached == sweep.end).tolist(), share)] = share * sweep.end
     return sweep.outcome(reached.tolist())

@@ -20,7 +20,7 @@ DIES_DECIDING = """
 import os, sys
 from rlscale.cli.main import main
 from rlscale.components.study.scheduling import parking
-parking._fit_to_budget = lambda *_: os.kill(os.getpid(), 9)
+parking._note_plan = lambda *_: os.kill(os.getpid(), 9)
 main(sys.argv[1:])
 """
 

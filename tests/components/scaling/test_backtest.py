@@ -1,21 +1,22 @@
+from itertools import product
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import rlscale
 from rlscale.components.scaling.backtest import (
     ALL_SHARES,
-    HALVING,
     PROTOCOL_SHARES,
     Run,
     cases_of,
     family_weights,
     grade_forecasts,
-    replay,
 )
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.sweeps import Sweep, sweeps_of
+from rlscale.components.scaling.sweeps import BUDGETS, HALVINGS, Halving, Sweep, sweeps_of
 from support import simulated_curve, write_curve
 
 
@@ -60,8 +61,18 @@ def test_a_family_weighs_the_square_root_of_its_cases():
 def test_halving_loses_a_slow_starter_and_pays_for_each_run_until_it_stops():
     steps = np.arange(81.0)
     curves = [Curve(steps, np.full(81, level)) for level in (0.5, 0.4, 0.3)] + [Curve(steps, 0.9 * (steps > 30))]
-    early, _, late = (replay(Sweep("f", 80, curves), rule) for rule in HALVING.values())
-    assert early == pytest.approx((0.4, (1 + 1 / 4 + 2 / 8) / 4)) and late == pytest.approx((0, 0.75))
+    sweep, halving = Sweep("f", 80, curves), Halving(one_in=2, growth=2)
+    # Cuts at a quarter and a half of the way cost (1/4 + 1/4 + 1/2 + 1) / 4.
+    assert halving.outcome(sweep, 0.5) == pytest.approx((0.4, 0.5))
+    assert halving.outcome(sweep, 0.75) == pytest.approx((0, 0.75))
+
+
+@pytest.mark.parametrize("runs", [4, 7, 25])
+def test_every_schedule_of_halving_spends_the_whole_budget(runs):
+    steps = np.arange(11.0)
+    sweep = Sweep("f", 10, [Curve(steps, steps / (10 + run)) for run in range(runs)])
+    for halving, budget in product(HALVINGS, BUDGETS):
+        assert halving.outcome(sweep, budget) == pytest.approx((0, budget))
 
 
 def test_related_runs_and_sweeps_are_backtested_beside_their_baselines(tmp_path):
@@ -69,12 +80,17 @@ def test_related_runs_and_sweeps_are_backtested_beside_their_baselines(tmp_path)
     for number, lift in enumerate([0, 0.01, 0.02, -0.2]):
         level = np.interp(steps, [0, 20, 220, 300], [0.3, 0.45 + lift, 0.46 + lift, 0.8 + lift])
         write_curve(tmp_path / f"{number}.csv", Curve(steps, level + rng.normal(0, 0.004, len(steps))))
-    result = rlscale.backtest(tmp_path, related=True, sweeps=True)
+    result = rlscale.backtest(tmp_path, related=True, sweeps=True, plot=tmp_path / "plots" / "regret.svg")
     errors = {skill.method: skill.error for skill in result.related[0].methods}
     assert max(errors["rlscale"], errors["borrowed gain"]) < 0.15 < 0.3 < errors["no change"]
     assert errors["rlscale, run alone"] == result.by_reach[0].methods[0].error
-    ours = result.sweeps.methods[0]
-    assert (len(result.sweeps.methods), ours.regret) == (4, 0) and ours.compute < 0.9
+    *budgeted, unbudgeted = result.sweeps.methods
+    assert [(each.budget, each.method == "rlscale") for each in budgeted] == list(product(BUDGETS, [True, False]))
+    assert all(each.budget - 0.08 < each.compute <= each.budget + 1e-9 and each.regret < 0.021 for each in budgeted)
+    assert unbudgeted.regret == 0 and unbudgeted.compute < 0.9
+    assert Path(result.plot).read_text().count("Mean regret") == 1
+    with pytest.raises(rlscale.UserError, match="Add --sweeps"):
+        rlscale.backtest(tmp_path, plot="regret.png")
 
     (tmp_path / "INDEX.csv").write_text("file,family,group\n" + "".join(f"{n}.csv,f,{n // 2}\n" for n in range(4)))
     for flag in ("related", "sweeps"):

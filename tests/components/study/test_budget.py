@@ -9,15 +9,13 @@ from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
 from rlscale.components.scaling.compare import compare_entries
-from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.study.decisions import stored_decisions
 from rlscale.components.study.export import export_checkpoint
 from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.planning.plan import plan_study
-from rlscale.components.study.scheduling import parking, runner
-from rlscale.components.study.scheduling.parking import Candidate
+from rlscale.components.study.scheduling import runner
 from support import prepare, run_of, small_study
 
 LEARNS = ["recipes.max_new_tokens=1", "recipes.prompts_per_step=16", "checkpoints.per_doubling=2", "suites.samples=8"]
@@ -75,16 +73,6 @@ def test_losers_are_parked_by_the_rule_of_compare_and_go_on_when_asked_or_given_
     kept = run_of(store, sweep(2e12, *flops, "budget.keep=lr_1e-8"))
     assert len(set(steps(kept))) == 1
     assert spent(kept).flops - result.spending.flops == pytest.approx(result.spending.saved_by_parking.flops, rel=0.02)
-
-
-def test_a_promising_arm_that_cannot_reach_the_top_does_not_take_the_budget_of_one_that_can():
-    far = Candidate("far", [], [], 1, forecast=Estimate(score=0.9, low=0.2, high=1), ground="may win")
-    near = Candidate("near", [], [], 3, forecast=Estimate(score=0.8, low=0.7, high=0.9), ground="may win")
-
-    def cost(candidate, tier):
-        return max(2**tier - 2**candidate.tier, 0)
-
-    assert [parking._leader([far, near], cost, 4, left) for left in (14, 9, 7)] == [(far, 4), (near, 4), (far, 3)]
 
 
 def test_a_budget_in_money_counts_all_the_time_that_devices_were_held(store):

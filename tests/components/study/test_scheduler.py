@@ -110,6 +110,44 @@ def test_a_rival_is_parked_if_it_would_keep_the_winner_from_the_top(start):
     assert sorted(entry.ground for entry in stored_decisions(run.store)[0].entries) == ["leads", "unaffordable"]
 
 
+def test_the_answer_says_why_some_of_the_budget_is_left_once_no_arm_goes_on(start):
+    with following({"a": WINNER, "b": LOSER}):
+        answers = [analyse_study(trained(start("budget.flops=1e30"), max_tiers=2).store).spending.answer for _ in "12"]
+        kept = trained(start("budget={flops: 1e30, keep: scratch}"))
+    assert "is left" not in answers[0] and "is left, since no parked arm is likely to beat the leader" in answers[1]
+    assert "is left, since no arm has more training to do" in analyse_study(kept.store).spending.answer
+
+
+def test_a_raised_budget_goes_to_a_new_arm_that_cannot_reach_the_top_and_not_to_a_flat_one_that_can(start, step):
+    flat = Script(0.35, midpoint=2)
+    with following({"a": flat}):
+        before = spent(trained(start("budget.flops=1e30")))
+    with following({"a": flat, "b": Script(0.9, midpoint=16)}):
+        run = trained(start("tiers.budgets=[11, 23, 45, 91]", f"budget.flops={before + 75 * step}"))
+        result = analyse_study(run.store)
+    assert steps(run)[0] == 45 and 45 < steps(run)[1] < 91 and result.best == "scratch/b/seed0"
+
+
+def test_the_leaders_decay_is_paid_for_before_its_rivals(start, step):
+    with following({"a": WINNER, "b": WINNER}):
+        plain = trained(start("budget.flops=1e30", name="plain"), max_tiers=1)
+        costs = Costs(plain.store, plain.manifest)
+        prices = [costs.to_reach(plain.manifest.arms[:1], tier).flops for tier in (2, 3)]
+        budget = f"budget.flops={spent(plain) + 1.1 * sum(prices)}"
+        for decay, expected in (([], ["continue"] * 2), (["decay.tiers=3"], ["continue", "park"])):
+            run = trained(start(budget, *decay, name=str(len(decay))), max_tiers=1)
+            assert sorted(actions(stored_decisions(run.store)[0])) == expected
+
+
+def test_a_decision_ranks_at_a_top_tier_past_the_tested_reach_and_gives_no_figure_for_it(start):
+    with following({"a": LOSER, "b": WINNER}):
+        run = trained(start("budget.flops=1e30", "tiers.budgets=[11, 23, 256]"), max_tiers=1)
+    [decision] = stored_decisions(run.store)
+    assert decision.answer.endswith("scratch/b led, and the top tier was too far ahead for a forecast.")
+    for entry in decision.entries:
+        assert entry.forecast is entry.probability_best is None and not any(map(str.isdigit, entry.reason))
+
+
 def test_when_the_leader_collapses_it_stops_and_a_parked_arm_goes_on(start):
     with following({"a": Script(0.9, collapses_at=12), "b": LOSER}):
         result = analyse_study(trained(start("budget.flops=1e30", "checkpoints.per_doubling=4")).store)
@@ -175,8 +213,8 @@ def test_a_decision_and_the_stored_forecast_of_its_tier_give_one_number(start):
 
 
 def test_a_decision_gives_a_stopped_arm_its_true_tier_and_score_and_a_parking_keeps_its_first_reason(start):
-    with following({"a": Script(0.9, collapses_at=12), "b": WINNER, "c": LOSER}):
-        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 64, 91]")).store)
+    with following({"a": Script(0.9, collapses_at=12), "b": WINNER, "c": Script(0.1)}):
+        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 32, 45]")).store)
     fallen, _, parked = result.decisions[-1].entries
     assert (fallen.action, fallen.tiers_finished, fallen.scores[-1], fallen.forecast) == ("stopped", 1, 0, None)
     assert result.arms[2].reason == result.decisions[0].entries[2].reason != parked.reason
