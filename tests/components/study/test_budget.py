@@ -40,7 +40,7 @@ def actions(decision):
     return [entry.action for entry in decision.entries]
 
 
-def test_losers_are_parked_by_the_rule_of_compare_and_go_on_when_asked_or_given_more(store, tmp_path):
+def test_losers_are_parked_by_the_rule_of_compare_and_go_on_when_asked(store, tmp_path):
     flops = ["tiers={unit: flops, budgets: [1.6e10, 2.4e10, 3.4e10]}", "prices.gpu_hour=2", "seeds=[0, 1]"]
     night = run_of(store, sweep(1e12, *flops), max_tiers=1)
     [first] = stored_decisions(store)
@@ -68,8 +68,7 @@ def test_losers_are_parked_by_the_rule_of_compare_and_go_on_when_asked_or_given_
     assert (exported.arm, exported.step) == (best.name, max(best.curve[::-1], key=lambda point: point.score).step)
     assert run_of(store, sweep(1e12, *flops)).steps_trained == 0 and stored_decisions(store) == result.decisions
 
-    raised = run_of(store, sweep(2e12, *flops))
-    assert result.arms[0].ledger.steps < steps(raised)[0] == steps(raised)[1] < steps(raised)[2]
+    assert run_of(store, sweep(2e12, *flops)).steps_trained == 0
     kept = run_of(store, sweep(2e12, *flops, "budget.keep=lr_1e-8"))
     assert len(set(steps(kept))) == 1
     assert spent(kept).flops - result.spending.flops == pytest.approx(result.spending.saved_by_parking.flops, rel=0.02)

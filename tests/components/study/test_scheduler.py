@@ -113,9 +113,9 @@ def test_a_rival_is_parked_if_it_would_keep_the_winner_from_the_top(start):
 def test_the_answer_says_why_some_of_the_budget_is_left_once_no_arm_goes_on(start):
     with following({"a": WINNER, "b": LOSER}):
         answers = [analyse_study(trained(start("budget.flops=1e30"), max_tiers=2).store).spending.answer for _ in "12"]
-        kept = trained(start("budget={flops: 1e30, keep: scratch}"))
+        kept = analyse_study(trained(start("budget={flops: 1e30, keep: scratch}")).store)
     assert "is left" not in answers[0] and "is left, since no parked arm is likely to beat the leader" in answers[1]
-    assert "is left, since no arm has more training to do" in analyse_study(kept.store).spending.answer
+    assert "is left, since no arm has more training to do" in kept.spending.answer
 
 
 def test_a_raised_budget_goes_to_a_new_arm_that_cannot_reach_the_top_and_not_to_a_flat_one_that_can(start, step):
@@ -214,7 +214,7 @@ def test_a_decision_and_the_stored_forecast_of_its_tier_give_one_number(start):
 
 def test_a_decision_gives_a_stopped_arm_its_true_tier_and_score_and_a_parking_keeps_its_first_reason(start):
     with following({"a": Script(0.9, collapses_at=12), "b": WINNER, "c": Script(0.1)}):
-        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 32, 45]")).store)
+        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 45, 64]")).store)
     fallen, _, parked = result.decisions[-1].entries
     assert (fallen.action, fallen.tiers_finished, fallen.scores[-1], fallen.forecast) == ("stopped", 1, 0, None)
     assert result.arms[2].reason == result.decisions[0].entries[2].reason != parked.reason
