@@ -97,7 +97,7 @@ class Halving:
         def cuts(first: float) -> Floats:
             return np.asarray(np.minimum(first * self.growth ** np.arange(len(counts) - 1), 1))
 
-        first = brentq(lambda share: (1 - np.diff(counts) @ cuts(share)) / counts[0] - budget, 0, 1)
+        first = brentq(lambda share: float(1 - np.diff(counts) @ cuts(share)) / counts[0] - budget, 0, 1)
         going, reached = list(range(counts[0])), np.full(counts[0], sweep.end, dtype=float)
         for compute, count in zip(sweep.end * cuts(first), counts[1:], strict=True):
             levels = {run: present_level(sweep.shown(run, compute)) for run in going}
