@@ -30,8 +30,8 @@ from rlscale.components.scaling.forecast import (
 )
 from rlscale.components.scaling.logs.runs import read_runs
 from rlscale.components.scaling.logs.series import Selection
-from rlscale.components.scaling.sweeps import sweeps_of
 from rlscale.components.scaling.misses import factor_for
+from rlscale.components.scaling.sweeps import sweeps_of
 
 SPREADS = (0.3, 0.5, 0.8, 1.2)
 Settings = dict[str, ForecastSettings]

@@ -7,10 +7,9 @@ from itertools import pairwise
 import numpy as np
 from scipy.stats import binom
 
-from rlscale.components.scaling.backtest import last_tenth
-from rlscale.components.scaling.curve import SeedError
+from rlscale.components.scaling.curve import SeedError, last_tenth
 from rlscale.components.scaling.estimate import TAILS, Floats
-from rlscale.components.scaling.forecast import Forecaster, ForecastSettings, Mixture, forecast_mixture
+from rlscale.components.scaling.forecast import Forecaster, ForecastSettings, Mixture, forecast_mixture, stretched
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 from rlscale.components.scaling.ranking import (
     RankingSettings,
@@ -46,7 +45,9 @@ class ForecasterWith(Forecaster):
         self._settings = settings
 
     def mixture(self, compute: Floats) -> Mixture:
-        return forecast_mixture(self.trend.signs(compute), self.matches(compute), self._settings)
+        own = self.trend.signs(compute)
+        usual = forecast_mixture(own, self.matches(compute), self._settings)
+        return usual if self.width.factor == 1 else stretched(usual, own, np.array([self.width.factor]))
 
 
 class Evidence:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError, last_tenth
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, last_tenth
 from rlscale.components.scaling.estimate import TAILS, Floats
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.related import RelatedRun

@@ -12,18 +12,9 @@ from scipy.optimize import brentq
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.allocation import LOOKS, Prospect, spend
-from rlscale.components.scaling.backtest import (
-    NEARLY_AS_FAR,
-    OURS,
-    Run,
-    Sweeps,
-    SweepSkill,
-    difference,
-    last_tenth,
-    present_level,
-)
+from rlscale.components.scaling.backtest import NEARLY_AS_FAR, OURS, Run, Sweeps, SweepSkill, difference, present_level
 from rlscale.components.scaling.chart import COLOURS, Chart, Group, Series
-from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError
+from rlscale.components.scaling.curve import MIN_POINTS, Curve, SeedError, last_tenth
 from rlscale.components.scaling.estimate import Floats
 from rlscale.components.scaling.forecast import Forecaster
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
