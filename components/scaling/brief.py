@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
 
-from rlscale.components.core.units import first_few
+from rlscale.components.core.units import count_of, first_few
 from rlscale.components.scaling.advice import Target
 from rlscale.components.scaling.chart import Chart
 from rlscale.components.scaling.estimate import Estimate, ScoreRange, percent
@@ -95,7 +95,17 @@ def way_to_target(target: Target, units: ScoreRange, measure: Measure) -> Fact:
 
 def basis_of(runs: Sequence[tuple[str, Cost | None, Forecaster | None]]) -> list[str]:
     """Say how runs were priced, and what their intervals rest on."""
-    return once_each({name: cost.basis if cost else () for name, cost, _ in runs})
+    prices = once_each({name: cost.basis if cost else () for name, cost, _ in runs})
+    widths = [each.width for _, _, each in runs if each and each.width.cases]
+    if len(widths) == len(runs) == 1:
+        return [*prices, str(widths[0])]
+    if not widths:
+        return prices
+    least, most = (f"{pick(each.factor for each in widths):.2f}" for pick in (min, max))
+    factors = least if least == most else f"{least} to {most}"
+    whose = count_of(len(widths), "run")
+    learned = f"the intervals of {whose} are {factors} times their usual width"
+    return [*prices, f"Judging by checked forecasts of your own runs, {learned}."]
 
 
 def once_each(notes: Mapping[str, Sequence[str]]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlscale.api.logs import Relatives, amount_and_unit, as_fraction, check_computes, fit_series, read_table
 from rlscale.api.pricing import PerRun, Rates
+from rlscale.api.studies import stored_study_names
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.brief import once_each
 from rlscale.components.scaling.compare import compare_entries, usual_horizon
@@ -157,7 +158,10 @@ def compare(
 def _is_a_study(sources: Sources) -> bool:
     if isinstance(sources, list | tuple) and not sources:
         raise UserError("Give a folder of runs, two or more logs, or one study.")
-    return not holds_logs(sources)
+    only = sources[0] if isinstance(sources, list | tuple) and len(sources) == 1 else sources
+    # A stored study comes before a folder of its name, which ./NAME still reaches.
+    is_stored = isinstance(only, str) and not Path(only).is_file() and only in stored_study_names()
+    return is_stored or not holds_logs(sources)
 
 
 def _compare_logs(

@@ -140,7 +140,7 @@ def _notes_on_related(curve: Curve, related: Sequence[RelatedRun], result: Fit) 
     needs = f"start before {compact(curve.compute[-1])} and go past {compact(LEAST_LEAD * curve.compute[-1])}"
     notes = [f"Not used, since a related run must {needs}: {', '.join(unused)}."] if unused else []
     if result.forecast and not result.leaned_on and any(run.can_inform(curve) for run in related):
-        notes.append("No related run matches this one so far, so the forecast rests on the run alone.")
+        notes.append("No related run matches this one so far, so the forecast follows the run's own trend.")
     return notes
 
 
