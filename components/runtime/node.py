@@ -2,8 +2,10 @@
 
 import math
 import os
+import queue
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -20,6 +22,7 @@ from rlscale.components.system.devices import claim_gpus, usable_cores, visible_
 from rlscale.components.system.scratch import new_socket_folder, scratch_folder
 
 _RANK_MODULE = "rlscale.components.runtime.rank"
+_SECONDS_BETWEEN_LOOKS = 0.2
 
 
 class WorkerDied(RlscaleError):
@@ -61,6 +64,8 @@ class LocalNode:
         self._listener.listen()
         self._channels: list[Channel] = []
         self._last_sent: str | None = None
+        self._sending = threading.Lock()
+        self._received: queue.SimpleQueue[list[str] | None] = queue.SimpleQueue()
         hardware, scratch = spec.hardware, self._resources.enter_context(scratch_folder())
         environment = {
             **spec.environment,
@@ -78,37 +83,53 @@ class LocalNode:
             arguments = [f"--nnodes={hardware.nodes}", f"--nproc-per-node={hardware.ranks[0] // hardware.nodes}"]
             arguments += [f"--log-dir={scratch}", *spec.torchrun_arguments, "--module", _RANK_MODULE]
             self._child = Child("trainer", "torch.distributed.run", arguments, environment)
-        self._resources.callback(self._child.stop)
+        # On the main thread, Ctrl-C could cut a message in two, and the next read would then wait for ever.
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
 
     def send(self, message: str) -> None:
-        self._last_sent = message
-        for channel in self._channels:
-            with suppress(ConnectionError):
-                channel.send(message)
+        with self._sending:
+            self._last_sent = message
+            for channel in self._channels:
+                with suppress(ConnectionError):
+                    channel.send(message)
 
     def receive(self, seconds: float) -> list[str]:
-        ready = wait([self._listener, *self._channels], seconds)
-        if not ready and not self._child.alive:
-            raise self._death()
         try:
-            if self._listener in ready:
-                self._accept()
-            return [channel.recv() for channel in self._channels if channel in ready]
-        except (EOFError, OSError):
-            raise self._death() from None
+            messages = self._received.get(timeout=seconds)
+        except queue.Empty:
+            return []
+        if messages is None:
+            self._received.put(None)
+            raise self._death()
+        return messages
 
     def log(self) -> str:
         return str(self._child.log)
 
     def stop(self) -> None:
-        with suppress(OSError):
-            self._resources.close()
+        with suppress(OSError), self._resources:
+            self._child.stop()
+            self._reader.join()
+
+    def _read(self) -> None:
+        """Queue the ranks' messages as they come, and then None once a rank has gone."""
+        try:
+            with suppress(EOFError, OSError):
+                while (ready := wait([self._listener, *self._channels], _SECONDS_BETWEEN_LOOKS)) or self._child.alive:
+                    if self._listener in ready:
+                        self._accept()
+                    if messages := [channel.recv() for channel in self._channels if channel in ready]:
+                        self._received.put(messages)
+        finally:
+            self._received.put(None)
 
     def _accept(self) -> None:
         channel = self._resources.enter_context(Channel(self._listener.accept()[0]))
-        self._channels.append(channel)
-        if self._last_sent:
-            channel.send(self._last_sent)
+        with self._sending:
+            self._channels.append(channel)
+            if self._last_sent:
+                channel.send(self._last_sent)
 
     def _death(self) -> WorkerDied:
         if not self._channels:

@@ -279,6 +279,11 @@ class _Overlay(LocalBackend):
         return sorted({*super().children(prefix), *self._below.children(prefix)})
 
 
+def stored_study_names() -> list[str]:
+    everything = open_store(None, "").backend
+    return [name for name in everything.children("") if everything.read(f"{name}/study.json")]
+
+
 @contextmanager
 def preview(store: Store) -> Iterator[Store]:
     """Yield a view of a store whose writes go to a scratch folder, for trying a study without locking anything."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from contextvars import copy_context
 from dataclasses import replace
@@ -193,9 +193,12 @@ class StudyRun:
     def _work_side_by_side(self) -> None:
         with ThreadPoolExecutor(len(self._lanes)) as threads:
             try:
-                lanes = [threads.submit(copy_context().run, self._work_in, lane) for lane in self._lanes]
-                for lane in as_completed(lanes):
-                    lane.result()
+                working = {threads.submit(copy_context().run, self._work_in, lane) for lane in self._lanes}
+                while working:
+                    # Once Polars is imported, as it is by MLflow, Ctrl-C no longer ends a wait that has no limit.
+                    ended, working = wait(working, timeout=1, return_when=FIRST_EXCEPTION)
+                    for lane in ended:
+                        lane.result()
             except BaseException:
                 # A signal reaches only this thread.
                 for each in self._lanes:

@@ -9,7 +9,6 @@ from typing import Any
 
 from rlscale.api.logs import Relatives, amount_and_unit, as_fraction, check_computes, fit_series, read_table
 from rlscale.api.pricing import PerRun, Rates
-from rlscale.api.studies import stored_study_names
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.brief import once_each
 from rlscale.components.scaling.compare import compare_entries, usual_horizon
@@ -27,6 +26,7 @@ from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
 from rlscale.components.scaling.related import RelatedRun
 from rlscale.components.scaling.scores import PassAtKs, estimate_pass_at_k
 from rlscale.components.scaling.sizes import ModelSize, Sizes, across_sizes, untrained_sizes
+from rlscale.components.storage.store import stored_study_names
 
 _LARGEST_K = 10**15
 _FEWEST_PARAMETERS = 1000

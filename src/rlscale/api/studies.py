@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.manifest import load_manifest
-from rlscale.components.storage.store import DamagedStore, Store, open_store
+from rlscale.components.storage.store import DamagedStore, Store, open_store, stored_study_names
 from rlscale.components.storage.study_file import load_study_file, sets_name, study_from_keys
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.preparing.origins import claim_store, require_own_results
@@ -221,11 +221,6 @@ def export(
     return export_checkpoint(
         store_of(study, overrides, arm=arm, for_weights=True), Path(destination).expanduser(), arm, step
     )
-
-
-def stored_study_names() -> list[str]:
-    everything = open_store(None, "").backend
-    return [name for name in everything.children("") if everything.read(f"{name}/study.json")]
 
 
 def stored_results() -> Iterator[tuple[str, "StudyResult"]]:

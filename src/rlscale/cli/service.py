@@ -1,18 +1,20 @@
 """The commands that run a study as a service."""
 
 import signal
+import time
 import webbrowser
 from contextlib import suppress
 from typing import Any
 
 from rlscale.api import service as api
-from rlscale.api.studies import load_study, stored_study_names
+from rlscale.api.studies import load_study
 from rlscale.cli.command import command
 from rlscale.cli.output import Output
 from rlscale.components.core.errors import RlscaleError
 from rlscale.components.core.units import byte_size, count_of
 from rlscale.components.drivers.log.driver import LOGS_STORE
 from rlscale.components.runtime.services import BUCKET, local_stack
+from rlscale.components.storage.store import stored_study_names
 from rlscale.components.system.home import prefect_password_file, quiet_libraries
 
 
@@ -31,7 +33,9 @@ def ui(out: Output, study: str | None = None, port: int = 5000, browser: bool = 
         if server:
             out.line("Press Ctrl-C to stop it.")
             try:
-                server.process.wait()
+                # Once Polars is imported, as it is by MLflow, Ctrl-C no longer ends a wait that has no limit.
+                while server.alive:
+                    time.sleep(0.2)
             except KeyboardInterrupt:
                 return
             raise RlscaleError(f"The MLflow server ended by itself. Its log is {server.log}.")

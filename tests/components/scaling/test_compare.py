@@ -204,7 +204,7 @@ def test_the_loser_is_stopped_and_a_slow_starter_that_is_climbing_goes_on():
     assert sum(entry.probability_best for entry in result.entries[:3]) == pytest.approx(1)
     assert "Stop flat." in result.advice and result.entries[3].forecast is None
     with pytest.raises(rlscale.UserError, match="Too few points"):
-        compare_entries(entries)
+        compare_entries(entries[3:])
 
 
 def test_who_reaches_a_target_first():

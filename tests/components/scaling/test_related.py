@@ -102,7 +102,7 @@ def test_one_run_of_a_file_learns_from_the_others_in_it(tmp_path):
 def test_a_related_run_on_another_axis_is_refused_and_one_that_does_not_match_is_noted(tmp_path):
     own = write_curve(tmp_path / "own.csv", run(LATE_CLIMB, 150))
     other = write_curve(tmp_path / "other.csv", run({0: 0.8, 1000: 0.9}))
-    assert "rests on the run alone" in rlscale.fit(own, related=[other]).warnings[-1]
+    assert "follows the run's own trend" in rlscale.fit(own, related=[other]).warnings[-1]
     other.write_text(other.read_text().replace("compute", "tokens"))
     with pytest.raises(rlscale.UserError, match="their units may too"):
         rlscale.fit(own, related=[other])

@@ -55,7 +55,9 @@ def test_the_best_size_grows_with_the_budget():
 
     sizes = [ModelSize(f"{size:g}", size, size, from_nothing(size)) for size in (1e9, 2e9, 4e9)]
     sizes += untrained_sizes(sizes, [8e9])
-    assert [across_sizes(sizes, "steps", None, budget).best for budget in (2e10, 1e14)] == ["1e+09", "8e9 parameters"]
+    small, large, untested = (across_sizes(sizes, "steps", None, budget) for budget in (2e10, 4e13, 1e14))
+    assert (small.best, large.best, untested.best) == ("1e+09", "8e9 parameters", None)
+    assert all(size.at_budget for size in large.sizes[2:]) and "the best size is unknown" in untested.answer
 
 
 def test_two_sizes_give_no_law_and_say_so():

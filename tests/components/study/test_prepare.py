@@ -104,7 +104,9 @@ def test_all_that_changes_training_changes_the_identity_and_nothing_else_does(st
     def arm_id(*overrides):
         return prepare(store, small_study(*overrides)).arms[0].id
 
-    assert set(RECIPE_CHANGES) == set(Recipe.model_fields) - {"name", "algorithm"}
+    # A command's identity is tested beside its driver.
+    of_a_command = {"command", "options", "merge", "working_folder"}
+    assert set(RECIPE_CHANGES) == set(Recipe.model_fields) - {"name", "algorithm"} - of_a_command
     changes = [f"recipes.{key}={value}" for key, value in RECIPE_CHANGES.items()] + [
         "seeds=1",
         "precision=bfloat16",

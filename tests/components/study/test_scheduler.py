@@ -214,10 +214,11 @@ def test_a_decision_and_the_stored_forecast_of_its_tier_give_one_number(start):
 
 def test_a_decision_gives_a_stopped_arm_its_true_tier_and_score_and_a_parking_keeps_its_first_reason(start):
     with following({"a": Script(0.9, collapses_at=12), "b": WINNER, "c": Script(0.1)}):
-        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 45, 64]")).store)
+        result = analyse_study(trained(start("budget.flops=1e30", "tiers.budgets=[11, 45, 64, 90]")).store)
     fallen, _, parked = result.decisions[-1].entries
     assert (fallen.action, fallen.tiers_finished, fallen.scores[-1], fallen.forecast) == ("stopped", 1, 0, None)
-    assert result.arms[2].reason == result.decisions[0].entries[2].reason != parked.reason
+    first_parking = next(each.entries[2] for each in result.decisions if each.entries[2].action == "park")
+    assert result.arms[2].reason == first_parking.reason != parked.reason
 
 
 def test_arms_that_have_not_parted_never_train_side_by_side(scripted_sweep):
