@@ -33,7 +33,6 @@ from rlscale.components.scaling.sweeps import (
 )
 from rlscale.components.scaling.trend import Trend
 
-CORRELATIONS = (0.0, 0.3, 0.5, 0.7, 0.85)
 LEAST_WORTHS = (0.004, 0.006, 0.008, 0.01, 0.015, 0.02)
 MOST_COMPUTE = 0.57
 BANDS = (0, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 1.01)
@@ -91,18 +90,13 @@ class Evidence:
 
 
 def choose(sweeps: Sequence[Evidence]) -> RankingSettings:
-    """Take the correlation that best foretells the winners, then the threshold of least regret for its compute."""
-
-    def surprise(correlation: float) -> float:
-        pairs = [pair for each in sweeps for pair in each.chances(RankingSettings(correlation))]
-        return -sum(np.log(chance + 0.005) for chance, won in pairs if won)
+    """Take the threshold of least regret for its compute."""
 
     def cost(settings: RankingSettings) -> tuple[float, float]:
         regret, compute = np.mean([each.outcome(settings) for each in sweeps], axis=0)
         return max(compute - MOST_COMPUTE, 0), regret
 
-    correlation = min(CORRELATIONS, key=surprise)
-    return min((RankingSettings(correlation, worth) for worth in LEAST_WORTHS), key=cost)
+    return min((RankingSettings(least_worth=worth) for worth in LEAST_WORTHS), key=cost)
 
 
 def show_sweeps(sweeps: Sequence[Sweep], left_out: dict[str, ForecastSettings]) -> None:

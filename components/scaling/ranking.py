@@ -19,12 +19,12 @@ _DEVIATIONS = np.linspace(-3.5, 3.5, 57)
 
 @dataclass(frozen=True)
 class RankingSettings:
-    """benchmarks/forecasts chooses these on real sweeps."""
-
     correlation: float = 0.5
-    """Between the luck of two runs, since runs on one task tend to take off or stall together."""
+    """Between the luck of two runs, since runs on one task tend to take off or stall together. Real sweeps' winners
+    are foretold equally well by any from 0.3 to 0.85."""
     least_worth: float = 0.006
-    """With no budget, a run goes on if it adds this much to the best final score that is expected."""
+    """With no budget, a run goes on if it adds this much to the best final score that is expected.
+    benchmarks/forecasts chooses it on real sweeps."""
 
 
 def draw_luck(runs: int, settings: RankingSettings) -> Floats:
