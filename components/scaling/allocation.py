@@ -13,7 +13,7 @@ from rlscale.components.scaling.forecast import Forecaster, Mixture, in_quadratu
 from rlscale.components.scaling.ranking import RankingSettings, levels_by_luck, margins_over, rank_runs
 
 LEAST_CHANCE = 0.05
-"""A run is worth money only if it has this chance of ending above the leader."""
+"""Runs are given up with money to spare only if their chances of ending above the leader add up to less than this."""
 LOOKS = 2.0 ** (-np.arange(20, -1, -1) / 2)
 """The shares of its end at which a run is looked at again, two to a doubling."""
 _LEAST_STEP = 1.1
@@ -94,10 +94,11 @@ def spend(prospects: Sequence[Prospect], budget: float, settings: RankingSetting
     furthest = [each.furthest(budget) for each in prospects]
     tables = [levels_by_luck(_forecast(each, at)) for each, at in zip(prospects, furthest, strict=True)]
     leader = int(np.median(tables, axis=1).argmax())
-    gains = {}
+    chances, gains = {}, {}
     for run, margins in enumerate(margins_over(tables[leader], tables, settings or RankingSettings())):
-        if run != leader and _may_win(prospects[run], float(np.mean(margins > 0))):
-            gains[run] = float(np.maximum(margins, 0).mean())
+        if run != leader:
+            chances[run], gains[run] = float(np.mean(margins > 0)), float(np.maximum(margins, 0).mean())
+    gains = {run: gains[run] for run in _may_win(prospects, chances)}
 
     until, spare = [each.now for each in prospects], budget
     for run in dict.fromkeys([leader, *(run for run, each in enumerate(prospects) if each.is_kept)]):
@@ -127,11 +128,21 @@ def _forecast(run: Prospect, compute: float) -> Mixture:
     return Mixture(*np.reshape([1.0, run.level, below, above], (4, 1, 1)))
 
 
-def _may_win(rival: Prospect, chance: float) -> bool:
-    """Say whether a rival is worth any money. One with too few points to judge by is, and one that fell deep is not."""
-    if rival.forecaster is None:
-        return True
-    return chance >= LEAST_CHANCE and not rival.forecaster.trend.has_fallen_deep
+def _may_win(prospects: Sequence[Prospect], chances: Mapping[int, float]) -> list[int]:
+    """List the rivals that are worth any money. One with too few points to judge by is, and one that fell deep is not.
+
+    Many small chances add up, so the least hopeful are given up only for as long as theirs stay small together.
+    """
+    hopeful, given_up = [], 0.0
+    for run in sorted(chances, key=chances.__getitem__):
+        forecaster = prospects[run].forecaster
+        if forecaster is None:
+            hopeful.append(run)
+        elif not forecaster.trend.has_fallen_deep:
+            given_up += chances[run]
+            if given_up >= LEAST_CHANCE:
+                hopeful.append(run)
+    return sorted(hopeful)
 
 
 def _steps_in_order(
