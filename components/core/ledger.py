@@ -1,5 +1,6 @@
 """Compute accounting in nominal FLOPs. docs/method.md gives the formula and its reasons."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -139,6 +140,11 @@ def sampling_cost(shape: Shape, groups: Sequence[GroupLengths]) -> Ledger:
         completion_tokens=sum(sum(lengths) for _, lengths in groups),
         flops_by_pass={"generation": sum(shape.generation(prompt, lengths) for prompt, lengths in groups)},
     )
+
+
+def answer_length(limit: int, expected: float | None) -> int:
+    """Return the length at which an answer is priced before any has been sampled."""
+    return min(limit, math.ceil(expected)) if expected else limit
 
 
 def update_passes(recipe: Recipe) -> int:

@@ -1,6 +1,8 @@
 """Which of a recipe's stages have begun, and how far two arms train alike."""
 
+import math
 from collections.abc import Sequence
+from statistics import fmean
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.hashing import content_id
@@ -30,6 +32,11 @@ def mixture_of(arm: Arm, begun: Sequence[Stage]) -> list[float]:
     for stage in begun:
         weights |= stage.mixture
     return list(weights.values())
+
+
+def mean_prompt(arm: Arm, recipe: Recipe) -> int:
+    """Return the mean length of the training prompts, for a recipe as it stands in some stage."""
+    return math.ceil(fmean([each.problems.mean_prompt for each in arm.environments], mixture_of(arm, recipe.stages)))
 
 
 def trunk_id(arm: Arm) -> str:

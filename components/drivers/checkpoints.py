@@ -81,7 +81,7 @@ class CheckpointDriver(Driver):
 
     def pace(self, line: Sequence[Checkpoint]) -> Pace:
         """Say what the steps after these checkpoints should cost."""
-        return Pace(self.arm, line)
+        return Pace(self.arm, line, self.study.prices.answer_tokens)
 
     def curve(self) -> Curve:
         points = measurements(self.store, self.arm, self.arm.suites[0], self.history.checkpoints())

@@ -8,16 +8,24 @@ from itertools import pairwise
 from statistics import fmean
 
 from rlscale.components.core.arm import Arm, SuiteProblems
-from rlscale.components.core.ledger import FORWARD_AND_BACKWARD, Budget, Ledger, Shape, forward_passes, sampling_cost
+from rlscale.components.core.ledger import (
+    FORWARD_AND_BACKWARD,
+    Budget,
+    Ledger,
+    Shape,
+    answer_length,
+    forward_passes,
+    sampling_cost,
+)
 from rlscale.components.core.settings.recipe import Recipe
 from rlscale.components.core.settings.schema import Unit
-from rlscale.components.core.stages import mixture_of, stages_begun
+from rlscale.components.core.stages import mean_prompt, stages_begun
 from rlscale.components.data.problem_sets import ProblemTable
+from rlscale.components.models.config_only import CHARACTERS_A_TOKEN
 from rlscale.components.models.locking import load_tokenizer
 from rlscale.components.storage.history import Checkpoint
 from rlscale.components.storage.store import Store
 
-_CHARACTERS_A_TOKEN = 4
 _TRACES_MEASURED = 200
 _UNITS: tuple[Unit, ...] = ("steps", "tokens", "flops", "device_hours")
 _NOTHING = Ledger()
@@ -30,18 +38,18 @@ def _group_flops(shape: Shape, prompt: int, length: int, samples: int) -> int:
     return prompt_alone + (shape.generation(prompt, [length]) - prompt_alone) * samples
 
 
-def full_length_step(arm: Arm, recipe: Recipe) -> tuple[int, int]:
-    """Return the tokens and FLOPs of one step of a recipe, as it stands in some stage."""
-    prompt = math.ceil(fmean([each.problems.mean_prompt for each in arm.environments], mixture_of(arm, recipe.stages)))
-    shape, length, samples = arm.model.shape, recipe.max_new_tokens, recipe.samples_per_prompt
+def full_length_step(arm: Arm, recipe: Recipe, answer_tokens: float | None = None) -> tuple[int, int]:
+    """Return the tokens and FLOPs of a step of a recipe as it stands in some stage, at most at an expected length."""
+    prompt, length = mean_prompt(arm, recipe), answer_length(recipe.max_new_tokens, answer_tokens)
+    shape, samples = arm.model.shape, recipe.samples_per_prompt
     training = sum(forward_passes(recipe).values()) * shape.forward(prompt + length) * samples
     flops = _group_flops(shape, prompt, length, samples) + training
     return recipe.prompts_per_step * samples * (prompt + length), recipe.prompts_per_step * flops
 
 
-def full_length_evaluation(arm: Arm, suite: SuiteProblems) -> float:
-    prompt = math.ceil(suite.problems.mean_prompt)
-    return suite.problems.count * _group_flops(arm.model.shape, prompt, suite.max_new_tokens, suite.samples)
+def full_length_evaluation(arm: Arm, suite: SuiteProblems, answer_tokens: float | None = None) -> float:
+    prompt, length = math.ceil(suite.problems.mean_prompt), answer_length(suite.max_new_tokens, answer_tokens)
+    return suite.problems.count * _group_flops(arm.model.shape, prompt, length, suite.samples)
 
 
 def warm_start_flops(store: Store, arm: Arm) -> float:
@@ -67,7 +75,7 @@ def probe_flops(store: Store, arm: Arm) -> dict[str, float]:
         flops["probe_limits"] = sum(full_length_evaluation(arm, suite) for suite in arm.limited_suites)
     if probes.text:
         lengths = (len(each.question + each.trace) for each in ProblemTable(store, probes.text).problems())
-        flops["probe_text"] = sum(shape.forward(math.ceil(length / _CHARACTERS_A_TOKEN)) for length in lengths)
+        flops["probe_text"] = sum(shape.forward(math.ceil(length / CHARACTERS_A_TOKEN)) for length in lengths)
     return flops
 
 
@@ -88,9 +96,11 @@ class Span:
 class Pace:
     """A step is priced at full length, times the share of that price which the arm's own steps have cost."""
 
-    def __init__(self, arm: Arm, line: Sequence[Checkpoint]) -> None:
+    def __init__(self, arm: Arm, line: Sequence[Checkpoint], answer_tokens: float | None = None) -> None:
+        """The expected length of an answer counts only until the arm has trained."""
         self._recipe, self.done = arm.recipe, line[-1].ledger if line else _NOTHING
-        full = [full_length_step(arm, recipe) for recipe in arm.recipe.in_each_stage]
+        expected = None if self.done.steps else answer_tokens
+        full = [full_length_step(arm, recipe, expected) for recipe in arm.recipe.in_each_stage]
         shares, hours_a_flop = [1.0, 1.0], 0.0
         if self.done.steps:
             ledgers = pairwise([_NOTHING, *(checkpoint.ledger for checkpoint in line)])

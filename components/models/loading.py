@@ -154,13 +154,16 @@ def write_in_wrapper(text_folder: Path, base: Path, destination: Path) -> None:
     save_whole(in_wrapper(text, base), destination)
 
 
-def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
-    """Return a model's tokenizer, and those fields of a LockedModel that come from its files."""
+def describe(folder: Path, source: str, stand_in: Any = None) -> tuple[Any, dict[str, Any]]:
+    """Return a model's tokenizer, and those fields of a LockedModel that come from its files.
+
+    A `stand_in` takes the place of a tokenizer that the folder lacks.
+    """
     try:
         config = read_config(folder)
         with torch.device("meta"):
             model = text_class(config).from_config(config, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = stand_in or AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         end_tokens = _end_tokens(folder, config.get_text_config(), tokenizer)
     except Exception as error:
         raise UserError(
@@ -168,7 +171,6 @@ def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
             "Choose one that transformers loads with AutoModelForCausalLM or AutoModelForImageTextToText, without "
             "remote code."
         ) from error
-    text_config = config.get_text_config()
     is_encoder = any(name.endswith(("MaskedLM", "PreTraining")) for name in config.architectures or [])
     if config.is_encoder_decoder or is_encoder:
         raise UserError(f"'{source}' is not a decoder-only model. Choose a causal language model.")
@@ -176,18 +178,22 @@ def describe(folder: Path, source: str) -> tuple[Any, dict[str, Any]]:
         raise UserError(f"'{source}' cannot run on text alone. Choose a causal language model.")
     if not tokenizer.encode("1", add_special_tokens=False):
         raise UserError(f"'{source}' has no tokenizer. Save one beside the weights with save_pretrained.")
-    heads = _first_set(text_config, "num_attention_heads") or 1
-    key_heads = _first_set(text_config, "num_key_value_heads") or heads
-    return tokenizer, {
+    return tokenizer, sizes_of(model) | {"end_tokens": end_tokens, "has_chat_template": bool(tokenizer.chat_template)}
+
+
+def sizes_of(model: Any) -> dict[str, Any]:
+    """Return those fields of a LockedModel that its config alone decides."""
+    config = model.config.get_text_config()
+    heads = _first_set(config, "num_attention_heads") or 1
+    key_heads = _first_set(config, "num_key_value_heads") or heads
+    return {
         "shape": shape_of(model),
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "context": _first_set(text_config, "max_position_embeddings", "max_seq_len"),
-        "layers": text_config.num_hidden_layers,
-        "width": text_config.hidden_size,
-        "vocabulary": text_config.vocab_size,
-        "cache_width": 2 * _attention_width(text_config) * key_heads // heads,
-        "end_tokens": end_tokens,
-        "has_chat_template": bool(tokenizer.chat_template),
+        "context": _first_set(config, "max_position_embeddings", "max_seq_len"),
+        "layers": config.num_hidden_layers,
+        "width": config.hidden_size,
+        "vocabulary": config.vocab_size,
+        "cache_width": 2 * _attention_width(config) * key_heads // heads,
     }
 
 

@@ -18,7 +18,7 @@ from rlscale.components.system.fingerprints import fingerprint_of
 from rlscale.components.system.home import home_folder
 
 PROCESSOR_FILES = "*processor_config.json"
-_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _WEIGHT_FILES = "model*.safetensors"
 _PICKLE_FIX = "Pickled weights are never loaded: save the model again with save_pretrained, and use that folder."
 
@@ -46,7 +46,7 @@ def base_folder(store: Store, model: LockedModel) -> Path:
     if model.weights:
         return store.open_files(model.weights)
     if model.revision:
-        return download(model.source, model.revision, (*_SMALL_FILES, _WEIGHT_FILES))
+        return download(model.source, model.revision, (*SMALL_FILES, _WEIGHT_FILES))
     if _folder_fingerprint(Path(model.source)) != model.fingerprint:
         raise RlscaleError(f"The model in {model.source} changed during the run. Restore it, or run again.")
     return Path(model.source)
@@ -73,10 +73,10 @@ def _lock(store: Store, model: Model) -> LockedModel:
             return _lock_adapter(store, folder, model)
         fingerprint = _folder_fingerprint(folder)
     else:
-        folder = download(model.source, model.revision, _SMALL_FILES)
+        folder = download(model.source, model.revision, SMALL_FILES)
         revision = folder.name
         if adapters.is_adapter(folder) and not (folder / "config.json").is_file():
-            return _lock_adapter(store, download(model.source, revision, (*_SMALL_FILES, adapters.WEIGHTS)), model)
+            return _lock_adapter(store, download(model.source, revision, (*SMALL_FILES, adapters.WEIGHTS)), model)
         _require_safetensors_on_hub(model.source, revision)
         fingerprint = content_id([model.source, revision])
     tokenizer, facts = describe(folder, model.source)
@@ -85,12 +85,12 @@ def _lock(store: Store, model: Model) -> LockedModel:
         source=model.source,
         revision=revision,
         weights=weights,
-        tokenizer=_store_tokenizer(store, tokenizer, folder),
+        tokenizer=store_tokenizer(store, tokenizer, folder),
         **facts,
     )
 
 
-def _store_tokenizer(store: Store, tokenizer: Any, base: Path) -> Files:
+def store_tokenizer(store: Store, tokenizer: Any, base: Path) -> Files:
     """Store a tokenizer with the settings of any processor of images, without which vLLM serves no such model."""
 
     def write(folder: Path) -> None:
@@ -121,7 +121,7 @@ def _lock_adapter(store: Store, folder: Path, model: Model) -> LockedModel:
     own: dict[str, Any] = {}
     if (folder / "tokenizer_config.json").is_file():
         tokenizer, own = describe_tokenizer(folder, model.source, base)
-        own["tokenizer"] = _store_tokenizer(store, tokenizer, store.open_files(base.tokenizer))
+        own["tokenizer"] = store_tokenizer(store, tokenizer, store.open_files(base.tokenizer))
     fingerprint = content_id([base.fingerprint, _files_fingerprint(folder)])
     return base.model_copy(
         update=own | {"fingerprint": fingerprint, "adapter": Adapter(files=files, base_fingerprint=base.fingerprint)}

@@ -50,12 +50,13 @@ from rlscale.components.scaling.compare import compare_entries
 from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import TESTED_REACH, StoredForecast, is_within_reach
+from rlscale.components.scaling.grids import compare_settings
 from rlscale.components.scaling.scores import mean_score, paired_gain, pass_at_k
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import DataNote, Manifest, load_manifest, stored_arms
 from rlscale.components.storage.store import Store
 from rlscale.components.study.decisions import Parking, current_parkings, stored_decisions
-from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, next_tier_factor
+from rlscale.components.study.forecasting.entries import arm_entries, comparison_unit, grid_cells, next_tier_factor
 from rlscale.components.study.forecasting.forecasts import StoredRuns, curve_with_misses, stored_forecasts
 from rlscale.components.study.forecasting.model_sizes import size_laws
 from rlscale.components.study.ladder import work_called_for
@@ -97,6 +98,7 @@ def analyse_study(store: Store, manifest: Manifest | None = None) -> StudyResult
         decisions=decisions,
         spending=study_spending(store, manifest, arms, best, diagnosed if unit == "flops" else None),
         sizes=size_laws(store, manifest.arms) if len(study.models) > 1 and shown.arms[0] in manifest.arms else [],
+        settings=compare_settings(grid_cells(manifest, entries)) if unit == "flops" else [],
         analyses=run_analyses(store, shown),
         earlier_arms=[
             EarlierArm(name=entry.name, id=arm_id, steps=ArmHistory(store, arm_id).ledger().steps)

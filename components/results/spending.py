@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from rlscale.components.budget.account import Account
-from rlscale.components.budget.prices import money_for
+from rlscale.components.budget.prices import in_words, money_for
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.ledger import Budget
 from rlscale.components.core.units import compact, count_of, duration
@@ -15,6 +15,7 @@ from rlscale.components.scaling.allocation import LeftOver
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import is_within_reach
+from rlscale.components.scaling.measure import dollars
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.study.decisions import latest_decision
@@ -22,7 +23,6 @@ from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.scheduling.parking import is_outdated
 from rlscale.components.study.scheduling.scheduler import refuses_all
 
-_BUDGET_UNITS = {"flops": " FLOPs", "device_hours": " device-hours", "money": ""}
 # A smaller share of a budget is shown as 0%.
 _LEAST_REST = 0.005
 _WHY_LEFT: dict[LeftOver, str] = {
@@ -114,20 +114,18 @@ def _why_left(store: Store, manifest: Manifest, has_parked: bool) -> str:
 
 
 def _in_words(spending: StudySpending, parked: int) -> str:
-    money = "" if spending.money is None else f", costing {compact(spending.money)}"
+    money = "" if spending.money is None else f", costing {dollars(spending.money)}"
     time = duration(3600 * spending.device_hours)
     used = f"{compact(spending.flops)} FLOPs and {time} of device time{money}"
     sentences = [f"So far, training and evaluation have used {used}."]
     if spending.judge_money:
-        sentences.append(f"Judges cost {compact(spending.judge_money)}{' of that' if money else ''}.")
+        sentences.append(f"Judges cost {dollars(spending.judge_money)}{' of that' if money else ''}.")
     if spending.judge_money and spending.estimated_judge_calls:
         calls = count_of(spending.estimated_judge_calls, "call")
         sentences.append(f"Their cost is an estimate, since no tokens were reported for {calls}.")
     if spending.budget and spending.budget_unit and spending.left is not None:
         share = 1 - spending.left / spending.budget
-        sentences.append(
-            f"That is {share:.0%} of the budget of {compact(spending.budget)}{_BUDGET_UNITS[spending.budget_unit]}."
-        )
+        sentences.append(f"That is {share:.0%} of the budget of {in_words(spending.budget, spending.budget_unit)}.")
     if spending.saved_by_parking:
         sentences.append(f"Parking {count_of(parked, 'arm')} has saved about {spending.saved_by_parking}.")
     return " ".join(sentences)

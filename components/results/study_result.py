@@ -14,6 +14,7 @@ from rlscale.components.scaling.comparison import Comparison
 from rlscale.components.scaling.diagnosis import Kind
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import LeanedOn
+from rlscale.components.scaling.grids import Setting
 from rlscale.components.scaling.sigmoid import Sigmoid
 from rlscale.components.scaling.sizes import Sizes
 from rlscale.components.storage.manifest import DataNote
@@ -301,6 +302,8 @@ class StudyResult(BaseModel):
     decisions: list[Decision]
     spending: StudySpending
     sizes: list[Sizes]
+    settings: list[Setting] = []
+    """One for each key that the grid varies, once enough of its arms can be compared."""
     analyses: list[Analyses]
     earlier_arms: list[EarlierArm]
     data: list[DataNote]

@@ -6,13 +6,14 @@ from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.command import names_in
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.core.units import compact, count_of
+from rlscale.components.results.request import UNITS_OF_TIERS
 from rlscale.components.results.study_result import ArmResult, NextTier, StudyResult
 from rlscale.components.scaling.advice import Advice
 from rlscale.components.scaling.estimate import Estimate, interpolate, percent
 from rlscale.components.scaling.forecast import UNTESTED
+from rlscale.components.scaling.grids import best_values
 
 _EXPORT = "`rlscale export STUDY FOLDER --step best` writes the best checkpoint."
-_TIER_UNITS = {"flops": "FLOPs", "device_hours": "device-hours"}
 
 
 def study_answer(result: StudyResult) -> str:
@@ -27,10 +28,13 @@ def study_answer(result: StudyResult) -> str:
             f"The score rose from {first.score:.3f} to {last.score:.3f} in {count_of(last.step, 'step')}. "
             f"With ten times the compute, expect {best.outlook[-1].spelt_out()}.{ceiling}"
         )
-    sentences = [course, _best_checkpoint(best)]
+    analyses = [group for group in result.analyses if group.name == best.name_without_seed]
+    narrowed = [warning for group in analyses for warning in group.sections["ability"].warnings]
+    sentences = [course, *narrowed, _best_checkpoint(best)]
     if len(result.arms) > 1:
         so_far = "" if _has_ended(result) else " so far"
         sentences = [f"The best arm{so_far} is {best.name}.", *sentences, _chance_of_leading(result, best)]
+        sentences.append(best_values(result.settings))
     return " ".join(filter(None, sentences))
 
 
@@ -123,7 +127,7 @@ def _finish(result: StudyResult, offer: str = "", study: Study | None = None) ->
 
 def _offer(ahead: NextTier, study: Study) -> str:
     """Say what the best recipe's next tier would take and give."""
-    unit = _TIER_UNITS.get(study.tiers.unit, study.tiers.unit)
+    unit = UNITS_OF_TIERS.get(study.tiers.unit, study.tiers.unit)
     amount = math.ceil(ahead.budget) if unit == "steps" else ahead.budget
     which = "Training the best recipe" if len(study.models) * len(study.recipes) > 1 else "Training"
     cost = f"{which} to {compact(amount)} {unit} would take {ahead.cost}"

@@ -106,6 +106,12 @@ def require_vllm_settings(arm: Arm, hardware: Hardware) -> None:
             )
 
 
+def require_vllm(hardware: Hardware) -> None:
+    """Refuse a run that would start vLLM on this machine, and cannot."""
+    if uses_vllm(hardware) and not hardware.vllm.urls and hardware.launcher == "local":
+        vllm_python(hardware)
+
+
 def vllm_python(hardware: Hardware) -> str:
     python = hardware.vllm.python
     if python and not Path(python).expanduser().is_file():

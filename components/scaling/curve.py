@@ -143,9 +143,16 @@ class SeedError:
     @classmethod
     def of(cls, curve: Curve, usual_spread: float) -> "SeedError":
         """Join the usual spread with the one that the curve's own seeds show."""
-        freedom = _FREEDOM_OF_THE_USUAL_SPREAD + curve.seeds - 1
-        squares = _FREEDOM_OF_THE_USUAL_SPREAD * usual_spread**2 + (curve.seeds - 1) * curve.seed_spread**2
-        return cls(float(np.sqrt(squares / freedom / curve.seeds)), freedom)
+        return cls.pooled([curve], usual_spread, 0, 0)
+
+    @classmethod
+    def pooled(cls, curves: Sequence[Curve], usual_spread: float, squares: float, freedom: float) -> "SeedError":
+        """Join the usual spread with that of several curves' seeds, and with other squares of the same errors."""
+        seeds = np.array([curve.seeds for curve in curves])
+        own = np.array([curve.seed_spread for curve in curves]) ** 2 @ ((seeds - 1) / seeds)
+        usual = _FREEDOM_OF_THE_USUAL_SPREAD * usual_spread**2 * np.mean(1 / seeds)
+        freedom += _FREEDOM_OF_THE_USUAL_SPREAD + float(np.sum(seeds - 1))
+        return cls(float(np.sqrt((usual + own + squares) / freedom)), freedom)
 
     def draws(self, normal: Floats) -> Floats:
         """Turn standard normal draws into errors. In any one draw, a task's recipes all vary much or all little."""

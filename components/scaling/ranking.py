@@ -14,7 +14,7 @@ from rlscale.components.scaling.forecast import Forecaster, Mixture
 _DRAWS = 8000
 # A run's last scores stray this far from its level. The settings below were chosen with it.
 _LAST_DOUBT = 0.015
-_DEVIATIONS = np.linspace(-3.5, 3.5, 57)
+DEVIATIONS = np.linspace(-3.5, 3.5, 57)
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,19 @@ def draw_luck(runs: int, settings: RankingSettings) -> Floats:
     return np.asarray(np.sqrt(settings.correlation) * common + np.sqrt(1 - settings.correlation) * np.array(own))
 
 
+def quantiles_of(forecasts: Mixture) -> Floats:
+    """Tabulate each forecast, from very bad luck to very good."""
+    return forecasts.quantiles(ndtr(DEVIATIONS))
+
+
 def levels_by_luck(forecast: Mixture) -> Floats:
-    """Tabulate one forecast, from very bad luck to very good."""
-    return np.asarray(forecast.quantiles(ndtr(_DEVIATIONS))[0])
+    return np.asarray(quantiles_of(forecast)[0])
 
 
 def draw_levels(tables: Sequence[Floats], settings: RankingSettings) -> Floats:
     """Draw the runs' levels together as [run, draw], from what `levels_by_luck` gave."""
     luck = draw_luck(len(tables), settings)
-    levels = np.array([np.interp(own, _DEVIATIONS, table) for own, table in zip(luck, tables, strict=True)])
+    levels = np.array([np.interp(own, DEVIATIONS, table) for own, table in zip(luck, tables, strict=True)])
     return np.asarray(levels + np.random.default_rng(1).normal(0, _LAST_DOUBT, levels.shape))
 
 

@@ -1,28 +1,26 @@
-"""One law in model size and training, after Tan et al. (arXiv 2509.25300). docs/sizes.md explains it."""
+"""Forecasting a size of model from the next smaller one that has trained. docs/sizes.md explains it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from functools import cached_property
 
 import numpy as np
 from pydantic import BaseModel
-from scipy.optimize import least_squares
 from scipy.special import stdtrit
 
 from rlscale.components.core.units import compact, count_of
-from rlscale.components.scaling.curve import MIN_POINTS, Curve, bin_curve
+from rlscale.components.scaling.curve import MIN_POINTS, Curve
+from rlscale.components.scaling.diagnosis import Diagnosed, diagnose
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
 from rlscale.components.scaling.forecast import UNTESTED, is_within_reach
 from rlscale.components.scaling.level import has_surely_collapsed
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD
 
 FEWEST_SIZES = 3
-_MOST_POINTS = 30
-_LATE = 0.5
+_LATE_SHARES = np.array([0.5, 0.75, 1.0])
 _USABLE_ERROR = 0.1
-# For a factor of e in training beyond the longest run; about what one run's own forecast allows.
-_WIDTH_PER_REACH = 0.1
-_BOUNDS = ([-10, -3, -8, -8, -12, -8], [1, 3, 4, 8, 4, 8])
+_LEAST_ROOM = 1e-3
+_WHY_UNKNOWN = f"{UNTESTED}, and only for sizes above the smallest that has trained"
 
 
 @dataclass(frozen=True)
@@ -34,13 +32,32 @@ class ModelSize:
     curve: Curve | None = None
     """Against training in a unit that does not grow with size, such as tokens. None for a size that is untrained."""
 
+    @cached_property
+    def _diagnosed(self) -> Diagnosed:
+        assert self.curve
+        return diagnose(self.curve)
+
+    def levels(self, training: Floats) -> list[Estimate | None]:
+        """Return the measured score after each amount, then the run's own forecast, and None where it has neither."""
+        assert self.curve
+        compute, found = self.curve.compute, list[Estimate | None]()
+        for amount, score in zip(training, np.interp(training, compute, self.curve.score), strict=True):
+            is_measured = compute[0] <= amount <= 1.001 * compute[-1]
+            found.append(Estimate(score=score, low=score, high=score) if is_measured else None)
+        is_ahead = [amount > compute[-1] and is_within_reach(amount, compute[-1]) for amount in training]
+        ahead = [row for row in np.flatnonzero(is_ahead) if found[row] is None]
+        if ahead and self._diagnosed.forecaster and not self._diagnosed.is_down:
+            for row, forecast in zip(ahead, self._diagnosed.forecaster.predict(training[ahead]), strict=True):
+                found[row] = forecast
+        return found
+
 
 class SizeForecast(BaseModel):
     name: str
     parameters: float
     trained: bool
     forecast: Estimate | None
-    """After the law's `training`. This and the next are None past the tested reach."""
+    """After the law's `training`. This and the next are None where there is no tested forecast."""
     at_budget: Estimate | None
 
 
@@ -64,7 +81,7 @@ class Sizes(BaseModel):
     budget: float | None = None
     best: str | None = None
     left_out_error: float | None = None
-    """The root mean square error on each size, when the law is fitted without it."""
+    """The root mean square error on each size but the smallest, when it is forecast from the others."""
     sizes: list[SizeForecast] = []
     checks: list[SizeCheck] = []
 
@@ -78,67 +95,80 @@ class Sizes(BaseModel):
         return [f"This is for the recipe {self.recipe}. {self.answer}" if is_of_one_recipe else self.answer, *checks]
 
 
-class _Fit:
-    """Fits log(limit - score) = start + slope * log(size) - k(size) * progress, with a progress that levels off."""
+def score_of_size(size: float, sizes: Sequence[float], scores: Sequence[float]) -> float:
+    """Forecast a size from the scores of others, in rising order of size, after the same training.
 
-    def __init__(self, runs: Sequence[ModelSize]) -> None:
-        self._size = float(np.exp(np.mean(np.log([run.parameters for run in runs]))))
-        self._training = max(run.curve.compute[-1] for run in runs if run.curve)
-        columns = []
-        for run in runs:
-            assert run.curve
-            bins, every = bin_curve(run.curve, _MOST_POINTS), np.ones(1)
-            parts = (run.parameters * every, bins.x * run.curve.compute[-1], bins.score, every / np.sqrt(len(bins.x)))
-            columns.append(np.broadcast_arrays(*parts))
-        size, training, score, weight = np.concatenate(columns, axis=1)
-        # A few sizes cannot show where a task ends, which may be anywhere from the best score so far to 1.
-        self._limit = (1 + float(score.max())) / 2
+    Past the largest, the gap to the task's limit goes on shrinking as a power of the size, from where that one is.
+    """
+    if size <= sizes[-1]:
+        return float(np.interp(np.log(size), np.log(sizes), scores))
+    # A few sizes cannot show where a task ends, which may be anywhere from the best score so far to 1.
+    limit = (1 + max(scores)) / 2
+    gaps = np.maximum(limit - np.array(scores), _LEAST_ROOM)
+    power = min(np.polyfit(np.log(sizes), np.log(gaps), 1)[0], 0)
+    return float(scores[-1] + (limit - scores[-1]) * (1 - (size / sizes[-1]) ** power))
 
-        def misfit(values: Floats) -> Floats:
-            return np.asarray(weight * (self._law(values, size, training) - score))
 
-        start = np.log(max(self._limit - score.min(), 0.01))
-        guesses = ([start, 0, -1, half, onset, 1] for half, onset in product((-2, 1), (-5, -2)))
-        self._values = min((least_squares(misfit, each, bounds=_BOUNDS) for each in guesses), key=lambda f: f.cost).x
+def half_width(size: float, sizes: Sequence[float], left_out_error: float) -> float:
+    """Scale the miss on trained sizes to one side of a 90% interval, which grows beyond one of their gaps."""
+    gaps_outside = np.log(size / sizes[-1]) / np.diff(np.log(sizes)).mean()
+    return float(stdtrit(len(sizes), TAILS[1]) * max(left_out_error, DEFAULT_SEED_SPREAD) * max(gaps_outside, 1))
 
-    def _law(self, values: Floats, size: Floats | float, training: Floats) -> Floats:
-        (start, slope), (most, half_size, onset, end) = values[:2], np.exp(values[2:])
-        size, training = size / self._size, training / self._training
-        progress = np.log1p(training / onset) - np.log1p(training / (onset + end))
-        return np.asarray(self._limit - np.exp(start + slope * np.log(size) - most / (1 + half_size / size) * progress))
 
-    def level(self, size: float, training: Floats) -> Floats:
-        return self._law(self._values, size, training).clip(0, 1)
+def misses_when_left_out(sizes: Sequence[float], scores: Sequence[float]) -> list[float]:
+    """Forecast each size but the smallest from the others."""
+    return [
+        score_of_size(sizes[own], np.delete(sizes, own).tolist(), np.delete(scores, own).tolist()) - scores[own]
+        for own in range(1, len(sizes))
+    ]
 
 
 class SizeLaw:
-    """Its interval comes from how far the law misses each size when it is fitted without that one."""
+    """Its interval comes from how far it misses each trained size, late in training, when that one is left out."""
 
     def __init__(self, runs: Sequence[ModelSize]) -> None:
-        self._fit, self._log_sizes = _Fit(runs), np.log(sorted({run.parameters for run in runs}))
-        self.longest = max(float(run.curve.compute[-1]) for run in runs if run.curve)
-        misses = []
-        for run in runs:
-            assert run.curve
-            without = _Fit([each for each in runs if each.parameters != run.parameters])
-            late = run.curve.compute >= _LATE * run.curve.compute[-1]
-            misses.append(np.mean(without.level(run.parameters, run.curve.compute[late]) - run.curve.score[late]))
-        self.left_out_error = float(np.sqrt(np.mean(np.square(misses))))
+        ends = {run.name: float(run.curve.compute[-1]) for run in runs if run.curve}
+        self._runs, self.longest = runs, max(ends.values())
+        # As far as enough sizes have been measured.
+        by_size = {run.parameters: ends[run.name] for run in sorted(runs, key=lambda run: ends[run.name])}
+        shared = sorted(by_size.values())[-FEWEST_SIZES]
+        late = [known for known in self._known(shared * _LATE_SHARES) if len(known) >= FEWEST_SIZES]
+        misses = [miss for known in late for miss in misses_when_left_out(list(known), _scores(known))]
+        self.left_out_error = float(np.sqrt(np.mean(np.square(misses)))) if misses else 1.0
 
-    def predict(self, size: float, training: Floats, measured: Curve | None = None) -> list[Estimate]:
-        """Forecast a size after some amounts of training. As far as it has been `measured`, that is its level."""
-        sizes, levels = self._log_sizes, self._fit.level(size, training)
-        if measured is not None:
-            is_covered = (measured.compute[0] <= training) & (training <= 1.001 * measured.compute[-1])
-            levels = np.where(is_covered, np.interp(training, measured.compute, measured.score), levels)
-        gaps_outside = max(sizes[0] - np.log(size), np.log(size) - sizes[-1]) / np.diff(sizes).mean()
-        in_size = stdtrit(len(sizes), TAILS[1]) * max(self.left_out_error, DEFAULT_SEED_SPREAD)
-        in_training = _WIDTH_PER_REACH * np.sqrt(np.log(np.maximum(training / self.longest, 1)))
-        widths = np.hypot(in_size * max(gaps_outside, 1), in_training)
+    def predict(self, size: ModelSize, training: Floats) -> list[Estimate | None]:
+        """Forecast a size after some amounts of training. It is None where too few sizes can be forecast so far."""
+        if any(run is size for run in self._runs):
+            return [level and _widened(level, self._half_width_of_a_seed) for level in size.levels(training)]
+        return [self._from_others(size.parameters, known) for known in self._known(training)]
+
+    @property
+    def _half_width_of_a_seed(self) -> float:
+        return float(stdtrit(len(self._runs), TAILS[1]) * DEFAULT_SEED_SPREAD)
+
+    def _known(self, training: Floats) -> list[dict[float, Estimate]]:
+        """List, for each amount, the levels of the sizes that have one, from the smallest size up."""
+        runs = sorted(self._runs, key=lambda run: run.parameters)
         return [
-            Estimate(score=level, low=max(level - width, 0), high=min(level + width, 1))
-            for level, width in zip(levels, widths, strict=True)
+            {run.parameters: level for run, level in zip(runs, levels, strict=True) if level}
+            for levels in zip(*(run.levels(training) for run in runs), strict=True)
         ]
+
+    def _from_others(self, size: float, known: dict[float, Estimate]) -> Estimate | None:
+        if len(known) < FEWEST_SIZES or size < min(known):
+            return None
+        score, anchor = score_of_size(size, list(known), _scores(known)), known[max(n for n in known if n <= size)]
+        shifted = Estimate(**{name: value + score - anchor.score for name, value in anchor})
+        return _widened(shifted, half_width(size, list(known), self.left_out_error))
+
+
+def _scores(known: dict[float, Estimate]) -> list[float]:
+    return [level.score for level in known.values()]
+
+
+def _widened(level: Estimate, width: float) -> Estimate:
+    below, above = np.hypot([level.score - level.low, level.high - level.score], width)
+    return Estimate(score=level.score, low=max(level.score - below, 0), high=min(level.score + above, 1))
 
 
 def fit_law(sizes: Sequence[ModelSize]) -> SizeLaw | None:
@@ -180,9 +210,7 @@ def across_sizes(sizes: Sequence[ModelSize], unit: str, training: float | None, 
     budget = budget or training * largest.cost
     forecasts = []
     for each in sorted(sizes, key=lambda size: size.parameters):
-        amounts = np.array([training, budget / each.cost])
-        levels = zip(amounts, law.predict(each.parameters, amounts, each.curve), strict=True)
-        forecast, at_budget = (level if is_within_reach(amount, law.longest) else None for amount, level in levels)
+        forecast, at_budget = law.predict(each, np.array([training, budget / each.cost]))
         is_trained = any(run is each for run in runs)
         forecasts.append(
             SizeForecast(
@@ -206,11 +234,11 @@ def _best_size(forecasts: Sequence[SizeForecast]) -> tuple[str | None, str]:
     """Choose among the sizes that the budget leaves within the tested reach, and say so in the end of a sentence."""
     known = [(each.name, each.at_budget) for each in forecasts if each.at_budget]
     if not known:
-        return None, f"the best size is unknown, since {UNTESTED}."
+        return None, f"the best size is unknown, since {_WHY_UNKNOWN}."
     (name, level), *others = sorted(known, key=lambda each: -each[1].score)
     choice = f"the best size is {name}, which should score {level}."
     if others and others[0][1].score > level.low:
         choice += f" That is too close to {others[0][0]} to be sure."
     if unknown := [each.name for each in forecasts if not each.at_budget]:
-        choice += f" That leaves out {', '.join(unknown)}, for which the score is unknown, since {UNTESTED}."
+        choice += f" That leaves out {', '.join(unknown)}, for which the score is unknown, since {_WHY_UNKNOWN}."
     return name, choice

@@ -7,6 +7,7 @@ from typing import Self
 import psutil
 
 from rlscale.components.core.arm import Arm, LockedModel
+from rlscale.components.core.settings.gpus import GPUS, GpuName
 from rlscale.components.core.settings.hardware import (
     LONGEST_MASKED,
     MOST_MASKED_TOKENS,
@@ -20,7 +21,7 @@ from rlscale.components.system.devices import smallest_gpu_bytes
 
 RUNTIME_BYTES = 1e9
 # The rest is left for the estimate's error, and for the gaps between an allocator's blocks.
-_USABLE_SHARE = 0.85
+USABLE_SHARE = 0.85
 _SHARED_VLLM = 0.3
 _GPU_MICRO_BATCHES = [16384, 8192, 4096, 2048]
 _CPU_MICRO_BATCHES = [2048]
@@ -41,8 +42,18 @@ class Device:
     @classmethod
     def expected(cls, hardware: Hardware) -> Self:
         """Describe the device that a run will get, as far as this machine can tell."""
-        is_elsewhere = hardware.device_memory_gb and (hardware.device == "gpu" or hardware.launcher != "local")
-        return cls.of(hardware, None if hardware.device == "cpu" else smallest_gpu_bytes() or is_elsewhere)
+        if not (name := expected_gpu(hardware)):
+            return cls.of(hardware, None)
+        here = None if hardware.gpu or hardware.launcher != "local" else smallest_gpu_bytes()
+        return cls.of(hardware, here or GPUS[name].memory_bytes)
+
+
+def expected_gpu(hardware: Hardware) -> GpuName | None:
+    """Name the GPU that a run will get, or None for a CPU. One that the study does not name is taken for an H100."""
+    if hardware.device == "cpu":
+        return None
+    has_one = hardware.device == "gpu" or hardware.launcher != "local" or smallest_gpu_bytes()
+    return hardware.gpu or ("H100" if has_one else None)
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,7 @@ def vllm_share(arm: Arm, hardware: Hardware, device: Device) -> float:
         return _SHARED_VLLM
     taken = (sum(_resident_bytes(arm, hardware.ranks[0]).values()) + 2 * RUNTIME_BYTES) / device.bytes
     # In tenths, so that most arms of one model can keep the same servers.
-    return max(_SHARED_VLLM, math.floor(10 * (_USABLE_SHARE - taken)) / 10)
+    return max(_SHARED_VLLM, math.floor(10 * (USABLE_SHARE - taken)) / 10)
 
 
 def memory_by_use(arm: Arm, hardware: Hardware, device: Device, passes: Passes) -> dict[str, float]:
@@ -148,7 +159,7 @@ def choose_passes(arm: Arm, hardware: Hardware, device: Device) -> Passes:
     choices += [Passes(size, recomputes[-1]) for size in small]
 
     def fits(passes: Passes) -> bool:
-        return sum(memory_by_use(arm, hardware, device, passes).values()) <= _USABLE_SHARE * device.bytes
+        return sum(memory_by_use(arm, hardware, device, passes).values()) <= USABLE_SHARE * device.bytes
 
     chosen = next(filter(fits, choices), choices[-1])
     once = Passes(chosen.micro_batch_tokens, chosen.activation_checkpointing, reduces_once=True)

@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from rlscale.api.curves import compare, fit, passk
     from rlscale.api.grading import grade
     from rlscale.api.importing import import_logs
+    from rlscale.api.planning import plan
     from rlscale.api.reading import read_log
     from rlscale.api.service import deploy, gc, sync
-    from rlscale.api.studies import evaluate, export, init, load_study, plan, report, run, status
+    from rlscale.api.studies import evaluate, export, init, load_study, report, run, status
     from rlscale.api.watching import watch
     from rlscale.components.core.errors import RlscaleError, UserError
 
@@ -50,9 +51,10 @@ _HOMES = {
     "api.curves": ("compare", "fit", "passk"),
     "api.grading": ("grade",),
     "api.importing": ("import_logs",),
+    "api.planning": ("plan",),
     "api.reading": ("read_log",),
     "api.service": ("deploy", "gc", "sync"),
-    "api.studies": ("evaluate", "export", "init", "load_study", "plan", "report", "run", "status"),
+    "api.studies": ("evaluate", "export", "init", "load_study", "report", "run", "status"),
     "api.watching": ("watch",),
 }
 

@@ -34,7 +34,20 @@ def expand_grid(study: dict[str, Any]) -> dict[str, Any]:
         settings = with_dotted_keys(model["recipe"], "recipes.") if isinstance(model.get("recipe"), dict) else {}
         if both := next((key for key in settings if key in axes), None):
             raise ValueError(f"the grid varies {both}, but a model's own recipe sets it; remove one of them")
+    if varied := [key for key, values in axes.items() if len(values) > 1]:
+        listed = as_list(study.get("varied") or [])
+        study["varied"] = [*listed, *(key for key in varied if key not in listed)]
     return study
+
+
+def value_of(item: BaseModel, key: str) -> Any:
+    """Read a grid's key from the settings of a recipe or a model. It is None where they have no such setting."""
+    found: Any = item
+    for place in key.split(".")[1:]:
+        if isinstance(found, list):
+            found = {str(number): each for number, each in enumerate(found)}
+        found = dict(found).get(place) if isinstance(found, dict | BaseModel) else None
+    return found
 
 
 def _values(key: str, values: Any) -> list[Any]:

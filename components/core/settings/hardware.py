@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rlscale.components.core.settings.fields import Count, OneOrMore, Positive, Settings, Whole, as_list, optional
+from rlscale.components.core.settings.gpus import GpuName
 
 # An attention mask grows with the square of a pack's tokens, so it serves only small packs.
 MOST_MASKED_TOKENS, LONGEST_MASKED = 2048, 128
@@ -24,6 +25,10 @@ def _as_flags(value: Any) -> Any:
         return as_list(value)
     named = {f"--{name.lstrip('-').replace('_', '-')}": each for name, each in value.items() if each is not False}
     return [flag if each is True or each is None else f"{flag}={each}" for flag, each in named.items()]
+
+
+def _in_capitals(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
 
 
 def _plain_url(url: str) -> str:
@@ -146,11 +151,17 @@ class Hardware(Settings):
     """The built-in sampler generates this many samples together."""
     activation_checkpointing: bool | None = None
     """This saves memory by computing each layer again in the backward pass. If it is left out, it is chosen to fit."""
+    gpu: Annotated[GpuName | None, BeforeValidator(_in_capitals)] = optional(None)
+    """The study is [planned](planning.md) for this GPU, on any machine: `A100` (80 GB), `L40S`, `H20`, `H100`, `H200`,
+    `B200`, `GB200` or `MI300X`."""
     device_memory_gb: Positive | None = None
-    """`plan` assumes this much memory on each device, for a run that is to go elsewhere. Add `device: gpu` if that has
-    GPUs."""
+    """Each device is taken to have this much memory, in place of this machine's or that of `gpu`."""
     grace_seconds: Positive = 600.0
     """When it is told to stop, a run may take this long to [store its last step](operating.md#preemption)."""
+
+    def devices_at(self, tier: int) -> int:
+        """Count the devices that one arm holds in a tier."""
+        return self.ranks[min(tier, len(self.ranks)) - 1] + self.vllm.gpus
 
     def for_tier(self, tier: int) -> "Hardware":
         """Return the settings for one tier, counted from 1."""

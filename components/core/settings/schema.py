@@ -426,6 +426,9 @@ class Study(Settings):
     grid: dict[str, JsonValue] = Field({}, exclude=True)
     """Each recipe or model is made once for [every combination](budgets.md#grids) of these values. A loaded study has
     them spelt out, and an empty grid."""
+    varied: list[str] = optional([])
+    """The results name the [best value](budgets.md#which-setting-matters) of each of these settings. A grid adds its
+    own keys."""
     seeds: OneOrMore[Whole] = [0]
     """Each seed sets the order of the problems and all sampling in training."""
     tiers: Tiers
@@ -469,6 +472,13 @@ class Study(Settings):
     def _spell_out_grid(cls, value: Any) -> Any:
         # Before a recipe takes its algorithm's settings, so that a grid can vary the algorithm too.
         return expand_grid(value) if isinstance(value, dict) and "grid" in value else value
+
+    @model_validator(mode="after")
+    def _varies_settings(self) -> Self:
+        for key in self.varied:
+            if key.partition(".")[0] not in ("recipes", "models") or not key.partition(".")[2]:
+                raise ValueError(f"varied has '{key}'; name a setting of recipes or models, such as recipes.lr")
+        return self
 
     @field_validator("suites")
     @classmethod

@@ -11,19 +11,25 @@ BUDGET_UNITS: tuple[BudgetUnit, ...] = get_args(BudgetUnit)
 
 
 class Prices(Settings):
-    """Prices turn FLOPs into [hours and money](budgets.md#hours-and-money). Once a step has been timed, its speed is
-    used."""
+    """Prices turn FLOPs into [hours and money](planning.md#where-the-hours-come-from). Once a step has been timed,
+    its speed is used."""
 
     gpu_hour: Positive | None = None
-    """One device costs this much for an hour, in any currency."""
+    """One device costs this many dollars for an hour."""
+    answer_tokens: Positive | None = optional(None)
+    """Until an arm has trained, its answers are taken to be this long on average, and not of full length."""
     training_flops_per_second: Positive | None = None
     """One device trains at this speed."""
     serving_flops_per_second: Positive | None = None
     """One device samples at this speed."""
     peak_flops_per_second: Positive | None = optional(None)
-    """This is one device's peak speed. By default it is an H100's, or a laptop CPU's."""
+    """This is one device's peak speed. Setting it or `utilisation` turns off the model of time."""
     utilisation: Annotated[OneOrMore[Annotated[Positive, Field(le=1)]], Field(max_length=2)] = optional([0.05, 0.3])
-    """Until a step has been timed, a device is taken to reach between these shares of its peak."""
+    """Where the model of time is not used, as on a CPU, a device is taken to reach between these shares of its peak."""
+
+    @property
+    def has_own_peak(self) -> bool:
+        return bool(self.peak_flops_per_second) or self.utilisation != Prices().utilisation
 
 
 class StudyBudget(Settings):

@@ -1,4 +1,4 @@
-"""What RL adds to the cost of training and of serving, and the cheapest mix of RL and thinking for a score."""
+"""What RL adds to the cost of training and of serving, and the cheapest mix of RL and inference for a score."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from rlscale.components.budget.prices import money_for
 from rlscale.components.core.settings.spending import Prices
 from rlscale.components.core.units import compact
+from rlscale.components.results.analyses.samples import Samples
 from rlscale.components.results.analyses.section import (
     Cell,
     Line,
@@ -24,6 +25,7 @@ from rlscale.components.scaling.advice import approach
 from rlscale.components.scaling.diagnosis import Diagnosed
 from rlscale.components.scaling.estimate import Estimate, Floats, percent
 from rlscale.components.scaling.forecast import UNTESTED
+from rlscale.components.scaling.measure import dollars
 from rlscale.components.study.planning.plan import Plan
 
 _NEGLIGIBLE_RISE = 0.01
@@ -69,6 +71,8 @@ class Mix(BaseModel):
     rl_flops: float
     thinking_budget: int | None
     """None means no limit."""
+    votes: int = 1
+    """A query takes the commonest answer of this many samples."""
     score: Estimate
     flops_per_query: float
     extrapolated: bool = False
@@ -97,6 +101,19 @@ def measured_mixes(name: str, budgets: Budgets, query_flops: Callable[[float], f
             limit = budgets.limits[budget] if budget < len(budgets.limits) else None
             score, cost = estimate(draws[budget].clip(0, 1)), query_flops(tokens[budget])
             mixes.append(Mix(name=name, rl_flops=flops, thinking_budget=limit, score=score, flops_per_query=cost))
+    return mixes
+
+
+def voting_mixes(name: str, samples: Samples, query_flops: Callable[[float, int], float], target: float) -> list[Mix]:
+    """Find, for each stage that reaches the target only by a vote, the fewest samples that do."""
+    assert samples.votes is not None
+    mixes = []
+    for flops, tokens, draws in zip(samples.flops, samples.tokens, resample(samples.votes), strict=True):
+        if len(enough := np.flatnonzero(draws[:, 0] >= target)) and (votes := samples.ks[enough[0]]) > 1:
+            score, cost = estimate(draws[enough[0]].clip(0, 1)), query_flops(tokens, votes)
+            mixes.append(
+                Mix(name=name, rl_flops=flops, thinking_budget=None, votes=votes, score=score, flops_per_query=cost)
+            )
     return mixes
 
 
@@ -149,9 +166,11 @@ def cheapest(mixes: Sequence[Mix], target: float, queries: float, prices: Prices
     )
     limit = best.thinking_budget
     budget = "no limit on thinking" if limit is None else f"a thinking budget of {limit} tokens"
+    if best.votes > 1:
+        budget = f"a majority vote of {best.votes} samples"
     totals = [f"{compact(best.flops)} FLOPs"]
     totals += [f"{compact(best.gpu_hours)} GPU-hours"] if best.gpu_hours is not None else []
-    totals += [f"{compact(best.money)} at your prices"] if best.money is not None else []
+    totals += [f"{dollars(best.money)} at your prices"] if best.money is not None else []
     pays = "More RL is not seen to make queries cheaper."
     if plan.break_even_queries is not None:
         pays = (

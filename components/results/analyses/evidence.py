@@ -147,10 +147,12 @@ class Evidence:
                 sentences.append(f"The score of {arm.name} fell from {first.mean():.3f} to {last.mean():.3f}.")
         return sentences
 
-    def query_flops(self, tokens: float) -> float:
+    def query_flops(self, tokens: float, samples: int = 1) -> float:
         shape, prompt = self.arms[0].model.shape, round(self.arms[0].suites[0].problems.mean_prompt)
         low = int(tokens)
-        return float(np.interp(tokens, [low, low + 1], [shape.generation(prompt, [n]) for n in (low, low + 1)]))
+        return float(
+            np.interp(tokens, [low, low + 1], [shape.generation(prompt, [n] * samples) for n in (low, low + 1)])
+        )
 
     def serving_flops(self) -> Floats:
         """Return the FLOPs of one query, as [checkpoint, draw]."""
@@ -247,7 +249,17 @@ class Evidence:
                 last = [self._answers(line[-1]) for line in found]
                 habit = constant_answer(last, suite.samples)
         correct = np.array([[each.correct_of_all for each in line] for line in found], dtype=float)
-        return Samples(self._stage_names[: len(found[0])], suite.samples, correct, votes, habit)
+        stages = len(found[0])
+        flops = np.mean([[each.ledger.spent(self.unit) for each in line[:stages]] for line in self._stages], axis=0)
+        tokens = np.mean([[np.mean(each.tokens) for each in line] for line in found], axis=0) / suite.samples
+        return Samples(
+            self._stage_names[:stages], suite.samples, correct, votes, habit, flops.tolist(), tokens.tolist()
+        )
+
+    def first_and_last_samples(self) -> Samples:
+        """Return the main suite's own samples, of the base model and of the last checkpoint."""
+        n = self.suites[0].samples
+        return Samples(["Base model", "Last"], n, n * self.scores(self.suites[0])[:, [0, -1]])
 
     def text_loss(self) -> Floats | None:
         found = self._all(self._stages, text_key, TextProbe) if self.arms[0].probes.text else [[]]

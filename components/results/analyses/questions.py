@@ -5,11 +5,19 @@ from collections.abc import Iterator
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import UNIT_NAMES
 from rlscale.components.core.settings.spending import Prices
-from rlscale.components.results.analyses.cost import Mix, TargetPlan, cheapest, cost, forecast_mix, measured_mixes
+from rlscale.components.results.analyses.cost import (
+    Mix,
+    TargetPlan,
+    cheapest,
+    cost,
+    forecast_mix,
+    measured_mixes,
+    voting_mixes,
+)
 from rlscale.components.results.analyses.evidence import Evidence
 from rlscale.components.results.analyses.hacking import format_gain, hacking, in_all_environments
 from rlscale.components.results.analyses.health import health, health_in_logs
-from rlscale.components.results.analyses.samples import ability, sampling
+from rlscale.components.results.analyses.samples import ability, narrowing, sampling, vote_against_rl
 from rlscale.components.results.analyses.section import (
     Analyses,
     Section,
@@ -54,7 +62,7 @@ def _sections(evidence: Evidence) -> dict[str, Section]:
     if agent := arm.suites[0].agent:
         by_turns = evidence.by_turns()
         turns["turns"] = more_turns(by_turns, agent.max_turns) if by_turns else lacking(_NO_TURNS)
-    return {
+    sections = {
         "thinking": thinking(budgets) if budgets else lacking(_NO_BUDGETS),
         **turns,
         "sampling": sampling(samples) if samples else lacking(_NO_SAMPLES),
@@ -69,6 +77,11 @@ def _sections(evidence: Evidence) -> dict[str, Section]:
         "hacking": _hacking(evidence),
         "health": _health(evidence),
     }
+    if samples and samples.votes is not None:
+        sections["split"].answer += f" {vote_against_rl(samples, evidence.query_flops)}"
+    if narrowed := narrowing(samples or evidence.first_and_last_samples()):
+        sections["ability"].warnings.append(narrowed)
+    return sections
 
 
 def _health(evidence: Evidence) -> Section:
@@ -122,13 +135,17 @@ def plan_for_target(store: Store, manifest: Manifest, prices: Prices, target: fl
         query_flops = evidence.query_flops(natural.tokens[-1, 0])
         beyond = None if found else forecast_mix(name, evidence.diagnosed, query_flops, target)
         mixes += [beyond] if isinstance(beyond, Mix) else found
+        if (samples := evidence.samples()) and samples.votes is not None:
+            mixes += voting_mixes(name, samples, evidence.query_flops, target)
         reasons += [beyond] if isinstance(beyond, str) else []
     # Every recipe of a model starts from the same base.
     named = (
         mix if mix.rl_flops else mix.model_copy(update={"name": f"{mix.name.partition('/')[0]}/base"}) for mix in mixes
     )
-    mixes = list({(mix.name, mix.rl_flops, mix.thinking_budget): mix for mix in named}.values())
+    mixes = list({(mix.name, mix.rl_flops, mix.thinking_budget, mix.votes): mix for mix in named}.values())
     plan = cheapest(mixes, target, queries, prices, reasons)
     if not manifest.study.probes.budgets:
         plan.warnings.append(f"Only unlimited thinking was considered. {_NO_BUDGETS}")
+    if not manifest.study.probes.samples:
+        plan.warnings.append(f"Voting over samples was not considered, and may be cheaper. {_NO_SAMPLES}")
     return plan

@@ -4,13 +4,14 @@ The second follows Yue et al. 2025, arXiv 2504.13837.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import bdtrc
 
+from rlscale.components.core.units import compact
 from rlscale.components.results.analyses.section import (
     Cell,
     Line,
@@ -59,6 +60,10 @@ class Samples:
     """[seed, stage, k, problem], for each of `ks`. None if the verifier names no answers to vote on."""
     constant_answer: ConstantAnswer | None = None
     """The last stage's, if it has one."""
+    flops: Sequence[float] = ()
+    """[stage]: the RL compute."""
+    tokens: Sequence[float] = ()
+    """[stage]: the mean length of a sample."""
 
     @property
     def ks(self) -> list[int]:
@@ -133,6 +138,34 @@ def sampling(samples: Samples) -> Section:
         plot=everything.model_copy(update={"lines": [by_vote[0], by_vote[-1], by_pass[0], by_pass[-1]]}),
         tables=[table_of("Score by samples", everything)],
     ).concluding(verdict_on(gains[-1]))
+
+
+def vote_against_rl(samples: Samples, query_flops: Callable[[float, int], float]) -> str:
+    """Say whether the base model's vote does as well as one sample after RL, and what a query then costs."""
+    assert samples.votes is not None
+    votes, trained = resample(samples.votes[:, 0]), resample(samples.correct[:, -1] / samples.n)
+    if not len(enough := np.flatnonzero(votes[:, 0] >= trained[0])):
+        behind = estimate(votes[-1] - trained)
+        return f"With no RL, a vote of {samples.n} samples differs from one of the trained model's by {signed(behind)}."
+    k, lead = samples.ks[enough[0]], estimate(votes[enough[0]] - trained)
+    multiple = query_flops(samples.tokens[0], k) / query_flops(samples.tokens[-1], 1)
+    return (
+        f"With no RL, {f'a vote of {k} samples' if k > 1 else 'one sample'} scores as well as one of the trained "
+        f"model's, a difference of {signed(lead)}, for {compact(multiple)} times the FLOPs a query."
+    )
+
+
+def narrowing(samples: Samples) -> str | None:
+    """Say so if RL has surely raised pass@1 and surely lowered pass@k."""
+    passes = resample(samples.passes())
+    lead = passes[-1] - passes[0]
+    if not (surely_positive(lead[0]) and surely_positive(-lead[-1])):
+        return None
+    (base, *_, base_at_n), (trained, *_, trained_at_n) = passes[0, :, 0], passes[-1, :, 0]
+    return (
+        f"While pass@1 rose from {base:.3f} to {trained:.3f}, pass@{samples.n} fell from {base_at_n:.3f} to "
+        f"{trained_at_n:.3f}: given {samples.n} tries, the base model solves more."
+    )
 
 
 def coverage(base: Floats, trained: Floats, n: int, chance: float) -> Floats:

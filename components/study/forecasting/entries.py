@@ -1,16 +1,22 @@
 """A study's arms as entries of a comparison: one for each model and recipe, with its seeds as repeats."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from pydantic_core import to_jsonable_python
 
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import ComputeUnit, shared_unit
-from rlscale.components.core.settings.schema import Unit
+from rlscale.components.core.settings.grid import value_of
+from rlscale.components.core.settings.recipe import Recipe
+from rlscale.components.core.settings.schema import Model, Unit
 from rlscale.components.evaluation.measurements import Measured, measurements, problem_scores
 from rlscale.components.scaling.curve import MIN_POINTS, Curve, mean_of_seeds
+from rlscale.components.scaling.grids import Cell
 from rlscale.components.scaling.pairs import Entry
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest
@@ -69,6 +75,32 @@ def arm_entries(
             related = [run.scaled(spent.spent(unit) / spent.flops) for run in related] if shared == "flops" else []
             entries.append(Entry(name, curve, last if same_problems else None, related))
     return entries, notes
+
+
+def grid_cells(manifest: Manifest, entries: Sequence[Entry]) -> list[Cell]:
+    """Place each entry in the study's grid. The models and recipes that the grid was spread over are its blocks."""
+    study, by_name = manifest.study, {entry.name: entry for entry in entries}
+    if not study.varied:
+        return []
+    models, recipes = _places(study.models, "models", study.varied), _places(study.recipes, "recipes", study.varied)
+    return [
+        Cell(by_name[name], of_model | of_recipe, (model_block, recipe_block))
+        for model, of_model, model_block in models
+        for recipe, of_recipe, recipe_block in recipes
+        if (name := f"{model}/{recipe}") in by_name
+    ]
+
+
+def _places(
+    items: Sequence[Model | Recipe], group: str, varied: Sequence[str]
+) -> list[tuple[str, dict[str, Any], int]]:
+    """Give each item its name, its values of the varied keys, and the number of items before it with the same."""
+    places, seen = [], Counter[str]()
+    for item in items:
+        values = {key: to_jsonable_python(value_of(item, key)) for key in varied if key.startswith(f"{group}.")}
+        places.append((item.name, values, seen[repr(values)]))
+        seen[repr(values)] += 1
+    return places
 
 
 def comparison_unit(store: Store, arms: Sequence[Arm]) -> ComputeUnit:

@@ -25,7 +25,7 @@ from rlscale.components.scaling.sizes import (
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.store import Store
 
-_SHARES_OF_THE_LONGEST = np.geomspace(1e-4, 1e4, 8 * 24 + 1)
+_SHARES_OF_THE_LONGEST = np.geomspace(1e-4, 10, 5 * 24 + 1)
 
 
 class StoredSizeForecast(Record):
@@ -64,10 +64,11 @@ def store_size_forecast(store: Store, arms: Sequence[Arm], arm: Arm) -> None:
         return
     if law := fit_law(sizes := _sizes_of(store, others)):
         tokens, names = law.longest * _SHARES_OF_THE_LONGEST, [size.name for size in sizes if size.curve]
-        scores = law.predict(arm.model.parameters, tokens)
-        store.create(
-            _key(arm), StoredSizeForecast(time=time.time(), from_models=names, tokens=tokens.tolist(), scores=scores)
-        )
+        levels = law.predict(ModelSize(arm.model_name, arm.model.parameters, 0), tokens)
+        if known := {float(amount): level for amount, level in zip(tokens, levels, strict=True) if level}:
+            scores = list(known.values())
+            stored = StoredSizeForecast(time=time.time(), from_models=names, tokens=list(known), scores=scores)
+            store.create(_key(arm), stored)
 
 
 def size_laws(

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import pairwise, product
 
-from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, Throughput, amount_in
+from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, amount_in
+from rlscale.components.budget.speeds import Flops, LoggedSpeed, Throughput
 from rlscale.components.core.arm import Arm, SuiteProblems
 from rlscale.components.core.ledger import Budget, Ledger, fees_in
 from rlscale.components.core.settings.schema import Checkpoints
@@ -25,6 +26,7 @@ from rlscale.components.training.schedule import next_grid_step
 
 # The same evaluation takes more time on one day than on another.
 _TIME_MARGIN = 1.25
+_AMOUNTS = ("training", "evaluation", "warm_start", "probes", "decay", "hours_to_start")
 
 
 @dataclass
@@ -32,6 +34,8 @@ class WorkLeft:
     """An arm's way to some tier, in FLOPs."""
 
     arm: Arm
+    tier: int = 1
+    """It is priced on the devices of this one."""
     training: float = 0.0
     evaluation: float = 0.0
     warm_start: float = 0.0
@@ -43,12 +47,23 @@ class WorkLeft:
     is_known: bool = True
     """False for tiers in device-hours, until a step has been timed."""
 
+    def beyond(self, earlier: "WorkLeft") -> "WorkLeft":
+        """Return the part of this work that the way to an earlier tier does not have."""
+        return replace(self, **{name: max(getattr(self, name) - getattr(earlier, name), 0) for name in _AMOUNTS})
+
+    def times(self, share: float) -> "WorkLeft":
+        return replace(self, **{name: share * getattr(self, name) for name in _AMOUNTS})
+
+    @property
+    def scoring(self) -> "WorkLeft":
+        return WorkLeft(self.arm, self.tier, evaluation=self.evaluation, probes=self.probes)
+
 
 class Costs:
     """Reads the store once, so make a new one after any work has been done."""
 
-    def __init__(self, store: Store, manifest: Manifest) -> None:
-        self._store, self.manifest, self._study = store, manifest, manifest.study
+    def __init__(self, store: Store, manifest: Manifest, logged: LoggedSpeed | None = None) -> None:
+        self._store, self.manifest, self._study, self._logged = store, manifest, manifest.study, logged
         begun = set(store.backend.children("arms"))
         self.states: dict[str, ArmState] = {}
         unbegun: dict[tuple[str, ...], ArmState] = {}
@@ -69,7 +84,7 @@ class Costs:
 
     @cached_property
     def throughput(self) -> Throughput:
-        return Throughput(self._store, self._study, self._lines, self.manifest.arms)
+        return Throughput(self._store, self._study, self._lines, self.manifest.arms, self._logged)
 
     def tiers_finished(self, arm: Arm) -> int:
         return self.states[arm.id].tiers_finished
@@ -83,10 +98,16 @@ class Costs:
 
     def of(self, work: Sequence[WorkLeft]) -> Cost:
         flops = [
-            (each.arm, each.training + each.warm_start + each.decay, each.evaluation + each.probes) for each in work
+            Flops(w.arm, w.tier, w.training + w.warm_start + w.decay, w.evaluation + w.probes, w.hours_to_start)
+            for w in work
         ]
-        fees = sum(self._fees(*each) for each in flops)
-        return self.throughput.cost(flops, fees, sum(each.hours_to_start for each in work))
+        return self.throughput.cost(flops, sum(self._fees(each.arm, each.training, each.sampling) for each in flops))
+
+    def by_tier(self) -> list[list[WorkLeft]]:
+        """Split all the work that is left as [tier][arm]. Every decay goes with the top tier."""
+        top = len(self._study.tiers.ladder)
+        ways = [self.work_left(self.manifest.arms, tier, with_decay=tier == top) for tier in range(1, top + 1)]
+        return [ways[0], *(list(map(WorkLeft.beyond, later, earlier)) for earlier, later in pairwise(ways))]
 
     def to_reach(self, arms: Sequence[Arm], tier: int) -> Cost:
         return self.of(self.work_left(arms, tier))
@@ -113,7 +134,7 @@ class Costs:
             state = self.states[arm.id]
             if (key := arm.id if state.checkpoints else _first_work_of(arm)) not in pending:
                 pending[key] = state.pending
-            left.append(own := WorkLeft(arm))
+            left.append(own := WorkLeft(arm, tier))
             self._add_pending(own, [work for work in pending[key] if work.key not in priced])
             priced.update(work.key for work in pending[key])
             if not state.stopped:
@@ -272,7 +293,7 @@ class Costs:
     def _flops_to_score(self, arm: Arm, suite: SuiteProblems) -> float:
         line: Sequence[Checkpoint] = self.states[arm.id].checkpoints
         latest = find_evaluation(self._store, arm, suite, line[-1]) if line else None
-        return latest.ledger.flops if latest else full_length_evaluation(arm, suite)
+        return latest.ledger.flops if latest else full_length_evaluation(arm, suite, self._study.prices.answer_tokens)
 
 
 def _last_step_of(work: Work) -> Ledger:

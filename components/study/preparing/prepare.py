@@ -38,8 +38,9 @@ from rlscale.components.environments.prompts import Prompting, prompts_for
 from rlscale.components.evaluation.measurements import as_strict
 from rlscale.components.evaluation.regrade import count_changed_rewards
 from rlscale.components.models.chat_template import ChatSettings, TemplateFacts, chat_settings, template_facts
+from rlscale.components.models.config_only import lacks_weights, lock_config
 from rlscale.components.models.locking import load_tokenizer, lock_model
-from rlscale.components.sampling.sampler import require_vllm_settings, uses_vllm, vllm_python
+from rlscale.components.sampling.sampler import require_vllm, require_vllm_settings, uses_vllm
 from rlscale.components.storage.manifest import DataNote, Manifest, arms_to_go_on
 from rlscale.components.storage.migration import StoredArms
 from rlscale.components.storage.store import DamagedStore, Store, store_at
@@ -57,16 +58,17 @@ _PASSAGE_CHARACTERS = 2000
 _NO_PROBES = ArmProbes(suite=None, budgets=[], budget_samples=0, force="", answer_tokens=0, text=None)
 
 
-def prepare_arms(store: Store, study: Study, pools: list[Pool]) -> Manifest:
-    """Build each model's prompts, and an arm for each model, recipe and seed."""
-    if uses_vllm(study.hardware) and not study.hardware.vllm.urls and study.hardware.launcher == "local":
-        vllm_python(study.hardware)
+def prepare_arms(store: Store, study: Study, pools: list[Pool], *, only_to_plan: bool = False) -> Manifest:
+    """Build each model's prompts, and an arm for each model, recipe and seed. A plan needs no weights and no vLLM."""
+    if not only_to_plan:
+        require_vllm(study.hardware)
     arms: list[Arm] = []
     notes: list[DataNote] = []
     stored = arms_to_go_on(store)
     identify = cache(partial(_identity_in_store, store, stored, study.grading))
     for model in study.models:
-        locked = lock_model(store, model)
+        is_bare = only_to_plan and lacks_weights(model)
+        locked = lock_config(store, model) if is_bare else lock_model(store, model)
         if model.warm_start and not any(
             ProblemTable(store, p.problems).rows_with_traces() for p in pools if p.role == "training"
         ):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlscale.api.logs import Relatives, amount_and_unit, as_fraction, check_computes, fit_series, read_table
+from rlscale.api.outputs import check_outputs, write_output
 from rlscale.api.pricing import PerRun, Rates
 from rlscale.components.core.errors import UserError
 from rlscale.components.scaling.brief import once_each
@@ -65,7 +66,7 @@ def fit(
         related: Logs, or folders of logs, of runs on the same task that went further. imported:NAME is one
             that has been imported.
     """
-    _check_outputs(plot, report)
+    check_outputs(plot, report)
     selection = Selection(x, y, where, score_range, pattern=pattern, encoding=encoding)
     series = _with_ceiling(read_series(file, selection, read_table), ceiling)
     cost = Rates(gpu_hour, devices, million_tokens, cost_per_unit).costs({series.name: series}).get(series.name)
@@ -126,7 +127,7 @@ def compare(
         raise UserError(f"A seed spread of {spread:g} is impossible. Give a standard deviation such as 0.05.")
     if budget is not None and not 0 < budget < _LARGEST_BUDGET:
         raise UserError(f"A budget of {budget:g} buys nothing. Give what is left to spend, as in --budget 3000.")
-    _check_outputs(plot, report)
+    check_outputs(plot, report)
     rates = Rates(gpu_hour, devices, million_tokens, cost_per_unit)
     if _is_a_study(sources):
         from rlscale.api.comparing_arms import compare_arms
@@ -260,27 +261,12 @@ def passk(file: str | Path, k: Sequence[int], *, encoding: str | None = None) ->
     return estimate_pass_at_k(*read_counts(table), k)
 
 
-def _check_outputs(plot: str | Path | None, report: str | Path | None) -> None:
-    if plot is not None and Path(plot).suffix.lower() not in (".png", ".svg"):
-        raise UserError(f"Cannot write a plot as {plot}. End its name in .png or .svg.")
-    if report is not None and Path(report).suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"Cannot write a report as {report}. End its name in .html.")
-
-
 def _write_outputs(result: Fit | Comparison, plot: str | Path | None, report: str | Path | None) -> None:
     if plot is not None:
-        result.plot_file = _write(plot, result.plot().as_bytes("svg" if Path(plot).suffix.lower() == ".svg" else "png"))
+        result.plot_file = write_output(
+            plot, result.plot().as_bytes("svg" if Path(plot).suffix.lower() == ".svg" else "png")
+        )
     if report is not None:
         from rlscale.components.results.report.page import render_brief
 
-        result.report = _write(report, render_brief(result.brief, result.warnings).encode())
-
-
-def _write(name: str | Path, content: bytes) -> str:
-    path = Path(name).expanduser().resolve()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Name another place.") from None
-    return str(path)
+        result.report = write_output(report, render_brief(result.brief, result.warnings).encode())

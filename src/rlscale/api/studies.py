@@ -16,11 +16,10 @@ from rlscale.components.storage.store import DamagedStore, Store, open_store, st
 from rlscale.components.storage.study_file import load_study_file, sets_name, study_from_keys
 from rlscale.components.storage.trainer_folder import folder_address
 from rlscale.components.study.preparing.origins import claim_store, require_own_results
-from rlscale.components.system.home import prepare_for_prefect, quiet_libraries
+from rlscale.components.system.home import prepare_for_prefect
 from rlscale.presets import TEMPLATE, Trainer, files_for, find_study_file, preset_names
 
 if TYPE_CHECKING:
-    from rlscale.components.results.analyses.cost import PlanWithTarget
     from rlscale.components.results.shown_study import Results
     from rlscale.components.results.study_result import StudyResult
     from rlscale.components.study.export import Export
@@ -65,34 +64,6 @@ def init(path: str | Path = "study.yaml", preset: str | None = None, *, trainer:
     for file, content in files.items():
         file.write_text(content)
     return target
-
-
-def plan(
-    study: StudyLike, overrides: Sequence[str] = (), *, target: float | None = None, queries: float | None = None
-) -> "PlanWithTarget":
-    """Check a study and price what is left of it. Nothing is trained or stored.
-
-    Args:
-        target: From the study's results, find the cheapest mix of RL and thinking that reaches this score.
-        queries: How many queries the model will serve at that score.
-    """
-    if (target is None) != (queries is None) or not (0 <= (target or 0) <= 1 and 0 <= (queries or 0) < 1e30):
-        raise UserError(
-            "Give a score between 0 and 1 and a number of queries together, as in --target 0.6 --queries 1e6."
-        )
-    loaded = load_study(study, overrides)
-    quiet_libraries()
-    from rlscale.components.results.analyses.cost import PlanWithTarget
-    from rlscale.components.results.analyses.questions import plan_for_target
-    from rlscale.components.study.planning.plan import plan_study
-
-    store = open_store(loaded.store, loaded.name)
-    result = PlanWithTarget(**dict(plan_study(store, loaded)))
-    if target is not None and queries is not None:
-        result.target = plan_for_target(
-            store, load_manifest(store_of(study, overrides)), loaded.prices, target, queries
-        )
-    return result
 
 
 def budget_options(max_tiers: int | None, max_device_hours: float | None) -> dict[str, Any]:

@@ -33,6 +33,11 @@ def show_result(result: "StudyResult", out: Output) -> None:
     for decision in result.decisions:
         out.line(decision.answer)
     show_sizes(result.sizes, out)
+    for setting in result.settings:
+        out.line(f"\n{setting.answer}")
+        out.table(*setting.table())
+    if result.settings:
+        out.line()
     out.line(result.spending.answer)
     out.warnings(result.alarms)
     out.line(f"\n{result.answer}", "bold")

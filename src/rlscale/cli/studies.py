@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from rlscale.api import planning
 from rlscale.api import studies as api
 from rlscale.cli.command import command
 from rlscale.cli.output import Output
@@ -33,9 +34,11 @@ def init(out: Output, **options: Any) -> None:
     out.line(f"Wrote {path}{beside}. Edit it, then check it with `rlscale plan {options['path']}`.")
 
 
-@command(api.plan)
+@command(planning.plan)
 def plan(out: Output, **options: Any) -> int:
-    result = api.plan(**options)
+    result = planning.plan(**options)
+    from rlscale.components.results.request import request_of
+
     out.data(result.model_dump(mode="json"))
     if result.target:
         _show_target(result.target, out)
@@ -53,19 +56,20 @@ def plan(out: Output, **options: Any) -> int:
     if len(result.arms) > _MOST_ARMS_SHOWN:
         out.line(f"\nAnd {count_of(len(result.arms) - _MOST_ARMS_SHOWN, 'more arm')}, which --json lists.")
     out.line()
-    if result.flops_left is None or result.checkpoint_bytes is None:
-        out.line("Tiers in device-hours have no price in FLOPs or storage until a step has been timed.")
-    else:
-        totals = f"{compact(result.flops_left)} FLOPs to train and {byte_size(result.checkpoint_bytes)} to store"
-        out.line(f"In all, {count_of(len(result.arms), 'arm')} will take {totals}.", "bold")
-    if result.cost:
-        out.line(f"With evaluation, that is {result.cost}. {result.cost_basis}")
-    if result.budget:
-        out.line(result.budget)
+    request = request_of(result)
+    if len(result.arms) > 1 and request.tiers[1]:
+        out.line("All arms, tier by tier", "bold")
+        out.table(*request.tiers)
+        out.line()
+    if result.flops_left is not None:
+        out.line(f"In all, {count_of(len(result.arms), 'arm')} will take {compact(result.flops_left)} FLOPs to train.")
+    for number, fact in enumerate(request.facts):
+        out.line(fact.sentence, None if number else "bold")
+    out.line(" ".join(request.basis))
     show_sizes(result.sizes, out)
-    if not all(arm.measured for arm in result.arms):
-        out.line("Until an arm has trained, every sample is priced at max_new_tokens.")
     out.warnings(note for note in result.notes if note not in (result.refusal or ""))
+    if result.report:
+        out.line(f"Report: {result.report}")
     if result.refusal:
         print(f"rlscale: {result.refusal}", file=sys.stderr)
     return 2 if result.refusal else 0
@@ -96,21 +100,26 @@ def _show_target(target: "TargetPlan", out: Output) -> None:
     for mix in target.options[:10]:
         training = compact(mix.rl_flops) + (" (forecast)" if mix.extrapolated else "")
         totals = map(figure, (mix.flops, mix.gpu_hours, mix.money))
-        rows.append([mix.name, training, figure(mix.thinking_budget), str(mix.score), *totals])
+        rows.append([mix.name, training, figure(mix.thinking_budget), str(mix.votes), str(mix.score), *totals])
     if rows:
-        out.table(["", "RL FLOPs", "Thinking budget", "Score (90%)", "Total FLOPs", "GPU-hours", "Money"], rows)
+        out.table(
+            ["", "RL FLOPs", "Thinking budget", "Votes", "Score (90%)", "Total FLOPs", "GPU-hours", "Money"], rows
+        )
     out.warnings(target.warnings)
 
 
 def _show_planned_arm(arm: "PlannedArm", unit: str, out: Output) -> None:
+    from rlscale.components.results.request import clock_time, price
+
     out.line(f"\n{arm.name} ({arm.parameters:,} parameters, {count_of(arm.steps_done, 'step')} done)", "bold")
     rows = []
     for tier in arm.tiers:
         figures = map(figure, (tier.budget, tier.steps, tier.flops, tier.ranks))
-        rows.append(
-            [*figures, byte_size(tier.memory_bytes) if tier.memory_bytes else "-", "done" if tier.reached else "to do"]
-        )
-    out.table([f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", "State"], rows)
+        memory = byte_size(tier.memory_bytes) if tier.memory_bytes else "-"
+        costs = [price(tier.cost), clock_time(tier.cost)] if tier.cost and tier.cost.flops else ["-", "-"]
+        rows.append([*figures, memory, *costs, "done" if tier.reached else "to do"])
+    cost = "Cost" if arm.cost and arm.cost.money else "Device time"
+    out.table([f"Tier ({unit})", "Steps", "FLOPs", "Ranks", "Memory a device", cost, "Time", "State"], rows)
     passes = dict.fromkeys(
         f"{tier.micro_batch_tokens:,} tokens{' with activation checkpointing' if tier.activation_checkpointing else ''}"
         for tier in arm.tiers

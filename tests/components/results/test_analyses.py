@@ -1,5 +1,6 @@
 """Each analysis on simulated samples with a planted truth, and on pure noise."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlscale.components.core.settings.spending import Prices
-from rlscale.components.results.analyses.cost import cheapest, cost, forecast_mix, measured_mixes
+from rlscale.components.results.analyses.cost import Mix, cheapest, cost, forecast_mix, measured_mixes, voting_mixes
 from rlscale.components.results.analyses.hacking import TwoVerifiers, format_gain, hacking
 from rlscale.components.results.analyses.health import health
 from rlscale.components.results.analyses.samples import (
@@ -18,7 +19,9 @@ from rlscale.components.results.analyses.samples import (
     constant_answer,
     ks_up_to,
     majority_votes,
+    narrowing,
     sampling,
+    vote_against_rl,
 )
 from rlscale.components.results.analyses.section import estimate, resample
 from rlscale.components.results.analyses.thinking import Budgets, split_gain, thinking
@@ -250,3 +253,29 @@ def test_on_pure_noise_they_cannot_tell(rng):
         verdicts.append([section.verdict for section in sections])
     assert (np.array(verdicts) == "yes").mean(axis=0).max() <= 0.1
     assert (np.array(verdicts) == "cannot tell").mean(axis=0).min() >= 0.75
+
+
+def test_the_base_models_vote_is_cheapest_for_few_queries_and_rl_for_many(rng):
+    ks = ks_up_to(32)
+    votes = measured(rng, [np.linspace(0.5, 0.8, len(ks)), np.full(len(ks), 0.75)])
+    samples = Samples(STAGES, 32, 32 * votes[:, :, 0], votes, flops=[0, 1e14], tokens=[100, 200])
+
+    def query_flops(tokens, count=1):
+        return 1e6 * tokens * count
+
+    [vote] = voting_mixes("base", samples, query_flops, 0.7)
+    assert (vote.rl_flops, vote.votes, vote.flops_per_query) == (0, 16, 1.6e9)
+    trained = Mix(name="a", rl_flops=1e14, thinking_budget=None, score=vote.score, flops_per_query=query_flops(200))
+    few, many = (cheapest([vote, trained], 0.7, queries, Prices(), []) for queries in (1e3, 1e6))
+    assert (few.best.name, many.best.name) == ("base", "a") and "a majority vote of 16 samples" in few.answer
+    assert few.break_even_queries == pytest.approx(1e14 / 1.4e9)
+    assert re.search(
+        "a vote of 32 samples scores as well .* for 16 times the FLOPs", vote_against_rl(samples, query_flops)
+    )
+
+
+def test_a_fall_in_pass_at_k_is_told_only_if_pass_at_1_rose(rng):
+    base, sharp = np.full(300, 0.2), np.arange(300) % 2
+    told = narrowing(counts_of(rng, base, sharp))
+    assert re.match(r"While pass@1 rose from 0.\d+ to 0.500, pass@128 fell from 1.000 to 0.500", told)
+    assert narrowing(counts_of(rng, base, base + 0.3)) is None and narrowing(counts_of(rng, base + 0.6, sharp)) is None

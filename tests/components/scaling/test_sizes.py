@@ -2,12 +2,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import rlscale
 from rlscale.cli.main import main
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.scaling.curve import Curve
-from rlscale.components.scaling.sizes import ModelSize, across_sizes, fit_law, untrained_sizes
+from rlscale.components.scaling.sizes import ModelSize, across_sizes, fit_law, score_of_size, untrained_sizes
 from rlscale.components.study.planning.plan import plan_study
 from support import climb, small_study, write_curve
 
@@ -31,9 +33,8 @@ def test_the_next_size_is_forecast_within_its_interval(seed):
     rng = np.random.default_rng(seed)
     law = {"most": rng.uniform(0.1, 0.4), "half": rng.uniform(1e9, 2e10)}
     fitted = fit_law(family(rng, **law))
-    [near], [far], [longer] = (
-        fitted.predict(*each) for each in [(8e9, STEPS[-1:]), (3e10, STEPS[-1:]), (8e9, 9 * STEPS[-1:])]
-    )
+    asked = [(8e9, STEPS[-1:]), (3e10, STEPS[-1:]), (8e9, 9 * STEPS[-1:])]
+    [near], [far], [longer] = (fitted.predict(ModelSize("new", size, size), steps) for size, steps in asked)
     assert near.low < truth(8e9, 1000, **law) < near.high < near.low + 0.3
     assert min(far.score - far.low, longer.score - longer.low) > near.score - near.low
 
@@ -43,7 +44,9 @@ def test_forecasts_do_not_run_high_on_tasks_that_end_below_1():
     for limit in (0.7, 0.8, 0.9):
         law = {"most": rng.uniform(0.8, 1.5), "half": 3e9}
         runs = [replace(run, curve=Curve(STEPS, limit * run.curve.score)) for run in family(rng, **law)]
-        errors.append(fit_law(runs).predict(3.2e10, STEPS[-1:])[0].score - limit * truth(3.2e10, 1000, **law))
+        errors.append(
+            fit_law(runs).predict(ModelSize("new", 3.2e10, 1), STEPS[-1:])[0].score - limit * truth(3.2e10, 1000, **law)
+        )
     assert abs(np.mean(errors)) < 0.05
 
 
@@ -115,3 +118,18 @@ def test_a_size_that_the_budget_takes_past_the_tested_reach_is_unknown():
     assert result.best != sizes[0].name and f"leaves out {sizes[0].name}" in result.answer
     far = across_sizes([*sizes, *untrained_sizes(sizes, [8e9])], "steps", 100 * STEPS[-1], None)
     assert far.best is None and not any(each.forecast for each in far.sizes) and "is unknown" in far.answer
+
+
+@given(st.lists(st.floats(0, 1), min_size=3, max_size=6), st.floats(1, 1000))
+def test_a_larger_size_starts_from_the_largest_and_stays_under_the_limit(scores, times):
+    sizes = [2.0**n for n in range(len(scores))]
+    assert score_of_size(sizes[-1], sizes, scores) == scores[-1]
+    assert scores[-1] - 1e-9 <= score_of_size(times * sizes[-1], sizes, scores) <= (1 + max(scores)) / 2 + 1e-9
+
+
+def test_a_size_between_two_is_between_their_scores_and_one_below_all_is_unknown():
+    sizes = family(np.random.default_rng(0))
+    below, small, between, middle, _ = across_sizes(
+        [*sizes, *untrained_sizes(sizes, [5e8, 1.4e9])], "steps", None, None
+    ).sizes
+    assert below.forecast is None and small.forecast.score < between.forecast.score < middle.forecast.score

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from rlscale.components.budget.account import Account
+from rlscale.components.budget.speeds import Flops
 from rlscale.components.core.errors import UserError
 from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
@@ -134,7 +135,7 @@ def test_plan_prices_hours_from_a_stated_utilisation_and_then_from_the_store(sto
     unlimited = study.model_copy(update={"budget": None})
     manifest = run_of(store, unlimited, max_tiers=1).manifest
     timed = [ArmHistory(store, arm.id).ledger() for arm in manifest.arms]
-    again = Costs(store, manifest).throughput.cost([(manifest.arms[0], sum(each.flops for each in timed), 0)])
+    again = Costs(store, manifest).throughput.cost([Flops(manifest.arms[0], 1, sum(each.flops for each in timed), 0)])
     assert again.device_hours.low < sum(each.device_hours for each in timed) < again.device_hours.high
 
 
