@@ -42,7 +42,7 @@ def cases(ladder: Ladder) -> list[tuple[float, float, bool, bool]]:
     found, scores = [], list(ladder.values())
     for own in range(FEWEST_SIZES, len(runs)):
         law, new = fit_law(runs[:own]), ModelSize("new", runs[own].parameters, 1)
-        assert law and (forecast := law.predict(new, steps[-1:])[0])
+        [forecast] = law.predict(new, steps[-1:])
         is_shown = bool(across_sizes([*runs[:own], new], "steps", None, None).sizes)
         held = forecast.low <= scores[own] <= forecast.high
         found.append((forecast.score - scores[own], scores[own - 1] - scores[own], held, is_shown))

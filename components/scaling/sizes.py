@@ -104,8 +104,10 @@ def score_of_size(size: float, sizes: Sequence[float], scores: Sequence[float]) 
         return float(np.interp(np.log(size), np.log(sizes), scores))
     # A few sizes cannot show where a task ends, which may be anywhere from the best score so far to 1.
     limit = (1 + max(scores)) / 2
-    gaps = np.maximum(limit - np.array(scores), _LEAST_ROOM)
-    power = min(np.polyfit(np.log(sizes), np.log(gaps), 1)[0], 0)
+    x, y = np.log(sizes), np.log(np.maximum(limit - np.array(scores), _LEAST_ROOM))
+    # Gains from size tend to dwindle, so the last step counts where it is less steep than the rest.
+    overall, last = np.polyfit(x, y, 1)[0], (y[-1] - y[-2]) / (x[-1] - x[-2])
+    power = min(max(overall, last), 0)
     return float(scores[-1] + (limit - scores[-1]) * (1 - (size / sizes[-1]) ** power))
 
 

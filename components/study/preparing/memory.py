@@ -128,8 +128,9 @@ def memory_warnings(manifest: Manifest) -> list[str]:
         if is_known and not _fits_in_vllm(arm, plan.hardware, plan.device):
             warnings.setdefault(
                 f"{arm.model_name} in vLLM",
-                f"{arm.model_name} will probably not fit in a vLLM server, which needs about {byte_size(_served_bytes(arm))}. "
-                "Set GPUs aside with hardware.vllm.gpus, and span several with hardware.vllm.tensor_parallel.",
+                f"{arm.model_name} will probably not fit in a vLLM server, which needs about "
+                f"{byte_size(_served_bytes(arm))}. Set GPUs aside with hardware.vllm.gpus, and span several with "
+                "hardware.vllm.tensor_parallel.",
             )
         if is_known and plan.bytes > plan.device.bytes:
             parts = ", ".join(f"{part} {byte_size(size)}" for part, size in plan.by_use.items() if size)

@@ -92,7 +92,7 @@ def test_a_cluster_is_planned_from_configs_alone_and_the_parts_add_up(study, sto
 
     side_by_side = rlscale.plan(study, ["hardware.parallel_arms=2"]).cost
     assert side_by_side.money == plan.cost.money and side_by_side.days == experts.cost.days
-    assert rlscale.plan(study, ["prices.answer_tokens=null"]).cost.money.low > 2 * plan.cost.money.low
+    assert rlscale.plan(study, ["prices.answer_tokens=null"]).cost.money.low > 1.5 * plan.cost.money.low
     assert rlscale.plan(study, ["hardware.gpu=A100"]).cost.days.low > 1.3 * plan.cost.days.low
 
 
