@@ -73,6 +73,7 @@ prices: {gpu_hour: 2.5}
 
 hardware:
   launcher: slurm
+  gpu: H100  # for `plan`
   ranks: 8  # this command is for one node
   slurm:
     partition: gpu

@@ -61,6 +61,7 @@ prices: {gpu_hour: 2.5}
 
 hardware:
   launcher: slurm
+  gpu: H100  # for `plan`
   ranks: 8  # one node only; on more, prime-rl submits a Slurm job of its own
   slurm:
     partition: gpu

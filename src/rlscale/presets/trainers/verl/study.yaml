@@ -68,6 +68,7 @@ prices: {gpu_hour: 2.5}
 
 hardware:
   launcher: slurm
+  gpu: H100  # for `plan`
   ranks: 8  # one node; for more, start a Ray cluster in `setup`
   slurm:
     partition: gpu
