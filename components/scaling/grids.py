@@ -169,9 +169,8 @@ def _at_compute(compute: float, values: Sequence[JsonValue], draws: Floats) -> A
         for value, chance, own in zip(values, chances, draws, strict=True)
     ]
     is_sure = bool(chances.max() >= SURE)
-    return AtCompute(
-        compute=compute, best=values[chances.argmax()] if is_sure else None, is_sure=is_sure, values=scores
-    )
+    best = values[int(chances.argmax())] if is_sure else None
+    return AtCompute(compute=compute, best=best, is_sure=is_sure, values=scores)
 
 
 def _answer(setting: Setting) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise, product
+from typing import Any
 
 from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, amount_in
 from rlscale.components.budget.speeds import Flops, LoggedSpeed, Throughput
@@ -49,7 +50,8 @@ class WorkLeft:
 
     def beyond(self, earlier: "WorkLeft") -> "WorkLeft":
         """Return the part of this work that the way to an earlier tier does not have."""
-        return replace(self, **{name: max(getattr(self, name) - getattr(earlier, name), 0) for name in _AMOUNTS})
+        more: dict[str, Any] = {name: max(getattr(self, name) - getattr(earlier, name), 0) for name in _AMOUNTS}
+        return replace(self, **more)
 
     def times(self, share: float) -> "WorkLeft":
         return replace(self, **{name: share * getattr(self, name) for name in _AMOUNTS})

@@ -180,21 +180,9 @@ def plan_study(store: Store, study: Study, logged: LoggedSpeed | None = None) ->
         by_tier = costs.by_tier() if known else []
         parts = [each for tier in by_tier for each in tier]
         arms = [_plan_arm(costs, memory, each, [tier[row] for tier in by_tier]) for row, each in enumerate(work)]
-        halved = _halved(manifest, by_tier)
-        totals = [
-            TierTotal(
-                budget=amount,
-                devices=study.hardware.devices_at(tier[0].tier),
-                cost=costs.of(tier),
-                recipes_going_on=going_on,
-                cost_with_parking=costs.of(kept),
-            )
-            for amount, tier, (going_on, kept) in zip(study.tiers.ladder, by_tier, halved, strict=False)
-        ]
         cost = costs.of(parts) if known else None
-        can_park = known and len(manifest.seeds()) > 1 and len(by_tier) > 1
-        with_parking = costs.of([each for _, kept in halved for each in kept]) if can_park else None
         evaluation = costs.of([each.scoring for each in parts]) if known else None
+        totals, with_parking = _with_and_without_parking(costs, by_tier)
         budget = _reach_of_budget(scratch, manifest, costs, cost) if cost else None
         basis = costs.throughput.basis(manifest.arms)
         if any(state.jobs and not state.jobs.hours_to_start for state in costs.states.values()):
@@ -224,13 +212,23 @@ def plan_study(store: Store, study: Study, logged: LoggedSpeed | None = None) ->
     )
 
 
-def _halved(manifest: Manifest, by_tier: list[list[WorkLeft]]) -> list[tuple[int, list[WorkLeft]]]:
-    """Give each tier the recipes that halving leaves and their work, with all recipes equally likely to go on."""
-    recipes = len(manifest.seeds())
-    going_on = [math.ceil(recipes / 2**cuts) for cuts in range(len(by_tier))]
-    return [
-        (count, [each.times(count / recipes) for each in tier]) for count, tier in zip(going_on, by_tier, strict=True)
-    ]
+def _with_and_without_parking(costs: Costs, by_tier: list[list[WorkLeft]]) -> tuple[list[TierTotal], Cost | None]:
+    """Price each tier, and the whole study if half of the recipes were parked after each, all equally likely."""
+    study, recipes = costs.manifest.study, len(costs.manifest.seeds())
+    totals, all_kept = [], []
+    for cuts, work in enumerate(by_tier):
+        going_on = math.ceil(recipes / 2**cuts)
+        kept = [each.times(going_on / recipes) for each in work]
+        all_kept += kept
+        total = TierTotal(
+            budget=study.tiers.ladder[cuts],
+            devices=study.hardware.devices_at(cuts + 1),
+            cost=costs.of(work),
+            recipes_going_on=going_on,
+            cost_with_parking=costs.of(kept),
+        )
+        totals.append(total)
+    return totals, costs.of(all_kept) if recipes > 1 and len(by_tier) > 1 else None
 
 
 def _epochs(arm: Arm, pace: Pace, goal: Budget) -> dict[str, float]:

@@ -70,7 +70,9 @@ class MemoryPlans:
     def fewest_gpus(self, arm: Arm) -> FewestGpus | None:
         """Find the fewest GPUs that an arm should fit on. It is None on a CPU, for a command, or if no number does."""
         hardware, device = self._tiers[0]
-        if (key := arm.name_without_seed) not in self._fewest:
+        # A large grid's recipes differ mostly in what takes no memory.
+        stages = [(r.max_new_tokens, r.kl > 0, r.lora, r.has_critic, r.staleness > 0) for r in arm.recipe.in_each_stage]
+        if (key := f"{arm.model_name} {stages} {bool(arm.recipe.command)}") not in self._fewest:
             is_known = device.is_gpu and not arm.recipe.command
             self._fewest[key] = _fewest_gpus(arm, hardware, device) if is_known else None
         return self._fewest[key]
