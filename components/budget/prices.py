@@ -63,6 +63,10 @@ class Cost(BaseModel):
         amount: float | Range = getattr(self, unit)
         return amount.middle if isinstance(amount, Range) else amount
 
+    def at_least(self, unit: BudgetUnit) -> float:
+        amount: float | Range = getattr(self, unit)
+        return amount.low if isinstance(amount, Range) else amount
+
     def __str__(self) -> str:
         time = f"{duration(3600 * self.device_hours.low)} to {duration(3600 * self.device_hours.high)} of device time"
         money = f", costing {dollars(self.money.low)} to {dollars(self.money.high)}" if self.money else ""

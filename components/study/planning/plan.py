@@ -247,12 +247,13 @@ def _reach_of_budget(store: Store, manifest: Manifest, costs: Costs, everything:
     if (budget := manifest.study.budget) is None:
         return None
     left = max(Account(store, manifest).read_store().left, 0)
-    first = costs.to_reach(manifest.arms, 1).in_unit(budget.unit)
-    whole = everything.in_unit(budget.unit)
+    first_tiers = costs.to_reach(manifest.arms, 1)
+    first, whole = first_tiers.in_unit(budget.unit), everything.in_unit(budget.unit)
     of_budget, of_whole, of_first = (in_words(each, budget.unit) for each in (left, whole, first))
     sentence = f"The budget has {of_budget} left, and all that is left to do would take about {of_whole}."
     if first > left:
-        return f"{sentence} That is too little to choose an arm: the first tiers alone need about {of_first}."
+        verb = "is" if first_tiers.at_least(budget.unit) > left else "may be"
+        return f"{sentence} That {verb} too little to choose an arm: the first tiers alone need about {of_first}."
     return f"{sentence} The first tier of every arm takes about {of_first} of it." if first else sentence
 
 

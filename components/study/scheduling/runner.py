@@ -157,8 +157,9 @@ class StudyRun:
     def _warn_if_budget_is_too_small(self) -> None:
         if not (budget := self.study.budget):
             return
-        first_tier = self._costs.to_reach(self.manifest.arms, 1).in_unit(budget.unit)
-        if first_tier > (left := max(self._account.left, 0)):
+        cost = self._costs.to_reach(self.manifest.arms, 1)
+        if cost.at_least(budget.unit) > (left := max(self._account.left, 0)):
+            first_tier = cost.in_unit(budget.unit)
             self.display.note(
                 f"The first tier of every arm needs about {compact(first_tier)} more, and budget.{budget.unit} has "
                 f"{compact(left)} left, so no choice can be made. Raise it, or lower the first tier."

@@ -46,6 +46,7 @@ budget: {money: 0.5}
 prices: {gpu_hour: 2.5}
 
 hardware:
+  device: cpu  # for GPUs, replace this with the kind that you have, as in `gpu: H100`
   launcher: local  # or slurm
   parallel_arms: 2
   sampling_batch: 1024
