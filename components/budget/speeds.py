@@ -170,6 +170,8 @@ class Throughput:
         basis = f"published runs of verl and NeMo RL, scaled to the {self._gpu}"
         if batch.tokens < SMALLEST_PUBLISHED_STEP:
             basis += ", with a wider range for steps that are smaller than any of theirs"
+        else:
+            basis += ", of which four in five fell within such a range"
         hours = devices / 3600
         return _Speeds((hours * least / flops, hours * most / flops), _around(hours * scoring / scoring_flops), basis)
 

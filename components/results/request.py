@@ -76,10 +76,9 @@ def request_of(plan: Plan) -> Request:
 def _arm_cells(arm: PlannedArm, unit: str, cost_heading: str) -> dict[str, str]:
     assert arm.cost
     cells = {"Arm": arm.name, cost_heading: price(arm.cost), "Time": clock_time(arm.cost)}
-    for tier in arm.tiers:
-        is_left = tier.cost and tier.cost.flops
-        spent = f"{price(tier.cost)}, {clock_time(tier.cost)}" if tier.cost and is_left else "nothing"
-        cells[f"To {compact(tier.budget)} {unit}"] = spent
+    for start, tier in zip([0.0, *(each.budget for each in arm.tiers)], arm.tiers, strict=False):
+        spent = f"{price(tier.cost)}\n{clock_time(tier.cost)}" if tier.cost and tier.cost.flops else "nothing"
+        cells[f"{compact(start)} to {compact(tier.budget)} {unit}"] = spent
     return cells | {"Fewest GPUs": str(arm.fewest_gpus.total) if arm.fewest_gpus else ""}
 
 
