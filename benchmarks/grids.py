@@ -38,22 +38,23 @@ def grid(rng: np.random.Generator, gap: float, *, parks: bool) -> tuple[list[Cel
     return [Cell(entry, {"a": a, "b": b}) for (a, b), entry in entries.items()], planted
 
 
-def trial(seed: int, gap: float, *, parks: bool) -> tuple[bool, bool]:
-    """Say whether the planted value was named, and whether any was."""
+def trial(seed: int, gap: float, *, parks: bool) -> list[bool]:
+    """Say whether the planted value was named at the top, and at any compute; then the same of the other values."""
     cells, planted = grid(np.random.default_rng(seed), gap, parks=parks)
-    setting = compare_settings(cells)[0]
-    return setting.is_sure and setting.best == planted, setting.is_sure
+    ladder = compare_settings(cells)[0].by_compute
+    right = [each.is_sure and gap > 0 and each.best == planted for each in ladder]
+    wrong = [each.is_sure and not is_right for each, is_right in zip(ladder, right, strict=True)]
+    return [right[-1], any(right), wrong[-1], any(wrong)]
 
 
 def main(trials: int) -> None:
-    print(f"| arms | planted gap | planted value named | any other named |\n{'|---' * 4}|")
+    print("| arms | planted gap | named at the top | at any compute | a wrong one at the top | at any compute |")
+    print("|---" * 6 + "|")
     for parks, gap in product((False, True), (0.0, 0.1, 0.2)):
-        right, named = np.sum([trial(seed, gap, parks=parks) for seed in range(trials)], axis=0)
-        cells = [f"{right} of {trials}", named - right] if gap else ["", f"{named} of {trials}"]
-        print(
-            f"| {'halved at each tier' if parks else 'all to the top'} | {gap} | {cells[0]} | {cells[1]} |", flush=True
-        )
+        shares = np.mean([trial(seed, gap, parks=parks) for seed in range(trials)], axis=0)
+        cells = ["halved at each tier" if parks else "all to the top", str(gap), *(f"{each:.0%}" for each in shares)]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 100)
+    main(int(sys.argv[1]) if sys.argv[1:] else 50)

@@ -36,6 +36,7 @@ class Flops:
     training: float
     sampling: float
     hours_to_start: float = 0.0
+    checkpoints: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,10 @@ class Throughput:
         self._gpu = expected_gpu(study.hardware)
         self._from_store: dict[tuple[str, str], _Speeds | None] = {}
         self._beforehand: dict[tuple[str, int], _Speeds] = {}
-        # Most overhead does not grow with the work, so only a budget, which must not be passed, is priced as if it did.
-        overhead = store.find(OVERHEAD_KEY, Overhead) if study.budget else None
-        self._overhead = overhead.factor if overhead else 1.0
+        # Loading, saving and fitting come with each checkpoint, however many steps lie between two.
+        overhead = store.find(OVERHEAD_KEY, Overhead) or Overhead()
+        checkpoints = {each.id for arm in self._trained for each in lines[arm.id]}
+        self._hours_a_checkpoint = overhead.device_hours / len(checkpoints) if checkpoints else 0.0
 
     def cost(self, work: Iterable[Flops], fees: float = 0.0) -> Cost:
         flops, hours, hardware = 0.0, np.zeros(2), self._study.hardware
@@ -83,9 +85,9 @@ class Throughput:
         for each in work:
             speeds = self._speeds(each.arm, each.tier)
             # A command's ledger leaves out its starts, which the caller counts one by one.
-            overhead = 1.0 if each.arm.recipe.command else self._overhead
+            overhead = 0.0 if each.arm.recipe.command else each.checkpoints * self._hours_a_checkpoint
             working = each.training * np.array(speeds.training) + each.sampling * np.array(speeds.sampling)
-            own = each.hours_to_start + overhead * working
+            own = each.hours_to_start + overhead + working
             flops += each.training + each.sampling
             hours += own
             days_by_arm[each.arm.id] += own / hardware.devices_at(each.tier) / 24
@@ -127,11 +129,13 @@ class Throughput:
 
     def _measured(self, arms: list[Arm], doubt: float, basis: str) -> _Speeds:
         arms = arms[:: -(-len(arms) // _ARMS_MEASURED)]
-        steps = [b.ledger - a.ledger for arm in arms for a, b in pairwise(self._lines[arm.id])]
+        lines = [self._lines[arm.id] for arm in arms]
+        # The first steps are the least like those to come.
+        steps = [b.ledger - a.ledger for line in lines for a, b in pairwise(line) if 2 * b.step > line[-1].step]
         scored = [
             evaluation.ledger
             for arm in arms
-            for _, evaluation in measurements(self._store, arm, arm.suites[0], self._lines[arm.id][-3:])
+            for _, evaluation in measurements(self._store, arm, arm.suites[0], self._lines[arm.id][-2:])
         ]
         return _Speeds(_hours_a_flop(steps, doubt), _hours_a_flop(scored or steps, doubt), basis)
 

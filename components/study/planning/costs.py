@@ -27,7 +27,7 @@ from rlscale.components.training.schedule import next_grid_step
 
 # The same evaluation takes more time on one day than on another.
 _TIME_MARGIN = 1.25
-_AMOUNTS = ("training", "evaluation", "warm_start", "probes", "decay", "hours_to_start")
+_AMOUNTS = ("training", "evaluation", "warm_start", "probes", "decay", "hours_to_start", "checkpoints")
 
 
 @dataclass
@@ -44,7 +44,7 @@ class WorkLeft:
     decay: float = 0.0
     hours_to_start: float = 0.0
     """The device-hours that its jobs, and the ranks that score them, should take to start."""
-    checkpoints: int = 0
+    checkpoints: float = 0
     is_known: bool = True
     """False for tiers in device-hours, until a step has been timed."""
 
@@ -55,6 +55,10 @@ class WorkLeft:
 
     def times(self, share: float) -> "WorkLeft":
         return replace(self, **{name: share * getattr(self, name) for name in _AMOUNTS})
+
+    def as_flops(self) -> Flops:
+        training, sampling = self.training + self.warm_start + self.decay, self.evaluation + self.probes
+        return Flops(self.arm, self.tier, training, sampling, self.hours_to_start, self.checkpoints)
 
     @property
     def scoring(self) -> "WorkLeft":
@@ -99,10 +103,7 @@ class Costs:
         return self._paces[arm.id]
 
     def of(self, work: Sequence[WorkLeft]) -> Cost:
-        flops = [
-            Flops(w.arm, w.tier, w.training + w.warm_start + w.decay, w.evaluation + w.probes, w.hours_to_start)
-            for w in work
-        ]
+        flops = [each.as_flops() for each in work]
         return self.throughput.cost(flops, sum(self._fees(each.arm, each.training, each.sampling) for each in flops))
 
     def by_tier(self) -> list[list[WorkLeft]]:

@@ -294,7 +294,7 @@ def _plan_arm(costs: Costs, memory: MemoryPlans, work: WorkLeft, by_tier: list[W
     plan.flops_left, plan.evaluation_flops_left = work.training, work.evaluation
     plan.device_hours_left = work.training * pace.done.device_hours / pace.done.flops if plan.measured else None
     plan.usage_left = costs.usage(arm, work.training + work.decay, work.evaluation + work.probes)
-    kept = work.checkpoints + sum(checkpoint.evaluated for checkpoint in line[1:])
+    kept = round(work.checkpoints) + sum(checkpoint.evaluated for checkpoint in line[1:])
     plan.checkpoints, plan.checkpoint_bytes = kept + 1, _checkpoint_bytes(study, arm, kept)
     return plan
 

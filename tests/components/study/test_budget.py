@@ -1,4 +1,5 @@
 import time
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -134,7 +135,8 @@ def test_plan_prices_hours_from_a_stated_utilisation_and_then_from_the_store(sto
     assert "assumed 10% to 40%" in plan.cost_basis and "too little to choose" in plan.budget
     unlimited = study.model_copy(update={"budget": None})
     manifest = run_of(store, unlimited, max_tiers=1).manifest
-    timed = [ArmHistory(store, arm.id).ledger() for arm in manifest.arms]
+    lines = [ArmHistory(store, arm.id).checkpoints() for arm in manifest.arms]
+    timed = [b.ledger - a.ledger for line in lines for a, b in pairwise(line) if 2 * b.step > line[-1].step]
     again = Costs(store, manifest).throughput.cost([Flops(manifest.arms[0], 1, sum(each.flops for each in timed), 0)])
     assert again.device_hours.low < sum(each.device_hours for each in timed) < again.device_hours.high
 

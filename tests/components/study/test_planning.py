@@ -9,9 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlscale
+from rlscale.components.budget.prices import OVERHEAD_KEY, Overhead
 from rlscale.components.budget.step_time import DOUBT, Batch, Machine, TimeConstants
 from rlscale.components.core.settings.gpus import GPUS
-from support import call_cli, prepare
+from rlscale.components.study.planning.plan import plan_study
+from support import call_cli, prepare, run_of, small_study
 
 QWEN3 = {"num_attention_heads": 32, "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
 DENSE = QWEN3 | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
@@ -142,3 +144,15 @@ def test_the_page_has_what_the_terminal_says_and_fits_a_phone(study, tmp_path, p
     assert page.locator("tbody tr").count() == 4 and page.locator(".fact b").first.inner_text().startswith("$")
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_time_that_is_in_no_ledger_is_priced_for_each_checkpoint_to_come(store):
+    study = small_study("tiers.budgets=[4, 64]", "checkpoints={first_step: 1, per_doubling: 1}")
+    run_of(store, study, max_tiers=1)
+
+    def hours_with(overhead):
+        store.update(OVERHEAD_KEY, Overhead, lambda _: Overhead(device_hours=overhead))
+        return plan_study(store, study).cost.device_hours.low
+
+    # There were steps 0, 1, 2 and 4, and 8, 16, 32 and 64 are to come.
+    assert hours_with(2.0) - hours_with(0.0) == pytest.approx(2.0)
