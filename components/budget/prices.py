@@ -1,5 +1,7 @@
 """What some work costs: in FLOPs, in device-hours, in days and in money."""
 
+from collections.abc import Callable
+
 import numpy as np
 from pydantic import BaseModel
 
@@ -47,6 +49,10 @@ class Range(BaseModel):
     def middle(self) -> float:
         return float(np.sqrt(self.low * self.high))
 
+    def in_words(self, word: Callable[[float], str]) -> str:
+        low, high = word(self.low), word(self.high)
+        return low if low == high else f"{low} to {high}"
+
 
 class Cost(BaseModel):
     flops: float
@@ -67,9 +73,12 @@ class Cost(BaseModel):
         amount: float | Range = getattr(self, unit)
         return amount.low if isinstance(amount, Range) else amount
 
+    @property
+    def device_time(self) -> str:
+        return self.device_hours.in_words(lambda hours: duration(3600 * hours))
+
     def __str__(self) -> str:
-        time = f"{duration(3600 * self.device_hours.low)} to {duration(3600 * self.device_hours.high)} of device time"
-        money = f", costing {dollars(self.money.low)} to {dollars(self.money.high)}" if self.money else ""
+        money = f", costing {self.money.in_words(dollars)}" if self.money else ""
         if self.judge_money:
             money += f", {'of which' if money else 'and'} {dollars(self.judge_money)} for judges"
-        return f"{compact(self.flops)} FLOPs ({time}{money})"
+        return f"{compact(self.flops)} FLOPs ({self.device_time} of device time{money})"

@@ -1,9 +1,8 @@
 """A plan as a request for a budget. The terminal and the page only lay it out."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from rlscale.components.budget.prices import Cost, Range
+from rlscale.components.budget.prices import Cost
 from rlscale.components.core.units import byte_size, compact, count_of, duration
 from rlscale.components.scaling.brief import Fact, table_of
 from rlscale.components.scaling.estimate import percent
@@ -26,22 +25,13 @@ class Request:
 
 def price(cost: Cost) -> str:
     """Word a cost in dollars, or else in device time."""
-    return _span(cost.money, dollars) if cost.money else device_time(cost)
-
-
-def device_time(cost: Cost) -> str:
-    return _span(cost.device_hours, lambda hours: duration(3600 * hours))
+    return cost.money.in_words(dollars) if cost.money else cost.device_time
 
 
 def clock_time(cost: Cost) -> str:
     if cost.days.high < _LEAST_DAYS_SHOWN:
-        return _span(cost.days, lambda days: duration(86400 * days))
-    return f"{_span(cost.days, lambda days: f'{days:.1f}' if days < 100 else compact(days))} days"
-
-
-def _span(amounts: Range, word: Callable[[float], str]) -> str:
-    low, high = word(amounts.low), word(amounts.high)
-    return low if low == high else f"{low} to {high}"
+        return cost.days.in_words(lambda days: duration(86400 * days))
+    return cost.days.in_words(lambda days: f"{days:.1f}" if days < 100 else compact(days)) + " days"
 
 
 def request_of(plan: Plan) -> Request:
@@ -104,7 +94,7 @@ def _facts(plan: Plan) -> list[Fact]:
 def _total(label: str, action: str, cost: Cost) -> Fact:
     money = f"costs {price(cost)}, for" if cost.money else "needs"
     judges = f" Judges cost {dollars(cost.judge_money)}{' of that' if cost.money else ''}." if cost.judge_money else ""
-    sentence = f"{action} {money} {device_time(cost)} of device time, and takes {clock_time(cost)}.{judges}"
+    sentence = f"{action} {money} {cost.device_time} of device time, and takes {clock_time(cost)}.{judges}"
     return Fact(label=label, figure=price(cost), sentence=sentence)
 
 
