@@ -11,6 +11,7 @@ import numpy as np
 from rlscale.components.budget.prices import OVERHEAD_KEY, Cost, Overhead, Range, money_for
 from rlscale.components.budget.step_time import DOUBT, SMALLEST_PUBLISHED_STEP, Batch, Machine
 from rlscale.components.core.arm import Arm
+from rlscale.components.core.errors import UserError
 from rlscale.components.core.ledger import Ledger, answer_length, forward_passes, sampling_cost, step_cost
 from rlscale.components.core.settings.gpus import GPUS
 from rlscale.components.core.settings.schema import Study
@@ -25,6 +26,8 @@ from rlscale.components.training.memory import expected_gpu
 _CPU_PEAK = 2e11
 _LEAST_DOUBT, _DOUBT_FOR_ANOTHER_MODEL = 1.15, 2.0
 _ARMS_MEASURED = 16
+# Ratios of a log's tokens a step to the study's. Much of a step's time does not grow with its tokens.
+_MOST_FOR_LIKE_STEPS, _MOST_UNLIKE_STEPS = 1.25, 3
 
 
 @dataclass(frozen=True)
@@ -186,10 +189,17 @@ class Throughput:
         alike = next(each for each in self._arms if each.model_name == logged.model)
         batch, flops = self._step_of(alike)
         steps = (logged.tokens_a_step or batch.tokens) / batch.tokens
+        unlikeness = max(steps, 1 / steps)
+        if unlikeness > _MOST_UNLIKE_STEPS:
+            raise UserError(
+                f"A step in {logged.log} has {compact(steps * batch.tokens)} tokens, and one of {alike.name} will have "
+                f"about {compact(batch.tokens)}, so its speed says little. Give a log with steps of about that size."
+            )
         hours_a_flop = logged.devices * logged.seconds_a_step / 3600 / (steps * flops)
         reference, own = self._stated(alike, logged.devices), self._stated(arm, devices)
         factor = hours_a_flop / _middle(reference.training)
-        if (arm.model_name, self._step_of(arm), devices) == (alike.model_name, (batch, flops), logged.devices):
+        is_alike = (arm.model_name, self._step_of(arm), devices) == (alike.model_name, (batch, flops), logged.devices)
+        if is_alike and unlikeness <= _MOST_FOR_LIKE_STEPS:
             doubt, basis = _LEAST_DOUBT, f"the speed in {logged.log}"
         else:
             doubt, basis = DOUBT, f"the speed in {logged.log}, scaled to other models, batches or numbers of devices"

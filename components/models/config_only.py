@@ -1,14 +1,12 @@
 """Describing a model whose folder has a config and no weights, which is enough to plan with."""
 
-import shutil
 from pathlib import Path
 
 from rlscale.components.core.arm import LockedModel
 from rlscale.components.core.hashing import content_id
 from rlscale.components.core.settings.schema import Model
-from rlscale.components.models.locking import SMALL_FILES, store_tokenizer
+from rlscale.components.models.locking import store_tokenizer
 from rlscale.components.storage.store import Store
-from rlscale.components.system.scratch import scratch_folder
 
 CHARACTERS_A_TOKEN = 4
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth", "*.gguf")
@@ -27,19 +25,16 @@ def lock_config(store: Store, model: Model) -> LockedModel:
     """Describe a model that cannot be run. With no tokenizer, prompts are measured by their characters."""
     from rlscale.components.models.loading import describe
 
-    with scratch_folder() as folder:
-        for pattern in SMALL_FILES if has_tokenizer(model) else ("config.json",):
-            for path in Path(model.source).glob(pattern):
-                shutil.copyfile(path, folder / path.name)
-        tokenizer, facts = describe(folder, model.source, None if has_tokenizer(model) else _counter_of_characters())
-        return LockedModel(
-            fingerprint=content_id(["config", model.source]),
-            source=model.source,
-            revision=None,
-            weights=None,
-            tokenizer=store_tokenizer(store, tokenizer, folder),
-            **facts,
-        )
+    folder = Path(model.source)
+    tokenizer, facts = describe(folder, model.source, None if has_tokenizer(model) else _counter_of_characters())
+    return LockedModel(
+        fingerprint=content_id(["config", model.source]),
+        source=model.source,
+        revision=None,
+        weights=None,
+        tokenizer=store_tokenizer(store, tokenizer, folder),
+        **facts,
+    )
 
 
 def _has(model: Model, patterns: tuple[str, ...]) -> bool:

@@ -18,7 +18,7 @@ from rlscale.components.system.fingerprints import fingerprint_of
 from rlscale.components.system.home import home_folder
 
 PROCESSOR_FILES = "*processor_config.json"
-SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
+_SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model", "*.tiktoken")
 _WEIGHT_FILES = "model*.safetensors"
 _PICKLE_FIX = "Pickled weights are never loaded: save the model again with save_pretrained, and use that folder."
 
@@ -46,7 +46,7 @@ def base_folder(store: Store, model: LockedModel) -> Path:
     if model.weights:
         return store.open_files(model.weights)
     if model.revision:
-        return download(model.source, model.revision, (*SMALL_FILES, _WEIGHT_FILES))
+        return download(model.source, model.revision, (*_SMALL_FILES, _WEIGHT_FILES))
     if _folder_fingerprint(Path(model.source)) != model.fingerprint:
         raise RlscaleError(f"The model in {model.source} changed during the run. Restore it, or run again.")
     return Path(model.source)
@@ -73,10 +73,10 @@ def _lock(store: Store, model: Model) -> LockedModel:
             return _lock_adapter(store, folder, model)
         fingerprint = _folder_fingerprint(folder)
     else:
-        folder = download(model.source, model.revision, SMALL_FILES)
+        folder = download(model.source, model.revision, _SMALL_FILES)
         revision = folder.name
         if adapters.is_adapter(folder) and not (folder / "config.json").is_file():
-            return _lock_adapter(store, download(model.source, revision, (*SMALL_FILES, adapters.WEIGHTS)), model)
+            return _lock_adapter(store, download(model.source, revision, (*_SMALL_FILES, adapters.WEIGHTS)), model)
         _require_safetensors_on_hub(model.source, revision)
         fingerprint = content_id([model.source, revision])
     tokenizer, facts = describe(folder, model.source)

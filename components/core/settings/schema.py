@@ -477,7 +477,9 @@ class Study(Settings):
     def _varies_settings(self) -> Self:
         for key in self.varied:
             if key.partition(".")[0] not in ("recipes", "models") or not key.partition(".")[2]:
-                raise ValueError(f"varied has '{key}'; name a setting of recipes or models, such as recipes.lr")
+                raise ValueError(
+                    f"the key '{key}' in varied is unknown; name a setting of recipes or models, such as recipes.lr"
+                )
         return self
 
     @field_validator("suites")

@@ -128,6 +128,17 @@ def test_a_log_of_the_labs_own_trainer_overrules_the_published_speeds(study, tmp
     assert other.high / other.low == pytest.approx(2.5, abs=0.01) and other.middle > own.middle
     assert plan.answer_tokens == 500 and "the speed in ours.csv" in plan.cost_basis
 
+    def with_tokens(tokens):
+        rows = [f"{step},{step / 100},300,{tokens}" for step in range(1, 41)]
+        log.write_text("\n".join(["step,accuracy,timing_s/step,perf/total_num_tokens", *rows]))
+        return rlscale.plan(study, log=log, **about).arms[0].tiers[0].cost.device_hours
+
+    # The study's steps have about 2,048 x 1,000 tokens.
+    half_as_large = with_tokens(1_024_000)
+    assert half_as_large.middle == pytest.approx(2 * 100 * 300 * 16 / 3600, rel=0.1)
+    assert half_as_large.high / half_as_large.low == pytest.approx(2.5, abs=0.01)
+    with pytest.raises(rlscale.UserError, match="has 60,000 tokens"):
+        with_tokens(60_000)
     for left_out, advice in [("log_devices", "--log-devices 8"), ("log_model", "--log-model")]:
         with pytest.raises(rlscale.UserError, match=advice):
             rlscale.plan(study, log=log, **about | {left_out: None})

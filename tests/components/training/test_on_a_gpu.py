@@ -193,7 +193,7 @@ def test_the_estimate_follows_what_a_layer_keeps(tmp_path, mlp, key_heads, preci
 
 def test_plan_chooses_only_what_the_study_leaves_out(store):
     def chosen(memory, more=""):
-        hardware = f"hardware={{device: gpu, device_memory_gb: {memory}, sampling_batch: 1, {more}}}"
+        hardware = f"hardware={{device: gpu, device_memory_gb: {memory}, sampler: builtin, sampling_batch: 1, {more}}}"
         study = small_study(hardware, "models.scratch={layers: 8, width: 128}")
         # As it is on its way to a worker.
         [arm] = plan_study(store, type(study).model_validate_json(study.model_dump_json())).arms
