@@ -157,5 +157,8 @@ def channel_to_parent() -> Channel:
 
 
 def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as probe:
+    """Return a port for a server that may take a while to start."""
+    with socket.create_server((LOOPBACK, 0)) as probe, socket.create_connection(probe.getsockname()):
+        # The end that closes first holds its port for a minute. A server may take it, but nobody is dealt it.
+        probe.accept()[0].close()
         return int(probe.getsockname()[1])

@@ -477,9 +477,7 @@ class Study(Settings):
     def _varies_settings(self) -> Self:
         for key in self.varied:
             if key.partition(".")[0] not in ("recipes", "models") or not key.partition(".")[2]:
-                raise ValueError(
-                    f"the key '{key}' in varied is unknown; name a setting of recipes or models, such as recipes.lr"
-                )
+                raise ValueError(f"'{key}' cannot be in varied; name a setting of recipes or models, as in recipes.lr")
         return self
 
     @field_validator("suites")

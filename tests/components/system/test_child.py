@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from rlscale.components.system.child import Channel, ServingChild
+from rlscale.components.system.child import Channel, ServingChild, free_port
 
 ECHO = """
 import os
@@ -52,3 +52,9 @@ def test_only_a_whole_json_reply_is_taken(request_size, reply, error):
     with Channel(ours) as channel, theirs, pytest.raises(error):
         theirs.sendall(reply)
         channel.ask("x" * request_size, 0.01)
+
+
+def test_a_free_port_is_not_dealt_again_and_a_server_can_take_it():
+    ports = [free_port() for _ in range(500)]
+    assert len(set(ports)) == len(ports)
+    socket.create_server(("127.0.0.1", ports[-1])).close()
