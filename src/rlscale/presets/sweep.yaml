@@ -1,7 +1,7 @@
 # One budget for a sweep on a laptop: every arm gets the first tier, the losers are parked, and the winner is scaled.
 name: sweep
 
-# Three sizes give a law in size and compute. A model may have recipe settings of its own.
+# There are three sizes. A model may have recipe settings of its own.
 models:
   - {name: small, source: scratch, scratch: {width: 32}}
   - {name: medium, source: scratch, scratch: {width: 64}}
