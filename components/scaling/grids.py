@@ -18,7 +18,14 @@ from rlscale.components.scaling.diagnosis import diagnose
 from rlscale.components.scaling.estimate import Estimate, Floats, percent, summarise
 from rlscale.components.scaling.forecast import TESTED_REACH
 from rlscale.components.scaling.pairs import DEFAULT_SEED_SPREAD, Entry
-from rlscale.components.scaling.ranking import DEVIATIONS, RankingSettings, chance_of_highest, draw_luck, quantiles_of
+from rlscale.components.scaling.ranking import (
+    DEVIATIONS,
+    RankingSettings,
+    chance_of_highest,
+    draw_luck,
+    levels_at,
+    quantiles_of,
+)
 
 SURE = 0.975
 """A value is called the best only with this chance."""
@@ -94,8 +101,7 @@ def compare_settings(cells: Sequence[Cell]) -> list[Setting]:
     for compute, table in zip(budgets, tables.swapaxes(0, 1), strict=True):
         squares, freedom = design.residuals(table[:, len(DEVIATIONS) // 2])
         error = SeedError.pooled([cell.entry.curve for cell in cells], DEFAULT_SEED_SPREAD, squares, freedom)
-        levels = [np.interp(own, DEVIATIONS, row) for own, row in zip(luck, table, strict=True)]
-        draws = np.array(levels) + np.array([error.draws(each) for each in normal])
+        draws = levels_at(luck, table) + np.array([error.draws(each) for each in normal])
         for key in keys:
             found[key].append(_at_compute(compute, design.values[key], design.means(key) @ draws))
     settings = [Setting(**dict(ladder[-1]), key=key, by_compute=ladder) for key, ladder in found.items()]

@@ -42,10 +42,14 @@ def levels_by_luck(forecast: Mixture) -> Floats:
     return np.asarray(quantiles_of(forecast)[0])
 
 
+def levels_at(luck: Floats, tables: Sequence[Floats] | Floats) -> Floats:
+    """Read each run's table at its draws of luck, as [run, draw]."""
+    return np.array([np.interp(own, DEVIATIONS, table) for own, table in zip(luck, tables, strict=True)])
+
+
 def draw_levels(tables: Sequence[Floats], settings: RankingSettings) -> Floats:
     """Draw the runs' levels together as [run, draw], from what `levels_by_luck` gave."""
-    luck = draw_luck(len(tables), settings)
-    levels = np.array([np.interp(own, DEVIATIONS, table) for own, table in zip(luck, tables, strict=True)])
+    levels = levels_at(draw_luck(len(tables), settings), tables)
     return np.asarray(levels + np.random.default_rng(1).normal(0, _LAST_DOUBT, levels.shape))
 
 

@@ -221,7 +221,7 @@ class Evidence:
         stages = correct.shape[1]
         return Budgets(
             stages=self._stage_names[:stages],
-            flops=np.mean([[c.ledger.spent(self.unit) for c in line[:stages]] for line in self._stages], axis=0),
+            flops=self._stage_compute[:stages],
             limits=limits,
             scores=correct / self.arms[0].probes.budget_samples,
             tokens=tokens.mean(axis=0),
@@ -250,7 +250,7 @@ class Evidence:
                 habit = constant_answer(last, suite.samples)
         correct = np.array([[each.correct_of_all for each in line] for line in found], dtype=float)
         stages = len(found[0])
-        flops = np.mean([[each.ledger.spent(self.unit) for each in line[:stages]] for line in self._stages], axis=0)
+        flops = self._stage_compute[:stages]
         tokens = np.mean([[np.mean(each.tokens) for each in line] for line in found], axis=0) / suite.samples
         return Samples(
             self._stage_names[:stages], suite.samples, correct, votes, habit, flops.tolist(), tokens.tolist()
@@ -280,6 +280,10 @@ class Evidence:
             if all(each) and (stage := list(filter(None, each)))
         }
         return [list(line) for line in zip(*stages.values(), strict=True)]
+
+    @property
+    def _stage_compute(self) -> Floats:
+        return np.asarray(np.mean([[each.ledger.spent(self.unit) for each in line] for line in self._stages], axis=0))
 
     @property
     def _stage_names(self) -> list[str]:

@@ -158,8 +158,7 @@ def vote_against_rl(samples: Samples, query_flops: Callable[[float, int], float]
 def narrowing(samples: Samples) -> str | None:
     """Say so if RL has surely raised pass@1 and surely lowered pass@k."""
     passes = resample(samples.passes())
-    lead = passes[-1] - passes[0]
-    if not (surely_positive(lead[0]) and surely_positive(-lead[-1])):
+    if _crossover(samples.ks, passes[-1] - passes[0]) is None:
         return None
     (base, *_, base_at_n), (trained, *_, trained_at_n) = passes[0, :, 0], passes[-1, :, 0]
     return (
