@@ -13,6 +13,8 @@ from rlscale.components.storage.manifest import Manifest, stored_arms
 from rlscale.components.storage.store import Store
 from rlscale.components.verifiers.judging.verdicts import Bill, total_bill
 
+_MOST_SECONDS_UNSTORED = 5.0
+
 
 class StoredCost(Record):
     """The compute that any stored piece of work took."""
@@ -27,7 +29,7 @@ class Account:
         self._store, self._manifest = store, manifest
         self._counted: set[str] = set()
         self._lost: dict[str, Ledger] = {}
-        self._overhead = Overhead()
+        self._overhead = self._unstored = Overhead()
         self._hours = self._fees = 0.0
         self.flops = 0
         self.bill = Bill()
@@ -70,23 +72,29 @@ class Account:
     def charge(self, history: ArmHistory, key: str, device_hours: float) -> None:
         """Count a piece of work that held devices for so long. The time that no ledger shows is overhead."""
         with self._lock:
-            before = self.device_hours
+            before, is_scoring = self.device_hours, key.startswith("evaluations/")
             self.bill = total_bill(self._store)
             self._count_training(history)
             if key:
                 self._count_result(key)
             shown = self.device_hours - before
-
-            def add(so_far: Overhead | None) -> Overhead:
-                so_far = so_far or Overhead()
-                hidden = max(0.0, device_hours - shown)
-                to_start = max(so_far.to_start, hidden) if key.startswith("evaluations/") else so_far.to_start
-                return Overhead(
-                    device_hours=so_far.device_hours + hidden, beside=so_far.beside + shown, to_start=to_start
-                )
-
             if device_hours:
-                self._overhead = self._store.update(OVERHEAD_KEY, Overhead, add)
+                hidden = max(0.0, device_hours - shown)
+                more = Overhead(device_hours=hidden, beside=shown, to_start=hidden if is_scoring else 0.0)
+                self._overhead, self._unstored = _sum(self._overhead, more), _sum(self._unstored, more)
+            # A write takes as long as a tiny model's step, so small amounts are gathered first.
+            if 3600 * (self._unstored.device_hours + self._unstored.beside) >= _MOST_SECONDS_UNSTORED:
+                self._store_overhead()
+
+    def settle(self) -> None:
+        """Store all the overhead that has been charged."""
+        with self._lock:
+            self._store_overhead()
+
+    def _store_overhead(self) -> None:
+        if (more := self._unstored) != Overhead():
+            self._overhead = self._store.update(OVERHEAD_KEY, Overhead, lambda so_far: _sum(so_far or Overhead(), more))
+            self._unstored = Overhead()
 
     def _count_training(self, history: ArmHistory) -> None:
         self._lost[history.prefix] = history.head().lost
@@ -106,3 +114,11 @@ class Account:
         self.flops += ledger.flops
         self._hours += ledger.device_hours
         self._fees += ledger.fees
+
+
+def _sum(one: Overhead, other: Overhead) -> Overhead:
+    return Overhead(
+        device_hours=one.device_hours + other.device_hours,
+        beside=one.beside + other.beside,
+        to_start=max(one.to_start, other.to_start),
+    )

@@ -5,9 +5,12 @@ grid that is refined where the mass is, so there is no chain to converge and the
 """
 
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import product
+from threading import Lock
 
 import numpy as np
+from cachetools import LRUCache, cached
 from numpy.typing import NDArray
 from scipy.special import expit, ndtr, ndtri
 from threadpoolctl import ThreadpoolController
@@ -26,6 +29,7 @@ _FORMS = np.array([(1.3, 0.7), (0.6, 0.8), (3.0, 0.6)])
 DRAWS = 4000
 _THREAD_POOLS = ThreadpoolController()
 _MOST_BINS = 48
+_MOST_POSTERIORS_KEPT = 32
 _GRID = (20, 8)
 _REFINEMENTS = 3
 _CELLS_REFINED = 30
@@ -74,9 +78,11 @@ class Shapes:
 
 @dataclass(frozen=True)
 class Posterior:
-    """Equally likely draws; each array's first index is the draw."""
+    """Equally likely draws; each array's first index is the draw, but for the shapes'."""
 
     shapes: Shapes
+    """Those that were drawn, each once."""
+    shape_of_draw: NDArray[np.intp]
     start: Floats
     end: Floats
     """Where the trend ends, drift aside."""
@@ -90,7 +96,7 @@ class Posterior:
         """Return the trend, plus the drift up to the last measurement, as [draw, x]."""
         time = _walk_time(self.bin_x)
         weights = np.array([np.interp(_walk_time(x), time, row) for row in np.eye(len(time))])
-        trend = self.start[:, None] + (self.end - self.start)[:, None] * self.shapes.rise(x)
+        trend = self.start[:, None] + (self.end - self.start)[:, None] * self.shapes.rise(x)[self.shape_of_draw]
         return np.asarray(trend + self.drift_path @ weights)
 
 
@@ -182,6 +188,13 @@ class _Regression:
         return np.array([evidence, end, deviation, start, (c - b) / (a + c - 2 * b), (a + c - 2 * b) ** -0.5])
 
 
+def _contents(curve: Curve) -> tuple[bytes | float, ...]:
+    errors = b"" if curve.sampling_error is None else curve.sampling_error.tobytes()
+    return sha256(curve.compute.tobytes() + curve.score.tobytes() + errors).digest(), len(curve), curve.top
+
+
+# A study's forecast, its decisions and its results each ask about the same curves.
+@cached(LRUCache(_MOST_POSTERIORS_KEPT), key=_contents, lock=Lock())
 def infer(curve: Curve) -> Posterior:
     """Draw curves from the posterior that a measured curve gives."""
     # On matrices this small, threads gain nothing, and beside a busy trainer they make a fit many times slower.
@@ -204,7 +217,9 @@ def _infer(curve: Curve) -> Posterior:
     start = start_mean + slope * (end - mean) + start_deviation * rng.standard_normal(DRAWS)
     residuals = bins.score - start[:, None] - (end - start)[:, None] * shapes.rise(bins.x)[cell]
     path = _drift_paths(noise, regression.whiten, hypothesis, residuals, rng)
-    return Posterior(shapes[cell], start, end, bins.x, path, noise.drift[hypothesis], noise.last_noise[hypothesis])
+    drawn, shape_of_draw = np.unique(cell, return_inverse=True)
+    drift, last_noise = noise.drift[hypothesis], noise.last_noise[hypothesis]
+    return Posterior(shapes[drawn], shape_of_draw, start, end, bins.x, path, drift, last_noise)
 
 
 def _refined_grid(regression: _Regression) -> tuple[Shapes, Floats, Floats]:

@@ -8,10 +8,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
-from typing import TypeVar
+from threading import Lock
+from typing import TypeVar, cast
 from uuid import uuid4
 
+from cachetools import LRUCache, cached
 from pydantic import ValidationError
 
 from rlscale.components.core.errors import RlscaleError, UserError
@@ -57,6 +60,7 @@ _COSTS = {
 
 # Another writer can change a record and change it back, so one such refusal proves nothing.
 _MOST_REFUSALS_WITHOUT_A_CHANGE = 5
+_MOST_BYTES_KEPT_DECODED = 2**24
 
 
 R = TypeVar("R", bound=Record)
@@ -210,28 +214,39 @@ class Store:
     def _decode(self, key: str, data: bytes | None, kind: type[R]) -> R | None:
         if data is None:
             return None
-        address = self.backend.address(key)
         try:
-            envelope = json.loads(data)
-            written_in = envelope["format"]
-            if written_in > STORE_FORMAT:
-                raise UserError(
-                    f"{address} has format {written_in}, and this rlscale reads up to {STORE_FORMAT}. Upgrade rlscale."
-                )
-            fault = None if digest(envelope["record"]) == envelope["sha256"] else "does not match its checksum"
-        except (ValueError, KeyError, TypeError):
-            fault = "is not a readable record"
-        if fault:
+            record, _ = _decoded(data, kind)
+        except _Damaged as fault:
             self.backend.forget(key)
-            self.damage[key] = DamagedStore(address, fault, key)
+            self.damage[key] = DamagedStore(self.backend.address(key), str(fault), key)
             return None
+        except UserError as error:
+            raise UserError(f"{self.backend.address(key)} {error} Upgrade rlscale.") from error
         self.damage.pop(key, None)
-        try:
-            return kind.model_validate(upgrade(envelope["record"], kind, written_in))
-        except ValidationError as error:
-            raise UserError(
-                f"{address} is whole, but holds what this rlscale does not know. Upgrade rlscale."
-            ) from error
+        return cast(R, record)
+
+
+class _Damaged(Exception):
+    pass
+
+
+# A study reads the same records again and again, and checking one takes far longer than reading it.
+@cached(LRUCache(_MOST_BYTES_KEPT_DECODED, getsizeof=itemgetter(1)), lock=Lock())
+def _decoded(data: bytes, kind: type[Record]) -> tuple[Record, int]:
+    """Return the record that some bytes hold, and their number."""
+    try:
+        envelope = json.loads(data)
+        written_in = envelope["format"]
+        if written_in > STORE_FORMAT:
+            raise UserError(f"has format {written_in}, and this rlscale reads up to {STORE_FORMAT}.")
+        if digest(envelope["record"]) != envelope["sha256"]:
+            raise _Damaged("does not match its checksum")
+    except (ValueError, KeyError, TypeError):
+        raise _Damaged("is not a readable record") from None
+    try:
+        return kind.model_validate(upgrade(envelope["record"], kind, written_in)), len(data)
+    except ValidationError as error:
+        raise UserError("is whole, but holds what this rlscale does not know.") from error
 
 
 def _encode(record: Record) -> bytes:

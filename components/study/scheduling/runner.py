@@ -217,6 +217,7 @@ class StudyRun:
                     with self._scheduling:
                         del self._under_way[lane]
                         self._scheduling.notify_all()
+                    self._account.settle()
         self.display.end()
 
     def _wait_for_work(self, lane: Lane) -> Assignment | None:
@@ -255,6 +256,7 @@ class StudyRun:
 
     def _decide(self) -> None:
         assert self.study.budget
+        self._account.settle()
         self._read_store([driver for driver in self._drivers.values() if not driver.arm.parent])
         spent = self._account.spent(self.study.budget.unit)
         decision = decide(self.store, self.manifest, self._costs, spent, self._decision)
