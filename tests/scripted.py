@@ -21,6 +21,7 @@ from rlscale.components.storage.history import Checkpoint, Lease, StepRecord, ch
 from rlscale.components.storage.manifest import register
 from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
+from rlscale.components.system.sharing import DeviceClock
 from rlscale.components.training.schedule import next_grid_step
 
 FLOPS_A_SECOND = 1e9
@@ -128,7 +129,9 @@ class ScriptedDriver(CheckpointDriver):
 
 
 def no_worker():
-    return SimpleNamespace(holds_devices=False, cancelled=False, close=lambda: None, wind_down=lambda: None)
+    return SimpleNamespace(
+        clock=DeviceClock(), holds_devices=False, cancelled=False, close=lambda: None, wind_down=lambda: None
+    )
 
 
 @contextmanager

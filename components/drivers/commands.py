@@ -11,6 +11,7 @@ from rlscale.components.runtime.worker import Worker
 from rlscale.components.storage.history import ArmHistory, Checkpoint
 from rlscale.components.storage.manifest import Manifest
 from rlscale.components.system.display import Display
+from rlscale.components.training.memory import arms_per_gpu
 
 
 class Lane:
@@ -20,14 +21,14 @@ class Lane:
         self.worker = worker
         self.device_hours = 0.0
         self.steps_trained = 0
-        self._devices, self._since, self._charged = 0, time.monotonic(), 0.0
+        self._devices, self._since, self._charged = 0, worker.clock.now(), 0.0
 
     def hold(self, devices: int) -> None:
         """Start the clock for some devices. The time since it was last read is not counted."""
-        self._devices, self._since = devices, time.monotonic()
+        self._devices, self._since = devices, self.worker.clock.now()
 
     def count_time(self) -> None:
-        now = time.monotonic()
+        now = self.worker.clock.now()
         self.device_hours += (now - self._since) * self._devices / 3600
         self._since = now
         if not self.worker.holds_devices:
@@ -55,6 +56,8 @@ class Commands:
         self.manifest, self.lane, self.display = manifest, lane, display
         self.micro_batch_tokens: int | None = None
         """A smaller size than the study's, once that has run out of memory."""
+        self.may_share_gpu = False
+        """Only a driver that knows its arm's memory sets this."""
         self.has_lost_a_checkpoint = False
         self.has_rolled_back = False
         self._arm, self._history = arm, history
@@ -68,10 +71,16 @@ class Commands:
         if self.micro_batch_tokens:
             hardware = hardware.model_copy(update={"micro_batch_tokens": self.micro_batch_tokens})
         arm = in_stage(self._arm, checkpoint.ledger)
-        return {"store": self._history.store.address, "arm": arm, "hardware": hardware, "grading": study.grading}
+        return {
+            "store": self._history.store.address,
+            "arm": arm,
+            "hardware": hardware,
+            "grading": study.grading,
+            "arms_per_gpu": arms_per_gpu(arm, hardware) if self.may_share_gpu else 1,
+        }
 
     def send(self, activity: str, command: Command, counted: str = "problem") -> None:
-        if self._last and self._last.hardware != command.hardware:
+        if self._last and self._last.devices != command.devices:
             self.finish_storing()
         self._last = command
         devices = command.hardware.ranks[0] + command.hardware.vllm.gpus
@@ -116,7 +125,9 @@ class Commands:
     def finish_storing(self) -> None:
         """Wait until the checkpoint that is being uploaded, if there is one, is in the store."""
         if self._history.uploading and (last := self._last):
-            command = FinishStoring(store=last.store, arm=last.arm, hardware=last.hardware)
+            command = FinishStoring(
+                store=last.store, arm=last.arm, hardware=last.hardware, arms_per_gpu=last.arms_per_gpu
+            )
             self.send(f"Storing step {self._history.uploading.step}", command)
 
 

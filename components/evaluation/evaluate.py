@@ -36,6 +36,7 @@ from rlscale.components.rollouts.collector import RolloutCollector
 from rlscale.components.rollouts.episodes import Assignment, Course, Group
 from rlscale.components.sampling.sampler import Request
 from rlscale.components.storage.store import Store
+from rlscale.components.system.sharing import paid_seconds
 from rlscale.components.verifiers.markup import THINKING_TAGS, open_thinking, without_quotes
 
 _PROBED_COLUMNS = ["problem_id", "sample", "tokens", "finish_reason", "verdict"]
@@ -53,7 +54,7 @@ def evaluate(
     on_progress: Callable[[int, int], None],
 ) -> None:
     """Sample and grade a suite, and store the result. Every rank of the collector samples, and its leader writes."""
-    started = time.perf_counter()
+    started = paid_seconds()
     key = evaluation_key(arm, suite, weights_id)
     table = ProblemTable(store, suite.problems)
     correct: list[int] = []
@@ -100,7 +101,7 @@ def evaluate(
         truncated=outcomes["length"],
         timeouts=outcomes["timeout"],
         errors=outcomes["error"],
-        ledger=sum(costs, Ledger(device_seconds=devices * (time.perf_counter() - started))),
+        ledger=sum(costs, Ledger(device_seconds=devices * (paid_seconds() - started))),
         files=files,
         left_out=left_out if any(left_out) else [],
         turns=sum(course.turns for course in courses),
@@ -161,7 +162,7 @@ def probe_budgets(
     on_progress: Callable[[int, int], None],
 ) -> None:
     """Cut stored samples at each thinking budget, make the model answer from there, and store the scores."""
-    started, probes = time.perf_counter(), arm.probes
+    started, probes = paid_seconds(), arm.probes
     assert probes.suite
     table, per_problem = ProblemTable(store, probes.suite.problems), probes.budget_samples
     samples = [row for row in read_samples(store, long, _PROBED_COLUMNS).to_pylist() if row["sample"] < per_problem]
@@ -199,7 +200,7 @@ def probe_budgets(
         correct=(verdicts == "correct").sum(axis=2).tolist(),
         left_out=(verdicts == "left out").sum(axis=2).tolist() if "left out" in verdicts else [],
         mean_tokens=np.reshape([len(row["tokens"]) for row in rows], shape).mean(axis=(1, 2)).tolist(),
-        ledger=ledger + Ledger(device_seconds=devices * (time.perf_counter() - started)),
+        ledger=ledger + Ledger(device_seconds=devices * (paid_seconds() - started)),
         files=put_samples(store, key, pyarrow.Table.from_pylist(rows)),
     )
     store.create(key, probe)
@@ -228,7 +229,7 @@ def _forced(
 def probe_text(store: Store, arm: Arm, weights_id: str, network: Network, tokenizer: Any) -> None:
     """Store the log-loss of each passage. A trace is scored after its prompt, and plain text after its first token."""
     assert arm.probes.text
-    started, table = time.perf_counter(), ProblemTable(store, arm.probes.text)
+    started, table = paid_seconds(), ProblemTable(store, arm.probes.text)
     episodes = []
     for row in table.rows_with_traces():
         prompt = table.prompt(row) if table.problem(row).question else []
@@ -239,7 +240,7 @@ def probe_text(store: Store, arm: Arm, weights_id: str, network: Network, tokeni
     losses = [-scores.mean().item() for scores in network.score_all(episodes, 1.0)]
     ledger = Ledger(
         flops_by_pass={"text": sum(arm.model.shape.forward(len(each.inputs)) for each in episodes)},
-        device_seconds=network.ranks.size * (time.perf_counter() - started),
+        device_seconds=network.ranks.size * (paid_seconds() - started),
     )
     if network.ranks.is_leader:
         store.create(text_key(arm, weights_id), TextProbe(loss=losses, ledger=ledger))

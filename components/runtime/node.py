@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from rlscale.components.core.settings.hardware import Hardware
 from rlscale.components.system.child import LOOPBACK, Channel, Child
 from rlscale.components.system.devices import claim_gpus, usable_cores, visible_gpus
 from rlscale.components.system.scratch import new_socket_folder, scratch_folder
+from rlscale.components.system.sharing import CLOCK_VARIABLE, DeviceClock, claim_place
 
 _RANK_MODULE = "rlscale.components.runtime.rank"
 _SECONDS_BETWEEN_LOOKS = 0.2
@@ -151,20 +153,24 @@ def require_a_gpu_if_asked_for(hardware: Hardware) -> None:
         raise UserError("hardware.device is gpu, but this machine shows none. Check nvidia-smi, or set it to auto.")
 
 
-def launch_here(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+def launch_here(
+    hardware: Hardware, resources: ExitStack, waiting: Waiting, arms_per_gpu: int = 1, clock: DeviceClock | None = None
+) -> list[Node]:
     """Start all of an arm's nodes on this machine, and leave their clean-up in `resources`."""
     ranks = hardware.ranks[0]
     require_a_gpu_if_asked_for(hardware)
-    gpus = [] if hardware.device == "cpu" else claim_gpus(ranks + hardware.vllm.gpus, resources)
-    while gpus is None:
+    scratch = resources.enter_context(scratch_folder())
+    shared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    claim = partial(claim_gpus, ranks + hardware.vllm.gpus)
+    if clock and arms_per_gpu > 1:
+        claim = partial(claim_place, arms_per_gpu, clock, scratch / "clock")
+        shared[CLOCK_VARIABLE] = str(scratch / "clock")
+    while (gpus := [] if hardware.device == "cpu" else claim(resources)) is None:
         waiting("Waiting for GPUs that another arm holds.")
         time.sleep(1)
-        gpus = claim_gpus(ranks + hardware.vllm.gpus, resources)
-    scratch = resources.enter_context(scratch_folder())
     # torchrun's usual TCP rendezvous listens on every interface; one through a file listens on none.
     arguments = [f"--local-addr={LOOPBACK}", "--rdzv-id=rlscale", "--rdzv-backend=c10d"]
     arguments += [f"--rdzv-endpoint={scratch}/agents", "--rdzv-conf=store_type=file"]
-    shared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     sharers = hardware.parallel_arms * ranks
     if sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
         shared["OMP_NUM_THREADS"] = str(max(1, usable_cores() // sharers))

@@ -30,6 +30,13 @@ class _Command(BaseModel):
     """As `in_stage` gives it, for the checkpoint that the command starts from."""
     hardware: Hardware
     grading: Grading = Grading()
+    arms_per_gpu: int = 1
+    """So many arms of this one's size may share its GPU."""
+
+    @property
+    def devices(self) -> tuple[Hardware, int]:
+        """Commands that agree in this can be served by the same ranks."""
+        return self.hardware, self.arms_per_gpu
 
 
 class Train(_Command):

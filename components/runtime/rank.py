@@ -28,7 +28,7 @@ from rlscale.components.evaluation.measurements import Evaluation, evaluation_ke
 from rlscale.components.models.locking import WarmStarted, base_folder, load_tokenizer, warm_start_key
 from rlscale.components.models.network import Network
 from rlscale.components.models.policy import Policy
-from rlscale.components.models.weights import open_policy
+from rlscale.components.models.weights import open_policy, whole_state
 from rlscale.components.rollouts.agents import AgentPlayer
 from rlscale.components.rollouts.collector import RolloutCollector
 from rlscale.components.runtime.protocol import (
@@ -54,13 +54,16 @@ from rlscale.components.system import preemption
 from rlscale.components.system.child import Channel
 from rlscale.components.system.devices import usable_cores
 from rlscale.components.system.ranks import ONE_RANK, Ranks
+from rlscale.components.system.sharing import DeviceClock
 from rlscale.components.training.batches import ProblemStream, position_after, reference_checkpoint
 from rlscale.components.training.checkpoints import CheckpointWriter, load_state, train_until, write_weights
 from rlscale.components.training.learner import Learners
 from rlscale.components.training.loop import Trainer
-from rlscale.components.training.memory import Device, choose_passes, vllm_share
+from rlscale.components.training.memory import RUNTIME_BYTES, Device, choose_passes, vllm_share
 from rlscale.components.training.warm_start import WarmStartStates, train_on_traces
 from rlscale.components.verifiers.pool import FailureWatch, GradingPool
+
+_SECONDS_BETWEEN_STEPS_SHOWN = 0.25
 
 
 @dataclass
@@ -95,6 +98,7 @@ class Rank:
         self._tools: ToolHosts | None = None
         self._vllm: VllmServers | None = None
         self._writer: CheckpointWriter | None = None
+        self.clock = DeviceClock()
 
     @property
     def holds_devices(self) -> bool:
@@ -105,6 +109,9 @@ class Rank:
             self._on_progress = on_progress
         history = ArmHistory(store_at(command.store), command.arm.id)
         self._require_device(command)
+        if command.arms_per_gpu > 1 and (gpu_bytes := self._ranks.gpu_bytes):
+            # Otherwise its allocator would keep what it has freed from the other arms.
+            torch.cuda.set_per_process_memory_fraction(1 / command.arms_per_gpu - RUNTIME_BYTES / gpu_bytes)
         try:
             match command:
                 case Train():
@@ -222,9 +229,8 @@ class Rank:
         network = network_for(Policy.open(base_folder(store, arm.model), arm.precision), command, self._ranks)
         states, minutes = WarmStartStates(store, arm, self._ranks), command.checkpoints.every_minutes
         ledger = train_on_traces(store, arm, network, load_tokenizer(store, arm.model), states, minutes, self._count)
-        weights = store.put_files(
-            "models/files/warm", lambda folder: write_weights(arm, network, folder, as_adapter=False)
-        )
+        state = whole_state(network.policy.model, keep=self._ranks.is_leader)
+        weights = store.put_files("models/files/warm", partial(write_weights, arm, network, state, as_adapter=False))
         self._ranks.from_leader(lambda: store.create(warm_start_key(arm), WarmStarted(weights=weights, ledger=ledger)))
         states.clear()
 
@@ -334,13 +340,25 @@ def main() -> None:
     commands: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_read_commands, args=(channel, commands), daemon=True).start()
 
+    next_step_shown = 0.0
+
     def send(reply: Reply) -> None:
         channel.send(reply.model_dump_json())
 
+    def report(progress: Progress) -> None:
+        """Pass on a command's first step, and then a few a second, since each wakes the parent."""
+        nonlocal next_step_shown
+        if progress.step is not None:
+            if time.monotonic() < next_step_shown:
+                return
+            next_step_shown = time.monotonic() + _SECONDS_BETWEEN_STEPS_SHOWN
+        send(Reply(progress=progress))
+
     rank = Rank(Ranks.join(os.environ["RLSCALE_WORKER_RENDEZVOUS"]))
     while True:
+        next_step_shown = 0.0
         try:
-            rank.call(COMMANDS.validate_json(commands.get()), lambda progress: send(Reply(progress=progress)))
+            rank.call(COMMANDS.validate_json(commands.get()), report)
             send(Reply())
         except Exception as error:
             traceback.print_exc()

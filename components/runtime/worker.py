@@ -21,19 +21,21 @@ from rlscale.components.runtime.protocol import (
     TrainOnTraces,
 )
 from rlscale.components.system.preemption import Preempted
+from rlscale.components.system.sharing import DeviceClock
 
 _POLL_SECONDS = 0.2
 
 
-def launch(hardware: Hardware, resources: ExitStack, waiting: Waiting) -> list[Node]:
+def launch(command: Command, clock: DeviceClock, resources: ExitStack, waiting: Waiting) -> list[Node]:
     """Start an arm's nodes with its launcher, and leave their clean-up in `resources`."""
+    hardware = command.hardware
     if hardware.launcher == "ray":
         from rlscale.components.runtime.on_ray import launch_on_ray
 
         return launch_on_ray(hardware, resources, waiting)
     if hardware.launcher == "slurm":
         return launch_on_slurm(hardware, resources, waiting)
-    return launch_here(hardware, resources, waiting)
+    return launch_here(hardware, resources, waiting, command.arms_per_gpu, clock)
 
 
 class Worker:
@@ -42,9 +44,10 @@ class Worker:
     def __init__(self) -> None:
         self.cancelled = False
         """Another thread can set this to end a call."""
+        self.clock = DeviceClock()
         self._resources = ExitStack()
         self._nodes: list[Node] = []
-        self._hardware: Hardware | None = None
+        self._devices: tuple[Hardware, int] | None = None
         self._unsaved: Command | None = None
         """The command whose steps may not be in the store yet."""
 
@@ -58,9 +61,9 @@ class Worker:
             on_progress(Progress(done=0, total=1, warning=reason, is_waiting=True))
 
         try:
-            if command.hardware != self._hardware:
+            if command.devices != self._devices:
                 self.close()
-                self._nodes, self._hardware = launch(command.hardware, self._resources, waiting), command.hardware
+                self._nodes, self._devices = launch(command, self.clock, self._resources, waiting), command.devices
             failure = self._exchange(command, on_progress)
         except BaseException as error:
             # Signals arrive as exceptions that are not errors.
@@ -98,7 +101,7 @@ class Worker:
                         return
 
     def close(self) -> None:
-        self._nodes, self._hardware, self._unsaved = [], None, None
+        self._nodes, self._devices, self._unsaved = [], None, None
         self._resources.close()
 
     def _exchange(self, command: Command, on_progress: Callable[[Progress], None]) -> tuple[Reply, str] | None:

@@ -1,5 +1,6 @@
 """Training from one checkpoint to the next, and writing and reading all that resuming needs."""
 
+import hashlib
 import json
 import time
 import warnings
@@ -16,7 +17,7 @@ from safetensors.torch import save_file
 from rlscale.components.core.arm import Arm
 from rlscale.components.core.episode import Episode
 from rlscale.components.core.errors import ArmStopped
-from rlscale.components.core.hashing import content_id, file_digest
+from rlscale.components.core.hashing import content_id
 from rlscale.components.core.ledger import Budget, Ledger
 from rlscale.components.core.records import Files
 from rlscale.components.core.settings.schema import Checkpoints
@@ -34,6 +35,7 @@ from rlscale.components.training.schedule import Limit, next_grid_step
 _SECONDS_BETWEEN_NOTES = 1.0
 # One thread changes the head, so that a note of unsaved work cannot overtake the commit that outdates it.
 _HEAD = ThreadPoolExecutor(1)
+_HASHING, _STORING = ThreadPoolExecutor(), ThreadPoolExecutor(32)
 _POSITION_FILE = "position.json"
 _POSITION = TypeAdapter(Position)
 
@@ -79,7 +81,7 @@ class CheckpointWriter:
         self, trainer: Trainer, history: ArmHistory, lease: str, settings: Checkpoints, parent: Checkpoint
     ) -> None:
         self.settings, self.lease, self.latest = settings, lease, parent
-        """The latest checkpoint may still be on its way to the store, and then lacks its optimizer's files."""
+        """The latest checkpoint may still be on its way to the store, and then lacks its files."""
         self._trainer, self._history, self._ranks = trainer, history, trainer.ranks
         self._steps: list[StepRecord] = []
         self._stored = parent.ledger
@@ -103,7 +105,7 @@ class CheckpointWriter:
             self.save(evaluated=False)
 
     def save(self, *, evaluated: bool, is_branch_point: bool = False) -> None:
-        """Write the weights to local disk, and leave the rest of a checkpoint, and its commit, to the background."""
+        """Name the weights by their hash, which is all that an evaluation waits for, and store in the background."""
         if not self._steps:
             return
         started, trainer, store = time.perf_counter(), self._trainer, self._history.store
@@ -112,14 +114,21 @@ class CheckpointWriter:
         self.wait_until_stored()
         require_usable(network)
         name = self._ranks.from_leader(lambda: checkpoint_id(trainer.ledger.steps))
-        prefix, threads = f"{self._history.prefix}/files/{name}", ThreadPoolExecutor(4)
-        # Evaluation waits only for the weights, whose hash names it. The optimizer's state holds until the next update.
-        write = partial(save_state, trainer.learners.state(), trainer.position, ranks=self._ranks.for_thread("storing"))
-        trainer.saving_state = writing = threads.submit(store.stage, write)
-        uploads = [threads.submit(lambda: store.put_staged(f"{prefix}-optimizer", writing.result()))]
-        staged = store.stage(lambda folder: write_weights(arm, network, folder, as_adapter=bool(arm.recipe.lora)))
-        tensors = self._ranks.from_leader(lambda: _digests(sorted(staged.glob("*.safetensors"))))
-        uploads.append(threads.submit(store.put_staged, f"{prefix}-weights", staged, tensors))
+        is_adapter = bool(arm.recipe.lora)
+        weights = whole_state(network.policy.model, keep=self._ranks.is_leader, trained_only=is_adapter)
+        tensors = self._ranks.from_leader(lambda: _digests(weights))
+        # Neither the weights nor the optimizer's state is copied, since both hold until the next update.
+        writers: dict[str, Callable[[Path], None]] = {
+            "optimizer": partial(
+                save_state, trainer.learners.state(), trainer.position, ranks=self._ranks.for_thread("storing")
+            ),
+            "weights": partial(write_weights, arm, network, weights, as_adapter=is_adapter),
+        }
+        trainer.writing = [_STORING.submit(store.stage, write) for write in writers.values()]
+        uploads = [
+            _STORING.submit(self._upload, f"{name}-{kind}", staged)
+            for kind, staged in zip(writers, trainer.writing, strict=True)
+        ]
         self.latest = Checkpoint(
             id=name,
             parent=self.latest.id,
@@ -128,19 +137,21 @@ class CheckpointWriter:
             seconds=time.perf_counter() - started,
             steps=self._steps,
             evaluated=evaluated,
-            weights_id=content_id([arm.start_id, [*tensors.values()]] if arm.recipe.lora else [*tensors.values()]),
+            weights_id=content_id([arm.start_id, tensors] if is_adapter else tensors),
             weights=None,
             optimizer=None,
             is_branch_point=is_branch_point,
         )
-        self._storing = threads.submit(self._store, self.latest, uploads)
-        threads.shutdown(wait=False)
+        self._storing = _STORING.submit(self._store, self.latest, uploads)
         self._steps, self._saved_at = [], time.monotonic()
 
     def wait_until_stored(self) -> None:
         """Wait for the latest checkpoint's commit. It needs nothing more of any rank's main thread."""
         if self._storing:
             self._storing.result()
+
+    def _upload(self, name: str, staged: Future[Path]) -> Files:
+        return self._history.store.put_staged(f"{self._history.prefix}/files/{name}", staged.result())
 
     def _store(self, checkpoint: Checkpoint, uploads: list[Future[Files]]) -> None:
         ranks = self._ranks.for_thread("storing")
@@ -158,9 +169,14 @@ class CheckpointWriter:
             self._history.change(self.lease, unsaved=reached - self._stored)
 
 
-def _digests(paths: list[Path]) -> dict[str, str]:
-    with ThreadPoolExecutor() as threads:
-        return dict(zip((path.name for path in paths), threads.map(file_digest, paths), strict=True))
+def _digests(weights: State) -> dict[str, str]:
+    """Hash each tensor on a thread of its own. Tied ones count once."""
+
+    def digest(tensor: torch.Tensor) -> str:
+        return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+
+    names = {id(tensor): name for name, tensor in reversed(weights.items())}.values()
+    return dict(zip(names, _HASHING.map(digest, (weights[name] for name in names)), strict=True))
 
 
 def require_usable(network: Network) -> None:
@@ -173,14 +189,12 @@ def require_usable(network: Network) -> None:
         raise ArmStopped("the model's output is not finite")
 
 
-def write_weights(arm: Arm, network: Network, folder: Path, *, as_adapter: bool) -> None:
-    """Write the policy's weights to a folder. Every rank must call this, and the leader writes."""
-    model = network.policy.model
-    state = whole_state(model, keep=network.ranks.is_leader, trained_only=as_adapter)
+def write_weights(arm: Arm, network: Network, weights: State, folder: Path, *, as_adapter: bool) -> None:
+    """Write the policy's gathered weights to a folder, if this rank is the leader."""
     if network.ranks.is_leader and as_adapter:
-        save_file(state, folder / ADAPTER_FILE)
+        save_file(weights, folder / ADAPTER_FILE)
     elif network.ranks.is_leader:
-        save_model(model, state, folder, arm.model.end_tokens)
+        save_model(network.policy.model, weights, folder, arm.model.end_tokens)
 
 
 def joined(share: Files, ranks: Ranks) -> Files:

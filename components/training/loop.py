@@ -24,6 +24,7 @@ from rlscale.components.rollouts.episodes import Group
 from rlscale.components.sampling.sampler import Engine
 from rlscale.components.storage.history import StepRecord
 from rlscale.components.system.preemption import Preempted
+from rlscale.components.system.sharing import paid_seconds
 from rlscale.components.training.advantages import generalised_advantages
 from rlscale.components.training.batches import (
     Batch,
@@ -55,8 +56,8 @@ class Trainer:
         self.ranks = learners.policy.network.ranks
         self.position = problems.position.copy()
         """The place in the data after the last whole step."""
-        self.saving_state: Future[Path] | None = None
-        """A checkpoint's writing of the optimizer's state, which must end before an update changes that."""
+        self.writing: list[Future[Path]] = []
+        """A checkpoint's writing of the weights and the optimizer's state, which must end before the next update."""
         self._collector, self._engine = collector, engine
         self._batches = BatchQueue(self.collect_batch, problems.position, arm.recipe.staleness, self.ranks, engine)
 
@@ -67,10 +68,10 @@ class Trainer:
         lr = learning_rate(self.arm.recipe, step)
         batch = self._batches.take()  # From collect_batch, which with staleness ran some steps ago.
         with watch.timing("idle"):
-            if self.saving_state:
-                self.saving_state.result()
+            if self.writing:
+                while self.writing:
+                    self.writing.pop().result()
                 self.ranks.wait_for_all()
-                self.saving_state = None
         with watch.timing("sync"):
             self._engine.release_memory()
         with watch.timing("update"):
@@ -129,7 +130,7 @@ class Trainer:
         tokens_run, flops_per_token = int(metrics.pop("tokens_run")), 2 * shape.matmul_weights * update_passes(recipe)
         cost = step_cost(shape, recipe, batch.sampled, trained).with_usage(batch.usage) + Ledger(
             flops_saved=max(0, nominal_tokens - tokens_run) * flops_per_token,
-            device_seconds=watch.elapsed() * (self.ranks.size + self._engine.own_devices),
+            device_seconds=watch.paid() * (self.ranks.size + self._engine.own_devices),
         )
         versions = [episode.weights_version for group in batch.groups for episode in group]
         metrics["staleness"] = self.ledger.steps - min(versions, default=self.ledger.steps)
@@ -217,10 +218,14 @@ class Stopwatch:
         self.seconds: dict[str, float] = {}
         self._device = device
         self._started, self._processor = time.perf_counter(), time.process_time()
+        self._paid = paid_seconds()
         self._gpu_readings: list[float] = []
 
     def elapsed(self) -> float:
         return time.perf_counter() - self._started
+
+    def paid(self) -> float:
+        return paid_seconds() - self._paid
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:

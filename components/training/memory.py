@@ -17,7 +17,7 @@ from rlscale.components.core.settings.hardware import (
 )
 from rlscale.components.core.settings.schema import Precision
 from rlscale.components.sampling.sampler import uses_vllm
-from rlscale.components.system.devices import smallest_gpu_bytes
+from rlscale.components.system.devices import smallest_gpu_bytes, visible_gpus
 
 RUNTIME_BYTES = 1e9
 # The rest is left for the estimate's error, and for the gaps between an allocator's blocks.
@@ -164,3 +164,17 @@ def choose_passes(arm: Arm, hardware: Hardware, device: Device) -> Passes:
     chosen = next(filter(fits, choices), choices[-1])
     once = Passes(chosen.micro_batch_tokens, chosen.activation_checkpointing, reduces_once=True)
     return once if hardware.ranks[0] > 1 and fits(once) else chosen
+
+
+def arms_per_gpu(arm: Arm, hardware: Hardware) -> int:
+    """Say how many arms of this one's size share a GPU: as many as fit, and no more than `parallel_arms` needs.
+
+    The passes are those of an arm that has the GPU to itself, so that sharing changes no weight.
+    """
+    gpus, device = len(visible_gpus()), Device.expected(hardware)
+    is_one_local_rank = hardware.launcher == "local" and hardware.ranks[0] == 1
+    # vLLM sizes its cache by the memory that is free as it starts, and fails if a neighbour changes that.
+    if hardware.parallel_arms <= gpus or not (gpus and device.is_gpu and is_one_local_rank) or uses_vllm(hardware):
+        return 1
+    needed = sum(memory_by_use(arm, hardware, device, choose_passes(arm, hardware, device)).values())
+    return max(1, min(int(USABLE_SHARE * device.bytes / needed), math.ceil(hardware.parallel_arms / gpus)))

@@ -21,6 +21,7 @@ from rlscale.components.storage.history import checkpoint_id
 from rlscale.components.storage.store import DamagedStore, Store
 from rlscale.components.system.preemption import Preempted
 from rlscale.components.system.ranks import Ranks
+from rlscale.components.system.sharing import paid_seconds
 from rlscale.components.training.batches import Position
 from rlscale.components.training.checkpoints import joined, load_state, save_state
 from rlscale.components.training.learner import Learner
@@ -92,7 +93,7 @@ def train_on_traces(
     position, ledger = states.resume(learner) or (Position([0] * len(sources)), Ledger())
     saved_at = time.monotonic()
     for step in range(ledger.steps + 1, settings.steps + 1):
-        started = time.perf_counter()
+        started = paid_seconds()
         picks, drawn = draw_problems(-1, sizes, weights, list(position.drawn), settings.batch)
         chosen = [(sources[index][0], sources[index][1][place]) for index, place in picks]
         problems = [table.problem(row) for table, row in chosen]
@@ -123,7 +124,7 @@ def train_on_traces(
             completion_tokens=tokens,
             environment_tokens=sum(len(episode.completion) for episode in episodes) - tokens,
             flops_by_pass={"warm_start": FORWARD_AND_BACKWARD * forward},
-            device_seconds=(time.perf_counter() - started) * ranks.size,
+            device_seconds=(paid_seconds() - started) * ranks.size,
         )
         position = Position(drawn)
         if ranks.gather(time.monotonic() - saved_at >= 60 * every_minutes)[0]:

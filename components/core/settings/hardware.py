@@ -107,7 +107,7 @@ def _sbatch_flag(flag: str) -> str:
 
 
 class Slurm(Settings):
-    """These settings apply when the launcher is [Slurm](slurm.md)."""
+    """These settings apply when the launcher is [Slurm](own-trainer.md#slurm)."""
 
     partition: str | None = None
     """Jobs go to this partition. By default it is the cluster's."""
@@ -130,7 +130,7 @@ class Hardware(Settings):
     nodes: Count = 1
     """The ranks are spread over this many machines."""
     launcher: Literal["local", "ray", "slurm"] = "local"
-    """[`slurm`](slurm.md) and [`ray`](operating.md#ray) place the nodes on a cluster, and `local` runs them here."""
+    """[`slurm`](own-trainer.md#slurm) and [`ray`](operating.md#ray) use a cluster, and `local` this machine."""
     slurm: Slurm = optional(Slurm())
     """This sets up Slurm's jobs."""
     work_folder: str | None = optional(None)
@@ -139,7 +139,8 @@ class Hardware(Settings):
     device: Literal["auto", "gpu", "cpu"] = "auto"
     """`gpu` or `cpu` insists on that device. `auto` says so if there is a GPU that torch cannot use."""
     parallel_arms: Count = 1
-    """This many arms train at once. Each claims its GPUs, also against other studies, and waits if too few are free."""
+    """This many arms train at once. Each claims its GPUs, also against other studies, and waits if too few are free.
+    Small arms [share one](hardware.md#several-arms-at-once)."""
     sampler: Literal["auto", "builtin", "vllm"] = "auto"
     """`auto` is `vllm` if that is installed beside a GPU or is set up under `vllm`, and otherwise `builtin`."""
     vllm: Vllm = Vllm()

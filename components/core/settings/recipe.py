@@ -109,7 +109,7 @@ class Interrupt(Settings):
 
 
 class Stage(Settings):
-    """A [stage](stages.md) changes an arm's training from the first step after its compute has reached `at`."""
+    """A [stage](recipes.md#stages) changes an arm's training from the first step after its compute has reached `at`."""
 
     at: NonNegative
     """The stage begins at this running total."""

@@ -400,7 +400,7 @@ class Probes(Settings):
 
 
 class Decay(Settings):
-    """A [decay](stages.md#learning-rate-decay) is a side branch from a tier's end, over which the learning rate falls
+    """A [decay](recipes.md#learning-rate-decay) is a side branch from a tier's end, over which the learning rate falls
     towards 0."""
 
     share: Annotated[Positive, Field(le=1)] = 0.2

@@ -19,6 +19,7 @@ class BuiltinDriver(CheckpointDriver):
     knows_recipe = True
 
     def begin(self) -> None:
+        self.commands.may_share_gpu = True
         self._siblings = Siblings(self.store, self.commands.manifest)
         if self.arm.parent and not self._siblings.can_start(self.arm):
             tier, parent = len(self.tiers([]).ladder), self.arm.name.rpartition("/")[0]

@@ -35,7 +35,7 @@ class LeftOpen:
     holds_devices = True
 
     def __init__(self, rank):
-        self.call, self.close = rank.call, lambda: None
+        self.call, self.clock, self.close = rank.call, rank.clock, lambda: None
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import pytest
 from rlscale.components.budget.account import Account
 from rlscale.components.budget.speeds import Flops
 from rlscale.components.core.errors import UserError
-from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import render_report
 from rlscale.components.scaling.compare import compare_entries
@@ -18,6 +17,7 @@ from rlscale.components.study.forecasting.entries import arm_entries
 from rlscale.components.study.planning.costs import Costs
 from rlscale.components.study.planning.plan import plan_study
 from rlscale.components.study.scheduling import runner
+from rlscale.components.system import sharing
 from support import prepare, run_of, small_study
 
 LEARNS = ["recipes.max_new_tokens=1", "recipes.prompts_per_step=16", "checkpoints.per_doubling=2", "suites.samples=8"]
@@ -144,7 +144,7 @@ def test_plan_prices_hours_from_a_stated_utilisation_and_then_from_the_store(sto
 @pytest.mark.parametrize("budget", [[], ["budget.money=1e6"]])
 def test_devices_that_wait_for_a_fit_are_paid_for(store, monkeypatch, budget):
     clock, waited = time.monotonic, []
-    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: clock() + sum(waited)))
+    monkeypatch.setattr(sharing, "time", SimpleNamespace(monotonic=lambda: clock() + sum(waited)))
     monkeypatch.setattr(runner, "store_forecast", lambda *_: waited.append(3600))
     run = run_of(store, small_study("prices.gpu_hour=2", "tiers.budgets=[6]", "checkpoints.per_doubling=4", *budget))
     spending = analyse_study(store, run.manifest).spending

@@ -10,7 +10,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.system.devices import claim_gpus
 
 
-def test_arms_never_share_a_gpu(monkeypatch, tmp_path):
+def test_a_gpu_is_claimed_only_once(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "a,b,c")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with ExitStack() as first, ExitStack() as second:
