@@ -1,6 +1,29 @@
 """The base of every stored record, and the records that name stored files."""
 
-from pydantic import BaseModel, ConfigDict
+import base64
+import struct
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer
+
+_MOST_FLOATS_AS_TEXT = 10_000
+
+
+def _packed(values: list[float]) -> list[float] | str:
+    if len(values) <= _MOST_FLOATS_AS_TEXT:
+        return values
+    return base64.b64encode(struct.pack(f"<{len(values)}d", *values)).decode()
+
+
+def _unpacked(stored: Any) -> Any:
+    if not isinstance(stored, str):
+        return stored
+    data = base64.b64decode(stored)
+    return struct.unpack(f"<{len(data) // 8}d", data)
+
+
+PackedFloats = Annotated[list[float], BeforeValidator(_unpacked), PlainSerializer(_packed, when_used="json")]
+"""A long list is stored as little-endian doubles in base64, since digits take ten times as long to write and read."""
 
 
 class Record(BaseModel):

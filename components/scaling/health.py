@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel
 from scipy.special import stdtrit
 
-from rlscale.components.core.records import Record
+from rlscale.components.core.records import PackedFloats, Record
 from rlscale.components.scaling.estimate import TAILS, Estimate, Floats
 
 FEWEST_STEPS = 8
@@ -30,8 +30,8 @@ class Signal:
 
 class StoredSignal(Record):
     column: str
-    compute: list[float]
-    values: list[float]
+    compute: PackedFloats
+    values: PackedFloats
 
     @classmethod
     def of(cls, signal: Signal) -> "StoredSignal":

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlscale.components.core.records import Record
+from rlscale.components.core.records import PackedFloats, Record
 from rlscale.components.drivers.driver import NO_LIMIT, Description, Driver, TrainerLog
 from rlscale.components.scaling.curve import Curve
 from rlscale.components.scaling.estimate import ScoreRange
@@ -47,8 +47,8 @@ class LoggedRun(Record):
 class Points(Record):
     """These are kept apart from their run's record, so that listing runs is quick."""
 
-    compute: list[float]
-    score: list[float]
+    compute: PackedFloats
+    score: PackedFloats
     signals: dict[str, StoredSignal] = {}
 
 

@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from cachetools import LRUCache, cached
 
 from rlscale.components.core.errors import UserError
 from rlscale.components.core.hashing import content_id
@@ -48,7 +50,8 @@ class GrowingLog:
             series = self._read_same_score(seen, before)
             curve = self._with_lost_points(series, seen, before)
         self.series = replace(series, seeds=[curve])
-        return Reading(path.name, self._source, self.series, modified)
+        # Only the curve has to outlast the file. The signs of health are read anew at each look.
+        return Reading(path.name, self._source, replace(self.series, signals=[{}]), modified)
 
     def _read(self, selection: Selection) -> Series:
         return read_series(self._source, selection, self._read_table)
@@ -155,11 +158,11 @@ def raise_alerts(log: LogDriver, advice: Advice, target: float | None) -> list[A
     curve = log.curve()
     new: list[AlertKind] = []
     had = {(each.kind, each.target) for each in stored_alerts(log)}
-    run = _name_of(curve, len(curve))
     for kind, message in advice.alerts.items():
         about = target if kind.startswith("target") else None
         if (kind, about) in had:
             continue
+        run = _name_of(curve, len(curve))
         alert = Alert(
             id=content_id([log.folder, run, kind, about]),
             kind=kind,
@@ -183,6 +186,12 @@ def _doublings(curve: Curve) -> Iterator[int]:
         index = int(np.searchsorted(curve.compute, 2 * curve.compute[index]))
 
 
+def _bytes_of(curve: Curve, points: int) -> bytes:
+    return sha256(curve.compute[:points].tobytes() + curve.score[:points].tobytes()).digest()
+
+
+# Writing a long run out as JSON takes a hundred times as long as hashing its bytes.
+@cached(LRUCache(256), key=_bytes_of)
 def _name_of(curve: Curve, points: int) -> str:
     # The last score is left out, since more rows of the same step may yet be averaged into it.
     return content_id([curve.compute[:points].tolist(), curve.score[: points - 1].tolist()])

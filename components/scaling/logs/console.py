@@ -2,210 +2,262 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from typing import Any
 
+import numpy as np
+from numpy.dtypes import StringDType
+
 from rlscale.components.core.errors import UserError
-from rlscale.components.scaling.logs.names import compute_rank, is_amount_of_a_step, is_loss, score_rank
-from rlscale.components.scaling.logs.table import NoValuesYet, Table, table_of_records
-
-_DECORATION = re.compile(r"\([^()\n]{0,80} pid=\d+[^()\n]{0,80}\)|\b(?:INFO|DEBUG|WARNING)\b")
-_LETTERS = r"""[^\s:=|│┃,;'"{}\[\]•]{0,200}+"""
-_NAME = rf"(?<![\w/@.=-])([^\W\d_]{_LETTERS}(?: (?:[\d.]++[/_]?|\()?[^\W\d_]{_LETTERS}){{0,3}})"
-_NUMBER = r"[-+]?(?:(?:\d++(?:[.,]\d++)*+\.?|\.\d++)(?:[eE][-+]?\d++)?|(?i:nan|inf)\b)"
-_PAIR = re.compile(rf"""{_NAME}['"]?\s*+[:=|│┃]\s*+['"]?(?:np\.\w+\(|tensor\()?({_NUMBER})(?!:)(%|/[1-9]\d*+|m?s\b)?""")
-# With only spaces between a name and its number, a word that follows with no number of its own shows it to be prose.
-_BARE_PAIR = re.compile(
-    rf"{_NAME}[ \t]++({_NUMBER})(%|/[1-9]\d*+| ?m?s\b)?+(?![\w:/-])"
-    r"(?! [^\W\d_][^\d|│┃,;\t]*+(?:[|│┃,;\t]|$))"
+from rlscale.components.scaling.estimate import Floats
+from rlscale.components.scaling.logs.console_lines import ROLLOUT_SHAPE, Form, Marker, Value
+from rlscale.components.scaling.logs.console_scan import Scan, undecorated
+from rlscale.components.scaling.logs.names import compute_rank
+from rlscale.components.scaling.logs.table import (
+    Column,
+    NoValuesYet,
+    Rows,
+    Table,
+    check_row_count,
+    table_of_parts,
+    table_of_records,
 )
+
 _SETTING = re.compile(r"""(?<![\w/.-])['"]?([A-Za-z][\w.]{0,80}+)(?:=|['"]: )['"]?([\w/.+-]{1,200}+)""")
-_COUNT = r"(?P<step>\d{1,3}(?:,\d{3})++(?!\d)|\d{1,15}+)(?!\.\d|\w)"
-_MARKERS = (
-    re.compile(
-        r"(?i)(?<![\w/])(?P<shape>(?:train(?:ing)?[ _/])?(?:global[ _])?(?:step|iter|iteration|update)"
-        rf"""['"]? ?[:=#]?) *+\[? *+{_COUNT}(?P<total> ?/ ?\d[\d,]*+)?"""
-    ),
-    re.compile(rf"^(?:\s*+\[[^\]]*+\])*?\s*+\[? *+(?P<shape>){_COUNT}(?P<total>/\d++)"),
-)
-# slime and Miles number these lines by the rollout, and their "step" lines by the update.
-_ROLLOUT = re.compile(r"(?<![\w/])(?P<shape>rollout|eval|perf|passrate) (?P<step>\d{1,15}+): (?=\{)")
-_EVALUATED = re.compile(r"\bEvaluated (?P<suite>[\w./-]{1,80}+) \(")
-_EPOCH = re.compile(r"(?i)\bepoch:? \[?(\d++)")
-_HELD_OUT = re.compile(r"(?i)\b(eval|evaluated|evaluation|val|valid|validation|test)\b")
-_TRAINER_DICTIONARY = re.compile(r"\{'.*'epoch': [^{}]*\}")
-_PROGRESS_BAR = re.compile(r"^ *\d+%\|[^|]*\| *(\d+)/(\d+) \[")
 
-Values = dict[str, Any]
-Records = list[tuple[int, Values]]
+Records = list[tuple[int, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
-class _Marker:
-    step: int
-    start: int
-    end: int
+class _Group:
+    """Lines, counted from 0, that have the same names in the same slots."""
+
+    form: Form
+    lines: Rows
+    values: Sequence[Value]
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(each.name for each in self.values)
+
+
+class _Log:
+    """A scan as arrays, in which a slot of many lines is looked up at once."""
+
+    def __init__(self, scan: Scan) -> None:
+        self._forms, self._form_ids = list(scan.forms), np.frombuffer(scan.form_ids, np.intc)
+        self.length = len(self._form_ids)
+        widths = self.of_each_line([form.slots for form in self._forms])
+        self._starts, self._numbers = widths.cumsum() - widths, np.frombuffer(scan.numbers)
+        self._texts = np.array(scan.texts, dtype=StringDType())
+        by_form = np.split(np.argsort(self._form_ids, kind="stable"), np.bincount(self._form_ids).cumsum()[:-1])
+        self.lines_of: dict[Form, Rows] = dict(zip(self._forms, by_form, strict=True))
+
+    def of_each_line(self, of_each_form: Sequence[Any]) -> Any:
+        return np.array(of_each_form)[self._form_ids]
+
+    def cells(self, form: Form, lines: Rows, slot: int) -> Any:
+        numbers = self._numbers[self._starts[lines] + slot]
+        return self._texts[numbers.astype(np.intp)] if slot in form.texts else numbers
+
+    def counts(self, form: Form, slot: int) -> Floats:
+        """Read a slot of all lines of a form as whole numbers."""
+        cells = self.cells(form, self.lines_of[form], slot)
+        if slot in form.texts:
+            cells = np.strings.replace(cells, ",", "").astype(float)
+        return np.asarray(np.floor(cells))
+
+    def in_order(self, slots: Sequence[tuple[Form, int]]) -> tuple[Rows, Floats]:
+        """Return the lines of some forms, and the whole number in one slot of each."""
+        lines = np.concatenate([np.zeros(0, np.intp), *(self.lines_of[form] for form, _ in slots)])
+        counts = np.concatenate([np.zeros(0), *(self.counts(form, slot) for form, slot in slots)])
+        order = np.argsort(lines, kind="stable")
+        return lines[order], counts[order]
+
+    def columns(self, groups: Sequence[_Group], row_of_line: Rows) -> dict[str, list[Column]]:
+        parts = defaultdict(list)
+        for group in sorted(groups, key=lambda group: group.lines[0]):
+            rows = row_of_line[group.lines]
+            for value in group.values:
+                cells = self.cells(group.form, group.lines, value.slot)
+                if value.out_of is not None:
+                    cells = cells / np.maximum(self.cells(group.form, group.lines, value.out_of), 1)
+                parts[value.name].append(Column(rows, cells))
+        return parts
 
 
 def read_console(text: str, origin: str) -> Table:
     """Read a console log. Raises NoValuesYet if no values stand under a step."""
-    lines = _DECORATION.sub("", text.replace("\N{NO-BREAK SPACE}", " ")).split("\n")
-    if dictionaries := _dictionaries(lines):
-        records, axis = _with_steps(dictionaries, lines)
-        name = "transformers console log"
+    scan = Scan()
+    scan.add(text)
+    return table_of_scan(scan, text, origin)
+
+
+def table_of_scan(scan: Scan, beginning: str, origin: str) -> Table:
+    """Make the table of a scanned log. Its settings are read from the text that it begins with."""
+    log = _Log(scan)
+    if dictionaries := [
+        _Group(form, lines, form.dictionary) for form, lines in log.lines_of.items() if form.dictionary
+    ]:
+        table = _table_of_dictionaries(log, dictionaries, origin)
     else:
-        records, axis = _under_markers(lines), "step"
-        name = "verl console log" if re.search(r"(?<![\w/])step:\d+ - ", text) else "console log"
-    table = table_of_records(origin, name, records)
-    return replace(table, axis=axis, settings=_settings(lines[: records[0][0] - 1]))
+        table = _table_under_markers(log, origin)
+    before_first_step = beginning.split("\n", first := int(table.line_of(0)) - 1)[:first]
+    return replace(table, settings=_settings(undecorated("\n".join(before_first_step))))
 
 
-def _pairs(line: str, *, may_be_bare: bool = False) -> Values:
-    values: Values = {}
-    # The pieces are the text before a pair, then the pair's three groups, and so on.
-    pieces = _PAIR.split(line)
-    bare = _BARE_PAIR.findall(";".join(pieces[::4])) if may_be_bare else []
-    for name, number, ending in [*bare, *zip(pieces[1::4], pieces[2::4], pieces[3::4], strict=True)]:
-        ending = ending or ""
-        if ending.endswith("s") and not (ending.strip() == "s" and is_amount_of_a_step(name)):
-            # A duration is no score, even if it is named reward_calculation.
-            continue
-        if "," in number or ending == "%":
-            # As text, to be read by the rules for any other file's numbers.
-            values[name] = number + ending.partition("/")[0]
-        elif number.count(".") <= 1:
-            is_share = ending.startswith("/") and compute_rank(name) is None
-            values[name] = float(number) / (float(ending[1:]) if is_share else 1)
-    return values
+def _table_of_dictionaries(log: _Log, groups: list[_Group], origin: str) -> Table:
+    """Place what transformers' Trainer printed by its own step, or else by the progress bar, its epoch or its order."""
+    lines = np.sort(np.concatenate([group.lines for group in groups]))
+    check_row_count(len(lines), origin)
+    parts = log.columns(groups, np.searchsorted(lines, np.arange(log.length)))
+    table = table_of_parts(origin, "transformers console log", parts, lines + 1)
+    for value in groups[0].values:
+        if re.fullmatch(r"(global_)?step(/max_steps)?", value.name):
+            return replace(table, axis=value.name)
+    of_training = [group.lines for group in groups if not any(name.startswith("eval_") for name in group.names)]
+    is_training = np.isin(lines, np.concatenate([np.zeros(0, np.intp), *of_training]))
 
+    def tells_apart(places: Any) -> bool:
+        own = places[is_training]
+        return bool((own[1:] != own[:-1]).all())
 
-def _dictionaries(lines: list[str]) -> Records:
-    """Return what transformers' Trainer printed, without its closing summary."""
-    records = []
-    for number, line in enumerate(lines, 1):
-        if "'epoch'" in line and (match := _TRAINER_DICTIONARY.search(line)):
-            values = _pairs(match[0])
-            has_figures = any(is_loss(name) or score_rank(name) is not None for name in values)
-            if has_figures and "epoch" in values and "train_runtime" not in values:
-                records.append((number, values))
-    return records
-
-
-def _with_steps(records: Records, lines: list[str]) -> tuple[Records, str]:
-    """Place dictionaries by their own step, or else by the progress bar, their epoch or their order."""
-    for name in records[0][1]:
-        if re.fullmatch(r"(global_)?step(/max_steps)?", name):
-            return records, name
-    is_training = [not any(name.startswith("eval_") for name in values) for _, values in records]
-
-    def tells_apart(places: list[int] | list[float]) -> bool:
-        own = [place for place, counts in zip(places, is_training, strict=True) if counts]
-        return all(earlier != later for earlier, later in pairwise(own))
-
-    bars = _bar_positions(lines)
-    steps = [bars[number - 1] for number, _ in records]
     # Buffered output prints many dictionaries after one bar, and then the bar is not their step.
-    if all(steps) and tells_apart(steps):
-        return [(number, values | {"step": bars[number - 1]}) for number, values in records], "step"
-    if tells_apart([values["epoch"] for _, values in records]):
-        return records, "epoch"
-    placed = zip(records, accumulate(map(int, is_training)), strict=True)
-    return [(number, values | {"position": position}) for (number, values), position in placed], "position"
+    if (steps := _bar_positions(log, lines)).all() and tells_apart(steps):
+        axis, places = "step", steps
+    elif tells_apart(table.columns["epoch"].cells):
+        return replace(table, axis="epoch")
+    else:
+        axis, places = "position", is_training.cumsum().astype(float)
+    return replace(table, axis=axis, columns=table.columns | {axis: Column(np.arange(len(lines)), places)})
 
 
-def _bar_positions(lines: list[str]) -> list[int]:
-    """Return where the training's progress bar stood at each line."""
-    bars = [_PROGRESS_BAR.match(line) for line in lines]
-    totals = Counter(total for _, total in {bar.groups() for bar in bars if bar})
+def _bar_positions(log: _Log, lines: Rows) -> Floats:
+    """Return where the training's progress bar stood at some lines."""
+    bars = [(form, form.bar) for form in log.lines_of if form.bar]
+    drawn_at, positions = log.in_order([(form, bar[0]) for form, bar in bars])
+    _, totals = log.in_order([(form, bar[1]) for form, bar in bars])
+    if not bars:
+        return np.zeros(len(lines))
+    seen = Counter(total for _, total in set(zip(positions.tolist(), totals.tolist(), strict=True)))
     # Training's bar is drawn before any evaluation's, though a short one for loading may come first.
-    first = next((bar[2] for bar in bars if bar), None)
-    own = first if first and totals[first] > 2 else max(totals, key=totals.__getitem__, default=None)
-    step, positions = 0, []
-    for bar in bars:
-        if bar and bar[2] == own:
-            step = int(bar[1])
-        positions.append(step)
-    return positions
+    is_own = totals == (totals[0] if seen[totals[0]] > 2 else max(seen, key=seen.__getitem__))
+    return np.asarray(np.r_[0, positions[is_own]][np.searchsorted(drawn_at[is_own], lines, side="right")])
 
 
-def _find_markers(lines: list[str]) -> list[dict[int, _Marker]]:
-    """Return each way in which the log writes a step, as markers by line, with the likeliest first."""
-    rollouts = {index: match for index, line in enumerate(lines) if ": {" in line and (match := _ROLLOUT.search(line))}
-    if any(match["shape"] == "rollout" for match in rollouts.values()):
-        return [{index: _Marker(int(match["step"]), *match.span()) for index, match in rollouts.items()}]
-    shapes: dict[tuple[str, bool], dict[int, _Marker]] = defaultdict(dict)
-    for index, line in enumerate(lines):
-        for match in (each for pattern in _MARKERS for each in pattern.finditer(line)):
-            marker = _Marker(int(match["step"].replace(",", "")), match.start("shape"), match.end())
-            shapes[match["shape"].strip(), bool(match["total"])].setdefault(index, marker)
+def _ways_to_write_a_step(log: _Log) -> dict[str, tuple[Rows, Floats]]:
+    """Return the lines and the steps of each shape of marker, with the likeliest first."""
+    by_rollout = any(form.is_rollout for form in log.lines_of)
+    slots = defaultdict(list)
+    for form in log.lines_of:
+        for marker in form.markers:
+            if (marker.shape == ROLLOUT_SHAPE) == by_rollout:
+                slots[marker.shape].append((form, marker.slot))
+    shapes = {shape: log.in_order(own) for shape, own in slots.items()}
 
-    def likelihood(shape: tuple[str, bool]) -> tuple[float, int, int]:
+    def likelihood(shape: str) -> tuple[float, int, int]:
         # A model's own "Step 1:" keeps going back, and AReaL's "Step" starts again at each epoch.
-        steps = [marker.step for marker in shapes[shape].values()]
-        falls = sum(later < earlier for earlier, later in pairwise(steps))
-        return len(set(steps)) / (1 + falls), len(steps), len(shape[0])
+        steps = shapes[shape][1]
+        return len(np.unique(steps)) / (1 + np.sum(np.diff(steps) < 0)), len(steps), len(shape.removesuffix("/"))
 
-    return [shapes[shape] for shape in sorted(shapes, key=likelihood, reverse=True)]
-
-
-def _under_markers(lines: list[str]) -> Records:
-    markers, *others = _find_markers(lines) or [{}]
-    found = list(_values_by_step(lines, markers, others))
-    beside = {name for index, _, values in found if index in markers for name in values}
-    steps_with = Counter(name for name, _ in {(name, step) for _, step, values in found for name in values})
-    # A closing report repeats names or brings in new ones, and neither is a value of the last step.
-    below = {name for name, count in steps_with.items() if name not in beside and count >= min(2, len(markers) - 1)}
-    records: Records = []
-    for index, step, values in found:
-        values = values if index in markers else {name: each for name, each in values.items() if name in below}
-        last = records[-1][1] if records else {}
-        if last.get("step") == step and last.keys().isdisjoint(values):
-            last.update(values)
-        elif values:
-            records.append((index + 1, values | {"step": step}))
-    return records
+    return {shape: shapes[shape] for shape in sorted(shapes, key=likelihood, reverse=True)}
 
 
-def _values_by_step(
-    lines: list[str], markers: dict[int, _Marker], others: list[dict[int, _Marker]]
-) -> Iterator[tuple[int, int, Values]]:
-    """Yield the values of each line from the first marker on, with its step. Those of an evaluation get "eval/"."""
-    step = before_epoch = 0
-    first_step = next((marker.step for marker in markers.values()), 0)
-    epoch, is_new_epoch, is_under_evaluation = -1, False, False
-    for index in range(min(markers, default=len(lines)), len(lines)):
-        line, marker = lines[index], markers.get(index)
-        if match := _EPOCH.search(line):
-            epoch, is_new_epoch = int(match[1]), is_new_epoch or int(match[1]) > epoch
-        if marker:
-            if is_new_epoch and marker.step <= first_step < step - before_epoch:
-                before_epoch = step + (marker.step == 0)
-            step, is_new_epoch = before_epoch + marker.step, False
-        own = marker or next((each[index] for each in others if index in each and _HELD_OUT.search(line)), None)
-        line = f"{line[: own.start]};{line[own.end :]}" if own else line
-        if marker or not line[:1].isspace() or not line.strip():
-            is_under_evaluation = False
-        # Elsewhere, words and numbers with only spaces between them are more likely a model's answer.
-        may_be_bare = own is not None or line[:1].isspace()
-        first = _PAIR.search(line) or (_BARE_PAIR.search(line) if may_be_bare else None)
-        if not first:
-            is_under_evaluation |= line.rstrip().endswith(":") and bool(_HELD_OUT.search(line))
-            continue
-        if evaluated := _EVALUATED.search(line, endpos=first.start()):
-            prefix = f"eval/{evaluated['suite']}/"
-        else:
-            prefix = "eval/" if is_under_evaluation or _HELD_OUT.search(line, endpos=first.start()) else ""
-        pairs = _pairs(line, may_be_bare=may_be_bare)
-        values = {prefix + name: value for name, value in pairs.items() if name != "step"}
-        yield index, before_epoch + own.step if own else step, values
+def _steps_before_epoch(log: _Log, marked: Rows, steps: Floats) -> Floats:
+    """Return, for each marker, the steps of the earlier epochs, if each epoch counts its own."""
+    lines, epochs = log.in_order([(form, form.epoch) for form in log.lines_of if form.epoch is not None])
+    lines, epochs = lines[lines >= marked[0]], epochs[lines >= marked[0]]
+    begins_epoch = np.isin(np.arange(len(marked)), np.searchsorted(marked, lines[np.diff(epochs, prepend=-1) > 0]))
+    previous = np.r_[0, steps[:-1]]
+    starts_again = begins_epoch & (steps <= steps[0]) & (steps[0] < previous)
+    return np.asarray(np.where(starts_again, previous + (steps == 0), 0).cumsum())
 
 
-def _settings(lines: list[str]) -> dict[str, Any]:
-    """Return the settings that were printed before the first step, but for a name that has several values."""
+def _own_marker(form: Form, shapes: list[str]) -> Marker | None:
+    """Return a line's marker of the main shape or, if the line is an evaluation's, that of the next likeliest."""
+    by_shape = {marker.shape: marker for marker in form.markers}
+    allowed = shapes if form.mentions_held_out else shapes[:1]
+    return next((by_shape[shape] for shape in allowed if shape in by_shape), None)
+
+
+def _groups_by_step(log: _Log) -> tuple[list[_Group], Rows, Floats]:
+    """Return the values from the first marker on, the lines with a marker, and each line's step.
+
+    The names of an evaluation's values get "eval/".
+    """
+    if not (shapes := _ways_to_write_a_step(log)):
+        return [], np.zeros(0, np.intp), np.zeros(log.length)
+    marked, written = next(iter(shapes.values()))
+    every = np.arange(log.length)
+    latest = np.maximum(np.searchsorted(marked, every, side="right") - 1, 0)
+    before_epoch = _steps_before_epoch(log, marked, written)[latest]
+    steps, readings = before_epoch + written[latest], []
+    for form, lines in log.lines_of.items():
+        if own := _own_marker(form, list(shapes)):
+            steps[lines] = before_epoch[lines] + log.counts(form, own.slot)
+        readings.append(own.reading if own else form.unmarked)
+
+    opens = log.of_each_line([each.opens_evaluation for each in readings]) & (every >= marked[0])
+    closes = ~log.of_each_line([form.is_indented for form in log.lines_of])
+    closes[marked] = True
+    is_under_evaluation = opens[np.maximum.accumulate(np.where(opens | closes, every, 0))]
+    groups = []
+    for (form, all_lines), reading in zip(log.lines_of.items(), readings, strict=True):
+        lines = all_lines[all_lines >= marked[0]]
+        for is_under, prefix in ((False, reading.prefix), (True, reading.prefix or "eval/")) if reading.values else ():
+            if len(own_lines := lines[is_under_evaluation[lines] == is_under]):
+                values = [each._replace(name=prefix + each.name) for each in reading.values]
+                groups.append(_Group(form, own_lines, values))
+    return groups, marked, steps
+
+
+def _without_closing_report(groups: list[_Group], marked: Rows, steps: Floats) -> list[_Group]:
+    """Drop what a closing report repeats or brings in, since neither is a value of the last step."""
+    is_marked = np.zeros(len(steps), bool)
+    is_marked[marked] = True
+    beside = {name for group in groups if is_marked[group.lines[0]] for name in group.names}
+    steps_with: dict[str, set[float]] = defaultdict(set)
+    for group in groups:
+        for name in group.names - beside:
+            steps_with[name] |= {steps[group.lines].min(), steps[group.lines].max()}
+    below = {name for name, own in steps_with.items() if len(own) >= min(2, len(marked) - 1)}
+    kept = (
+        group if is_marked[group.lines[0]] else replace(group, values=[v for v in group.values if v.name in below])
+        for group in groups
+    )
+    return [group for group in kept if group.values]
+
+
+def _table_under_markers(log: _Log, origin: str) -> Table:
+    """Make a row of each run of lines that have one step and no name twice."""
+    groups, marked, steps = _groups_by_step(log)
+    groups = _without_closing_report(groups, marked, steps)
+    group_of = np.full(log.length, -1)
+    for number, group in enumerate(groups):
+        group_of[group.lines] = number
+    lines = np.flatnonzero(group_of >= 0)
+    names, owners = [group.names for group in groups], group_of[lines].tolist()
+    begins_row, held = [True] * len(lines), set[str]()
+    for place in (np.flatnonzero(np.diff(steps[lines]) == 0) + 1).tolist():
+        if begins_row[place - 1]:
+            held = set(names[owners[place - 1]])
+        if held.isdisjoint(own := names[owners[place]]):
+            begins_row[place] = False
+            held |= own
+    firsts = lines[np.array(begins_row, bool)]
+    check_row_count(len(firsts), origin)
+    parts = log.columns(groups, np.searchsorted(firsts, np.arange(log.length), side="right") - 1)
+    first_names = {value.name: parts[value.name] for value in groups[owners[0]].values} if groups else {}
+    parts = first_names | {"step": [Column(np.arange(len(firsts)), steps[firsts])]} | parts
+    name = "verl console log" if any(form.is_of_verl for form in log.lines_of) else "console log"
+    return replace(table_of_parts(origin, name, parts, firsts + 1), axis="step")
+
+
+def _settings(text: str) -> dict[str, Any]:
+    """Return the settings in some text, but for a name that has several values."""
     seen = defaultdict(set)
-    for name, value in _SETTING.findall("\n".join(lines)):
+    for name, value in _SETTING.findall(text):
         seen[name].add(value)
     return {name: values.pop() for name, values in seen.items() if len(values) == 1}
 

@@ -16,9 +16,10 @@ import numpy as np
 
 from rlscale.components.core.errors import UserError, first_line
 from rlscale.components.core.rows import JSON_SUFFIXES, DelimitedText, NumberedRow, column_key, is_parquet, open_parquet
-from rlscale.components.core.text_files import check_file, inner_suffix, read_text
+from rlscale.components.core.text_files import COMPRESSED, check_file, inner_suffix, read_text
 from rlscale.components.scaling.logs import wandb_runs
-from rlscale.components.scaling.logs.console import read_by_pattern, read_console
+from rlscale.components.scaling.logs.console import read_by_pattern, read_console, table_of_scan
+from rlscale.components.scaling.logs.console_scan import scan_file
 from rlscale.components.scaling.logs.json_logs import read_json, read_results, result_files, trainer_state_in
 from rlscale.components.scaling.logs.names import score_rank
 from rlscale.components.scaling.logs.table import (
@@ -37,6 +38,8 @@ from rlscale.components.scaling.logs.table import (
 from rlscale.components.scaling.logs.tensorboard import event_files, read_events
 
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_START_OF_JSON = re.compile(r'\s*(\{\s*["}]|\[\s*\{)')
+_BYTES_OF_A_BEGINNING, _BYTES_OF_A_SAMPLE = 2**20, 2**16
 
 _USE_A_PATTERN = "If it is a console log, say where its numbers are with --pattern."
 _UNIT = re.compile(r"[-\u2013]*|%|[(\[].*[)\]]|m?s|sec|min|h|[KMGT]i?B|nats")
@@ -77,6 +80,8 @@ def read_log(name: str | Path, how: HowToRead = HowToRead()) -> Table:
 
 
 def _read_text(path: Path, how: HowToRead) -> Table:
+    if table := _read_large_console_log(path, how):
+        return table
     suffix = inner_suffix(path)
     text = read_text(path, MAX_LOG_BYTES, whole_lines=how.is_growing and suffix != ".json", encoding=how.encoding)
     text = _COLOUR_CODE.sub("", text)
@@ -84,7 +89,7 @@ def _read_text(path: Path, how: HowToRead) -> Table:
         return read_by_pattern(text, str(path), how.pattern)
     if suffix in JSON_SUFFIXES:
         return read_json(text, path)
-    is_json = re.match(r'\s*(\{\s*["}]|\[\s*\{)', text[:10_000])
+    is_json = _START_OF_JSON.match(text[:10_000])
     # Any text passes for a table of some kind, so one that has no score may be a console log.
     try:
         table = read_json(text, path) if is_json else _read_delimited(text, path, how.header)
@@ -102,6 +107,25 @@ def _read_text(path: Path, how: HowToRead) -> Table:
         if not any(map(is_numeric, table.columns.values())):
             raise _no_table(path)
     return table
+
+
+def _read_large_console_log(path: Path, how: HowToRead) -> Table | None:
+    """Read a large file as a stream, if it is in UTF-8 and does not begin as a table with a score does."""
+    is_named_otherwise = path.suffix.lower() in (*COMPRESSED, *JSON_SUFFIXES, ".csv", ".tsv")
+    if how.pattern or how.encoding or is_named_otherwise or path.stat().st_size <= _BYTES_OF_A_BEGINNING:
+        return None
+    with suppress(UnicodeError, NoValuesYet):
+        with path.open(encoding="utf-8-sig") as file:
+            beginning = file.read(_BYTES_OF_A_BEGINNING).rpartition("\n")[0]
+        sample = _COLOUR_CODE.sub("", beginning[: beginning.find("\n", _BYTES_OF_A_SAMPLE)])
+        with suppress(UserError):
+            if _START_OF_JSON.match(sample[:10_000]):
+                read_json(sample, path)
+                return None
+            if _has_a_score(_read_delimited(sample, path, how.header)):
+                return None
+        return table_of_scan(scan_file(path, is_growing=how.is_growing), beginning, str(path))
+    return None
 
 
 def _has_a_score(table: Table) -> bool:

@@ -125,7 +125,7 @@ def table_of_records(origin: str, format_name: str, records: Iterable[tuple[int,
             _gather(gathered, row, record, "")
         for name, (rows, values) in gathered.items():
             parts[name].append(column_of_values(np.array(rows, dtype=np.intp), values))
-    return _joined(origin, format_name, parts, lines if any(lines) else None)
+    return table_of_parts(origin, format_name, parts, lines if any(lines) else None)
 
 
 def table_of_cells(origin: str, format_name: str, names: Sequence[str], rows: Iterable[tuple[int, list[str]]]) -> Table:
@@ -136,7 +136,7 @@ def table_of_cells(origin: str, format_name: str, names: Sequence[str], rows: It
         lines += [line for line, _ in chunk]
         for name, cells in zip(names, zip(*(cells for _, cells in chunk), strict=True), strict=True):
             parts[name].append(_text_column(numbers, cells))
-    return _joined(origin, format_name, parts, lines)
+    return table_of_parts(origin, format_name, parts, lines)
 
 
 def check_row_count(count: int, origin: str) -> None:
@@ -178,14 +178,23 @@ def _text_column(rows: Rows, texts: Sequence[str]) -> Column:
     return Column(rows, cells) if filled.all() else Column(rows[filled], cells[filled])
 
 
-def _joined(origin: str, format_name: str, parts: dict[str, list[Column]], lines: list[int] | None) -> Table:
+def table_of_parts(
+    origin: str, format_name: str, parts: dict[str, list[Column]], lines: list[int] | Rows | None
+) -> Table:
+    """Build a table from the pieces of each column, which are taken out of `parts` to save memory."""
     columns, names = {}, list(parts)
     for name in names:
         pieces = parts.pop(name)
         as_text = any(piece.is_text for piece in pieces)
         cells = [piece.cells.astype(StringDType(), copy=False) if as_text else piece.cells for piece in pieces]
-        if name and sum(map(len, cells)):
-            columns[name] = Column(np.concatenate([piece.rows for piece in pieces]), np.concatenate(cells))
+        if not (name and sum(map(len, cells))):
+            continue
+        column = Column(pieces[0].rows, cells[0])
+        if len(pieces) > 1:
+            rows = np.concatenate([piece.rows for piece in pieces])
+            order = np.argsort(rows, kind="stable") if (np.diff(rows) < 0).any() else slice(None)
+            column = Column(rows[order], np.concatenate(cells)[order])
+        columns[name] = column
     if not columns:
         raise NoValuesYet(f"{origin} has no rows of values. Check that it is a training log, and that it is whole.")
     empty = tuple(name for name in names if name and name not in columns)
