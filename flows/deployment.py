@@ -13,7 +13,6 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentU
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
-from prefect.events.schemas.automations import AutomationCore
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.schedules import Cron, Interval, Schedule
 from prefect.workers.process import ProcessWorker
@@ -25,13 +24,11 @@ from rlscale.components.runtime.services import POOL
 from rlscale.components.storage.migration import is_unnamed_schedule_of_ours, upgrade_deployment
 from rlscale.components.study.preparing.origins import StudyFile, is_another_study, name_is_taken
 from rlscale.components.system.home import QUIET_ENVIRONMENT
+from rlscale.flows.crash_watch import HEARTBEAT_SECONDS, watch_for_crashes
 from rlscale.flows.study import evaluate_checkpoints, evaluate_study, prepare_data, report_study, run_study
-from rlscale.flows.study_flow import MOST_PARAMETER_BYTES, SUSPENDED_EVENT
+from rlscale.flows.study_flow import MOST_PARAMETER_BYTES
 
 FLOWS: dict[str, Any] = {"study": run_study, "data": prepare_data, "evaluate": evaluate_study, "report": report_study}
-_HEARTBEAT_SECONDS = 30
-_MISSED_HEARTBEATS = 10
-_STATES_WITHOUT_HEARTBEATS = ("Completed", "Failed", "Cancelled", "Crashed", "Suspended", "AwaitingRetry")
 _LIMITS = ("max_tiers", "max_device_hours")
 _STUDY_PARAMETERS = {"study", "origin"}
 _SLUG = "rlscale"
@@ -106,7 +103,7 @@ def register(
         _renew_copies(client, old, given)
         if schedule:
             _set_schedule(client, old, schedule)
-        _mark_silent_runs_crashed(client, str(old.id))
+        watch_for_crashes(client, str(old.id), f"{flow.name}/{name}")
         deployed = client.read_deployment(old.id)
     return Deployment(
         name=f"{flow.name}/{name}",
@@ -145,7 +142,7 @@ def _usual_parameters(flow: Any, chosen: dict[str, Any], schedule: Schedule | No
 
 def _job_variables(old: DeploymentResponse) -> dict[str, Any]:
     environment = {name: value for name, value in QUIET_ENVIRONMENT.items() if "CONSOLE" not in name}
-    environment["PREFECT_FLOWS_HEARTBEAT_FREQUENCY"] = str(_HEARTBEAT_SECONDS)
+    environment["PREFECT_FLOWS_HEARTBEAT_FREQUENCY"] = str(HEARTBEAT_SECONDS)
     variables = old.job_variables or {}
     return variables | {"env": environment | (variables.get("env") or {})}
 
@@ -262,29 +259,3 @@ def _require_pool(client: Any, pool: str) -> None:
         template = ProcessWorker.get_default_base_job_template()
         with suppress(ObjectAlreadyExists):
             client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
-
-
-def _mark_silent_runs_crashed(client: Any, deployment_id: str) -> None:
-    """Have Prefect mark a run as crashed when its heartbeats stop."""
-    name = f"rlscale: crashed runs of {deployment_id}"
-    states = ("heartbeat", *_STATES_WITHOUT_HEARTBEATS)
-    expected = [SUSPENDED_EVENT, *(f"prefect.flow-run.{state}" for state in states)]
-    trigger = {
-        "type": "event",
-        "posture": "Proactive",
-        "within": _HEARTBEAT_SECONDS * _MISSED_HEARTBEATS,
-        "for_each": ["prefect.resource.id"],
-        "match": {"prefect.resource.id": "prefect.flow-run.*"},
-        # Heartbeats carry the deployment's id but not its name.
-        "match_related": {"prefect.resource.id": f"prefect.deployment.{deployment_id}"},
-        "after": ["prefect.flow-run.heartbeat"],
-        "expect": expected,
-    }
-    if found := client.read_automations_by_name(name):
-        settings = found[0].model_dump(include=set(AutomationCore.model_fields) - {"owner_resource"})
-        if not settings["trigger"]["expect"].issuperset(expected):
-            settings["trigger"]["expect"].update(expected)
-            client.update_automation(found[0].id, AutomationCore.model_validate(settings))
-        return
-    actions = [{"type": "change-flow-run-state", "state": "CRASHED"}]
-    client.create_automation(AutomationCore.model_validate({"name": name, "trigger": trigger, "actions": actions}))

@@ -3,11 +3,10 @@
 Deployments name these functions by their path, so they must keep their names and stay in this module.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from prefect import flow
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from rlscale.components.core.arm import Arm
@@ -17,6 +16,7 @@ from rlscale.components.drivers.folder.start import register_run
 from rlscale.components.drivers.registry import driver_of, with_all_arms
 from rlscale.components.results.study_result import StudyResult
 from rlscale.components.results.tracking.background import MlflowUpdater
+from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import Manifest, load_manifest
 from rlscale.components.storage.store import DamagedStore, Store, open_store
 from rlscale.components.storage.trainer_folder import folder_address
@@ -26,48 +26,47 @@ from rlscale.components.study.scheduling.following import follow_folder
 from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.components.system.display import Display
 from rlscale.components.system.home import quiet_libraries
-from rlscale.flows.study_flow import StudyOrText, overridden_study, study_flow
+from rlscale.flows.study_flow import StudyOrText, overridden_study, overrides_in, study_flow
 from rlscale.tasks.data import build_arms, pin_model, split_problems
 from rlscale.tasks.events import Announcer
-from rlscale.tasks.prefect_client import log_to_prefect
 from rlscale.tasks.progress import showing_progress
 from rlscale.tasks.publishing import publish
+from rlscale.tasks.run_log import log_to_prefect
 from rlscale.tasks.work import do_as_task
 
 
 class _PrefectRun(StudyRun):
-    """A run with a subflow for each arm and a task for each piece of work, which keeps MLflow and Prefect told."""
+    """A run with a task for each piece of work, which keeps MLflow and Prefect told."""
 
     def __init__(self, store: Store, manifest: Manifest, display: Display, max_device_hours: float | None) -> None:
         super().__init__(store, manifest, display, max_device_hours)
         self._mlflow, self._events = MlflowUpdater(self), Announcer(self)
 
     def around_arm(self, arm: Arm, take_turn: Callable[[], None]) -> None:
-        @flow(name="rlscale-arm", flow_run_name=arm.name)
-        def climb_tiers() -> None:
-            take_turn()
-
         try:
-            climb_tiers()
+            take_turn()
         except BaseException:
+            with suppress(Exception):
+                step = ArmHistory(self.store, arm.id).ledger().steps
+                log_to_prefect(f"{arm.name} was stopped. It is stored up to step {step}, and will go on from there.")
             # Not a task, since Prefect starts none while a flow is going down.
             self._mlflow.mark_interrupted(arm)
             raise
 
     def around_work(self, arm: Arm, work: Work, do: Callable[[], None]) -> None:
-        do_as_task(work, do, trains=driver_of(self.store, self.study, arm).trains)
+        do_as_task(arm, work, do, trains=driver_of(self.store, self.study, arm).trains)
         if work.kind in ("evaluate", "regrade") and not arm.parent:
-            self._events.announce_arm(arm)
+            self._events.announce_arm_soon(arm)
             self._mlflow.update_arm_if_due(arm)
 
     def after_decision(self) -> None:
         self._events.announce_parkings()
 
-    def publish(self) -> StudyResult:
+    def publish(self, overrides: Sequence[str] = ()) -> StudyResult:
         self._events.announce_parkings()
         for arm in with_all_arms(self.store, self.manifest).arms:
             self._events.announce_arm(arm)
-        return publish(self, self._mlflow)
+        return publish(self, self._mlflow, overrides)
 
 
 @study_flow("rlscale-study", "{study.name}")
@@ -87,11 +86,12 @@ def run_study(
             stop once the arms that go on have each had this many more.
         max_device_hours: Pause after about this much device time.
         stop_if_changed: Fail, instead of starting a new arm, if a setting or the data has changed.
-        overrides: Changes for this run, one a line, each as for --set.
+        overrides: Changes for this run, as in recipes.lr=3e-4. Press Enter to add another.
         origin: The file that was deployed, which tells it from another study of the same name.
     """
-    if changes := [line.strip() for line in (overrides or "").splitlines() if line.strip()]:
+    if changes := overrides_in(overrides):
         changed = overridden_study(changes)
+        log_to_prefect(f"For this run, the study is changed by {' and '.join(changes)}.")
         if stop_if_changed:
             # Whoever wrote the overrides wants the change that they make, but no other.
             prepare_data(study, stop_if_changed=True, origin=origin)
@@ -99,7 +99,7 @@ def run_study(
     with _start_run(study, *prepare_data(study, stop_if_changed, origin), max_device_hours) as run:
         with showing_progress(run, max_tiers):
             run.train(max_tiers=max_tiers)
-        result = run.publish()
+        result = run.publish(changes)
         if run.blocked_by:
             raise next(iter(run.blocked_by.values()))
         return result

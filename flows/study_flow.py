@@ -1,5 +1,6 @@
 """What the flows that take a study share: a study of any size as a parameter, and a word when they are suspended."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ParamSpec, TypeVar
@@ -15,6 +16,7 @@ from rlscale.components.core.errors import UserError
 from rlscale.components.core.settings.schema import Study
 from rlscale.components.storage.migration import upgrade_deployment
 from rlscale.components.storage.study_file import read_study
+from rlscale.tasks.run_log import keep_log_plain
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,7 +47,20 @@ class _StudyFlow(Flow[P, R]):
 
 
 def study_flow(name: str, run_name: str) -> Callable[[Callable[P, R]], Flow[P, R]]:
-    return lambda function: _StudyFlow(_telling_of_suspension()(function), name=name, flow_run_name=run_name)
+    def name_run() -> str:
+        """Leave a deployment's run the name that it has, which someone may have typed."""
+        context = FlowRunContext.get()
+        assert context and context.flow_run and context.parameters
+        return context.flow_run.name if context.flow_run.deployment_id else run_name.format(**context.parameters)
+
+    keep_log_plain()
+    return lambda function: _StudyFlow(_telling_of_suspension()(function), name=name, flow_run_name=name_run)
+
+
+def overrides_in(typed: str | None) -> list[str]:
+    """Read the form's overrides, one a line, whether they are written as for --set or as in a study file."""
+    lines = (line.strip().removeprefix("--set ").strip() for line in (typed or "").splitlines())
+    return [re.sub(r"^([\w.-]+): +", r"\1=", line) for line in lines if line]
 
 
 def overridden_study(overrides: Sequence[str]) -> Study:

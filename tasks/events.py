@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from threading import Lock
 from uuid import NAMESPACE_URL, uuid5
 
@@ -20,6 +22,7 @@ from rlscale.components.study.scheduling.runner import StudyRun
 from rlscale.tasks.prefect_client import pointed_at
 
 _SECONDS_TO_SEND, _SECONDS_BEFORE_ANOTHER_TRY = 20, 600
+_LONGEST_NAME = 500
 
 
 class Announcer:
@@ -27,7 +30,7 @@ class Announcer:
 
     def __init__(self, run: StudyRun) -> None:
         self._run, self._lock, self._next_try = run, Lock(), 0.0
-        # Noted now, since an arm's subflow belongs to no deployment.
+        self._background = ThreadPoolExecutor(1)
         related = {"flow-run": flow_run.id, "deployment": deployment.id}
         self._related = [
             RelatedResource({"prefect.resource.id": f"prefect.{role}.{each}", "prefect.resource.role": role})
@@ -37,6 +40,10 @@ class Announcer:
 
     def announce_arm(self, arm: Arm) -> None:
         self._announce(milestones_of(self._run.store, self._run.study, arm))
+
+    def announce_arm_soon(self, arm: Arm) -> None:
+        """Do the same in the background, so that no device waits. Whatever fails there is tried again at the end."""
+        self._background.submit(copy_context().run, self.announce_arm, arm)
 
     def announce_parkings(self) -> None:
         self._announce(parking_events(self._run.store, self._run.manifest.arms))
@@ -61,7 +68,7 @@ class Announcer:
         return PrefectEvent(
             id=uuid5(NAMESPACE_URL, f"rlscale:{self._run.store.address}:{milestone.id}"),
             event=f"rlscale.study.{milestone.kind}",
-            resource=Resource({"prefect.resource.id": f"rlscale.study.{study}", "prefect.resource.name": study}),
+            resource=_resource(f"rlscale.study.{study}", f"{study}: {milestone.message}"),
             related=self._related,
             payload={"study": study, "message": milestone.message, **milestone.details},
         )
@@ -71,11 +78,16 @@ def send_alert(address: str, watch: str, source: str, alert: Alert) -> None:
     event = PrefectEvent(
         id=uuid5(NAMESPACE_URL, f"rlscale:{alert.id}"),
         event=f"rlscale.watch.{alert.kind.replace('_', '-')}",
-        resource=Resource({"prefect.resource.id": f"rlscale.watch.{watch}", "prefect.resource.name": source[-500:]}),
+        resource=_resource(f"rlscale.watch.{watch}", f"{source[-200:]}: {alert.message}"),
         payload={"source": source, "message": alert.message, "compute": alert.compute},
     )
     with pointed_at(address):
         _send([event])
+
+
+def _resource(identifier: str, sentence: str) -> Resource:
+    """Name a resource by what has happened to it, since an event's card shows that name and not the payload."""
+    return Resource({"prefect.resource.id": identifier, "prefect.resource.name": sentence[:_LONGEST_NAME]})
 
 
 def _send(events: Sequence[PrefectEvent]) -> None:

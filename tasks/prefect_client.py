@@ -1,12 +1,12 @@
-"""Pointing Prefect at a server for the length of a run, and logging to it."""
+"""Pointing Prefect at a server for the length of a run."""
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 
-from prefect import get_client, get_run_logger
+from prefect import get_client
 from prefect.events.worker import EventsWorker
-from prefect.exceptions import MissingContextError
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
@@ -34,11 +34,7 @@ def connected(address: str) -> Iterator[None]:
         try:
             yield
         finally:
-            APILogWorker.drain_all(timeout=_SECONDS_TO_SETTLE)
-            EventsWorker.drain_all(timeout=_SECONDS_TO_SETTLE)
-
-
-def log_to_prefect(message: str) -> None:
-    """Add a message to the log of the flow or task that is running, if there is one."""
-    with suppress(MissingContextError):
-        get_run_logger().info("%s", message)
+            # Where an event loop is running, as in a notebook, these would return at once with nothing sent.
+            with ThreadPoolExecutor(1) as thread:
+                for worker in (APILogWorker, EventsWorker):
+                    thread.submit(worker.drain_all, timeout=_SECONDS_TO_SETTLE)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -31,7 +32,7 @@ class Published(Record):
     mlflow_url: str
 
 
-def publish(run: StudyRun, mlflow: MlflowUpdater) -> StudyResult:
+def publish(run: StudyRun, mlflow: MlflowUpdater, overrides: Sequence[str]) -> StudyResult:
     """Fit the curves and publish them. A deployed run that has nothing new only says so."""
     last = run.store.find(_PUBLISHED_KEY, Published) if deployment.id and not run.has_begun_work else None
     result = analyse_study(run.store, run.manifest) if last else fit_curves(run)
@@ -42,7 +43,7 @@ def publish(run: StudyRun, mlflow: MlflowUpdater) -> StudyResult:
     else:
         result.report = publish_report(run, mlflow, result)
         result.mlflow_url = url = track_study(run, mlflow, result, result.report)
-        publish_artifacts(result)
+        publish_artifacts(result, overrides)
         if url:
             run.store.update(_PUBLISHED_KEY, Published, lambda _: Published(state=state, mlflow_url=url))
     result.steps_trained, result.notes = run.steps_trained, run.display.notes
@@ -77,28 +78,41 @@ def track_study(run: StudyRun, mlflow: MlflowUpdater, result: StudyResult, repor
     return mlflow.update_study(result, Path(report), without_credentials(link) if link else None)
 
 
-def publish_artifacts(result: StudyResult) -> None:
+def artifact_key(study: str) -> str:
+    return "rlscale-" + re.sub(r"[^a-z0-9]", "-", study.lower())
+
+
+def publish_artifacts(result: StudyResult, overrides: Sequence[str]) -> None:
     """Show the answer in Prefect's UI. It is only a view, so a failure does not fail the run."""
-    key = "rlscale-" + re.sub(r"[^a-z0-9]", "-", result.study.lower())
+    key = artifact_key(result.study)
     with suppress(Exception):
-        create_markdown_artifact(markdown_summary(result), key, "The study's answer and forecasts")
+        create_markdown_artifact(markdown_summary(result, overrides), key, "The study's answer and forecasts")
         if result.mlflow_url:
             create_link_artifact(result.mlflow_url, "The runs in MLflow", f"{key}-mlflow")
 
 
-def markdown_summary(result: StudyResult) -> str:
+def markdown_summary(result: StudyResult, overrides: Sequence[str] = ()) -> str:
     """Write the results as Markdown for Prefect's UI, with none of the data's or the model's text."""
     lines = [f"# {result.study}", ""]
+    if overrides:
+        lines += ["This run changed the study by:", "", *(f"    {each}" for each in overrides), ""]
     if result.mlflow_url:
         lines += [f"[Curves and the report in MLflow]({result.mlflow_url})", ""]
     for paragraph in [*result.alarms, f"**{result.answer}**", result.next_step, result.spending.answer]:
         lines += [paragraph, ""]
-    for arm in result.best_first():
-        lines += [f"## {arm.name}: {arm.label}", "", f"{arm.status_in_words} {arm.answer}".strip(), ""]
-        lines += [f"| Tier ({arm.tier_unit}) | FLOPs | Forecast (90%) | Score on {arm.suite} |", "|---|---|---|---|"]
-        for tier in arm.tiers:
-            score = "" if tier.score is None else f"{tier.score:.3f}"
-            cells = [compact(tier.budget), compact(tier.flops) if tier.flops else "", str(tier.forecast or ""), score]
-            lines.append(f"| {' | '.join(cells)} |")
-        lines.append("")
+    arms = result.best_first()
+    lines += ["## The arms, best first", ""]
+    lines += ["| Arm | Status | Step | Score | Forecast at 10x | Why it stopped |", "|---" * 6 + "|"]
+    for arm in arms:
+        step, score = (str(arm.curve[-1].step), f"{arm.curve[-1].score:.3f}") if arm.curve else ("", "")
+        lines.append(_row(arm.name, arm.label, step, score, arm.forecast_in_words, arm.status_in_words))
+    lines += ["", f"## The tiers of {arms[0].name}", ""]
+    lines += [f"| Tier ({arms[0].tier_unit}) | FLOPs | Forecast (90%) | Score on {arms[0].suite} |", "|---" * 4 + "|"]
+    for tier in arms[0].tiers:
+        flops, score = compact(tier.flops) if tier.flops else "", "" if tier.score is None else f"{tier.score:.3f}"
+        lines.append(_row(compact(tier.budget), flops, str(tier.forecast or ""), score))
     return "\n".join(lines)
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(" ".join(cell.split()).replace("|", "\\|") for cell in cells) + " |"

@@ -35,6 +35,18 @@ class Prefect:
     def outcome(self, run_id):
         return wait_for(lambda: (state := self.state(run_id))["type"] in ENDED and state, 600, pause=1)
 
+    def artifacts_of(self, run_id):
+        return self("POST", "/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run_id]}}})
+
+    def log_of(self, run_id, until):
+        """Return a run's log once it holds some text. Its lines reach the server later than its state does."""
+
+        def lines():
+            found = self("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [run_id]}}})
+            return any(until in each["message"] for each in found) and [each["message"] for each in found]
+
+        return wait_for(lines, 120, pause=0.5)
+
     def runs_of(self, deployment_id):
         return self("POST", "/flow_runs/filter", {"deployments": {"id": {"any_": [deployment_id]}}})
 

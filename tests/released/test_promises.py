@@ -39,6 +39,8 @@ UPGRADE_STEPS = {
 NEW_DEFAULTS = {"pool='rlscale'": "pool=None"}
 """As CHANGELOG.md says, deploying again keeps a deployment's pool."""
 NO_LONGER_SETTINGS = {"automatic", "host"}
+NO_LONGER_FLOWS = {"rlscale-arm"}
+"""As CHANGELOG.md says, an arm's work is tasks of the study's own run."""
 AWAITING_STRICT_SCORES = {"status", "probe_flops_left", "from_format", "from_correctness"}
 """These follow the strict verifier, with which a stored study has yet to be graded and probed."""
 COST_OF_STRICT_SCORES = {"evaluation_flops", "evaluation_device_hours", "from_format", "from_correctness"}
@@ -232,7 +234,8 @@ def test_the_stored_arms_train_on_into_a_new_tier(output_of, home):
     assert_released_weights(stored, EXPECTED[FIRST]["exports"]["--arm tiny/ppo/seed0 --step 8"])
     assert 0 < np.linalg.norm(new - stored) < np.linalg.norm(new - first)
     with sqlite3.connect(home / "prefect/prefect.db") as database:
-        assert set(SURFACE[FIRST]["flows_of_a_run"]) <= {name for [name] in database.execute("select name from flow")}
+        flows = {name for [name] in database.execute("select name from flow")}
+    assert set(SURFACE[FIRST]["flows_of_a_run"]) - NO_LONGER_FLOWS <= flows
 
 
 @of_second

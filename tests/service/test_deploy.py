@@ -1,6 +1,7 @@
 """Deploying to a real Prefect server, and deploying again."""
 
 import os
+import re
 
 import httpx
 import pytest
@@ -51,6 +52,12 @@ def study_of_run(run, monkeypatch):
     with pytest.raises(LookupError) as stopped:
         start_here(flows.run_study, run)
     return stopped.value.args[0]
+
+
+def watch_of(prefect, deployment):
+    return next(
+        (each for each in prefect("POST", "/automations/filter", {}) if deployment in str(each["trigger"])), None
+    )
 
 
 def lr_and_limit(parameters):
@@ -170,15 +177,55 @@ def test_a_grid_of_900_recipes_runs(stack):
     assert len(result.arms) == 900 and result.mlflow_url
 
 
+def test_the_watch_for_crashes_is_named_after_its_deployment_and_goes_after_it(prefect, deploy):
+    first = deploy(pool="idle")
+    assert watch_of(prefect, first.id)["name"] == f"rlscale: crashed runs of {first.name}"
+    prefect("DELETE", f"/deployments/{first.id}")
+    second = deploy("name=another", pool="idle")
+    assert watch_of(prefect, first.id) is None and watch_of(prefect, second.id)
+
+
+def test_a_wrong_override_is_one_sentence_and_the_forms_that_people_type_are_taken(prefect, deploy, monkeypatch):
+    deployment = deploy(pool="idle").id
+    typed = prefect.trigger(deployment, overrides="recipes.lr: 3e-4\n--set seeds=[4]", stop_if_changed=False)
+    study = study_of_run(typed, monkeypatch)
+    assert (study.recipes[0].lr, study.seeds) == (3e-4, [4])
+    with pytest.raises(rlscale.UserError) as mistake:
+        study_of_run(wrong := prefect.trigger(deployment, overrides="recipes.lrr=1"), monkeypatch)
+    log = prefect.log_of(wrong, until="Finished in state")
+    assert str(mistake.value) in log and "Traceback" not in " ".join(log)
+
+
+def test_a_cancelled_run_says_where_it_stopped_and_its_retry_where_it_goes_on(prefect, deploy, tmp_path):
+    run = prefect.trigger(deploy(f"store={tmp_path}", "tiers.budgets=[100000]").id)
+
+    def progress():
+        return [each["description"] for each in prefect.artifacts_of(run) if each["type"] == "progress"]
+
+    wait_for(lambda: "About" in str(progress()), pause=1)
+    prefect("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING", "name": "Cancelling"}})
+    assert prefect.outcome(run)["type"] == "CANCELLED"
+    log = " ".join(prefect.log_of(run, until="Finished in state"))
+    [step] = re.findall(r"was stopped. It is stored up to step (\d+)", log)
+    assert "Crash detected" not in log and "stopped early" in progress()[0]
+
+    limited = prefect("GET", f"/flow_runs/{run}")["parameters"] | {"max_device_hours": 1e-6}
+    prefect("PATCH", f"/flow_runs/{run}", {"parameters": limited})
+    prefect("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "SCHEDULED"}, "force": True})
+    assert prefect.outcome(run)["type"] == "COMPLETED"
+    prefect.log_of(run, until=f"goes on from step {step},")
+    assert progress() == ["This run's work is done."]
+
+
 def test_a_suspended_run_ends_its_heartbeats_with_an_event_that_the_watch_for_crashes_expects(
     prefect, deploy, monkeypatch
 ):
     deployment = deploy(flow="report", pool="idle").id
 
     def watch():
-        return next(each for each in prefect("POST", "/automations/filter", {}) if deployment in each["name"])
+        return watch_of(prefect, deployment)
 
-    older = {"name": watch()["name"], "actions": watch()["actions"]}
+    older = {"name": f"rlscale: crashed runs of {deployment}", "actions": watch()["actions"]}
     older["trigger"] = watch()["trigger"] | {"expect": ["prefect.flow-run.heartbeat"]}
     prefect("PUT", f"/automations/{watch()['id']}", older)
     run = prefect.trigger(deploy(flow="report").id)
