@@ -204,3 +204,15 @@ def write_curve(path, curve):
     rows = zip(curve.compute.tolist(), curve.score.tolist(), strict=True)
     path.write_text("compute,score\n" + "".join(f"{compute!r},{score!r}\n" for compute, score in rows))
     return path
+
+
+def hidden_tables(page):
+    """Open all of a report's folds, and return the headings of the tables that reach past the screen."""
+    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+    page.wait_for_function("() => !document.querySelector('figure:not(.drawn)')")
+    page.evaluate("() => new Promise(done => setTimeout(() => requestAnimationFrame(done)))")
+    assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
+    too_wide = (
+        "all => all.filter(each => each.scrollWidth > each.clientWidth).map(each => each.textContent.slice(0, 60))"
+    )
+    return page.locator(".scroll").evaluate_all(too_wide)

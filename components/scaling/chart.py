@@ -11,8 +11,8 @@ from rlscale.components.scaling.curve import Curve, bin_curve
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.scaling.forecast import TESTED_REACH, Forecaster, is_within_reach
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
+# Okabe and Ito's palette, which stays distinct under colour blindness, with a purple for its faint yellow.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#6a3d9a")
 GREY = "#a8a8a8"
 # Those of a sketch. A fit has a point for each of its columns.
 _WIDTH, _HEIGHT = 66, 13

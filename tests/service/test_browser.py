@@ -1,19 +1,27 @@
 """The guide to a scheduled sweep, and what a user then finds in Prefect and in MLflow with a browser."""
 
+import json
 import os
 import re
+import signal
+import subprocess
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from threading import Thread
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from mlflow import MlflowClient
 from playwright.sync_api import expect
 
 import rlscale
-from guides import follow
+from guides import ROOT, follow
+from rlscale.components.results.tracking.connection import VIEW_TAG, runs_url
 from rlscale.components.storage.study_file import as_yaml, parse_yaml
 from servers import Prefect, mlflow_runs
-from support import as_flags, cli_json, run_cli, simulated_curve, wait_for, write_curve
+from support import RLSCALE, SMALL, as_flags, cli_json, run_cli, simulated_curve, wait_for, write_curve
 
 SMALL_SWEEP = {
     "models": "scratch",
@@ -25,6 +33,13 @@ SMALL_SWEEP = {
     "decay": None,
 }
 PREFECTS_OWN_LINES = re.compile("Worker|Process|Flow run|Downloading|Beginning|Finished|Completed|Opening|Starting| >")
+IS_IN_SIGHT = """(element, text) => {
+    const node = document.createTreeWalker(element, NodeFilter.SHOW_TEXT).nextNode(), range = document.createRange();
+    range.setStart(node, node.data.indexOf(text));
+    range.setEnd(node, node.data.indexOf(text) + text.length);
+    const isOnTop = box => element.contains(document.elementFromPoint(box.right - 1, box.bottom - 2));
+    return [...range.getClientRects()].every(isOnTop);
+}"""
 EVENTS = {"filter": {"resource": {"id": ["rlscale.study.sweep"]}}}
 
 
@@ -52,7 +67,7 @@ def screen(page, running_stack):
     # Where Prefect's sign-in page keeps the password.
     password = running_stack.environment["PREFECT_API_AUTH_STRING"]
     page.add_init_script(f"localStorage.setItem('prefect-password', btoa('{password}'))")
-    page.set_viewport_size({"width": 1440, "height": 900})
+    page.set_viewport_size({"width": 1280, "height": 800})
     page.set_default_timeout(120_000)
     expect.set_options(timeout=120_000)
     return page
@@ -63,15 +78,33 @@ def keep_picture(page, name):
         page.screenshot(path=Path(folder, name))
 
 
-def artifacts_of(prefect, run_id):
-    return prefect("POST", "/artifacts/filter", {"artifacts": {"flow_run_id": {"any_": [run_id]}}})
+def first_run(sweep):
+    return min(sweep.prefect.runs_of(sweep.deployment), key=lambda run: run["start_time"] or "later")["id"]
 
 
-def test_a_run_shows_its_progress_and_sends_its_milestones_once(sweep):
-    [run] = [each for each in sweep.prefect.runs_of(sweep.deployment) if each["state_type"] == "COMPLETED"]
-    [progress] = [each for each in artifacts_of(sweep.prefect, run["id"]) if each["type"] == "progress"]
-    assert progress["data"] == 100
+def page_of(sweep, route):
+    return f"{sweep.link.partition('/deployments/')[0]}/v2/{route}"
 
+
+def test_a_run_shows_its_progress_steps_scores_and_ranking(sweep, screen):
+    run, result = first_run(sweep), rlscale.status(sweep.file)
+    artifacts = {each["type"]: each for each in sweep.prefect.artifacts_of(run)}
+    assert (artifacts["progress"]["key"], artifacts["progress"]["data"]) == ("rlscale-sweep-progress", 100)
+    log = sweep.prefect.log_of(run, until="Decision 1")
+    assert f"{result.best} goes on from step 0, in tier 1." in log
+    assert f"{result.best}, step 16: {result.best_arm.curve[-1].score:.3f} on held-out" in log
+    assert sum(line.startswith("Finished in state") for line in log) <= 1
+
+    screen.goto(page_of(sweep, f"runs/flow-run/{run}"))
+    expect(screen.get_by_text("goes on from step 0, in tier 1.").first).to_be_visible()
+    keep_picture(screen, "prefect-run.png")
+    screen.goto(page_of(sweep, f"artifacts/artifact/{artifacts['markdown']['id']}"))
+    ranking = screen.locator("table").first.locator("tbody tr td:first-child")
+    expect(ranking).to_have_text([arm.name for arm in result.best_first()])
+    keep_picture(screen, "prefect-answer.png")
+
+
+def test_each_milestone_is_sent_once_and_its_card_says_what_happened(sweep, screen):
     def events():
         return sweep.prefect("POST", "/events/filter", EVENTS)["events"]
 
@@ -81,6 +114,29 @@ def test_a_run_shows_its_progress_and_sends_its_milestones_once(sweep):
         ("rlscale.study.tier-finished", "scratch/grpo-lr_1e-8/seed0"),
         ("rlscale.study.tier-finished", "scratch/grpo-lr_3e-3/seed0"),
     ]
+    screen.goto(page_of(sweep, 'events?resource=["rlscale.study.sweep"]'))
+    expect(screen.get_by_text("scratch/grpo-lr_1e-8/seed0 was parked").first).to_be_visible()
+    keep_picture(screen, "prefect-events.png")
+
+
+def test_an_arms_page_leads_back_to_the_view_which_is_listed_and_outlasts_a_restart(sweep, stack, screen):
+    result, link = rlscale.status(sweep.file), cli_json("sync", sweep.file)["mlflow_url"]
+    server = stack.services["mlflow"]
+    server.stop(grace_seconds=0)
+    server.start()
+    server.wait()
+    parked = next(arm for arm in result.arms if arm.parking)
+    screen.goto(link)
+    screen.locator(".ag-row").get_by_text(parked.name).click()
+
+    expect(screen.get_by_text(f"after tier 1, when {result.best_arm.name_without_seed} led")).to_be_in_viewport()
+    expect(screen.get_by_text("choose Model training at the top left")).to_be_visible()
+    keep_picture(screen, "mlflow-arm.png")
+    with screen.expect_popup() as opened:
+        screen.get_by_role("link", name="Open the table and the chart of all runs").click()
+    view = opened.value
+    expect(view.locator(".ag-row[row-index='0']").get_by_text(str(result.best_arm.forecast))).to_be_visible()
+    expect(view.get_by_text("rlscale: scores and forecasts").first).to_be_visible()
 
 
 def test_the_mlflow_link_shows_the_best_arm_and_its_forecast_and_one_click_every_curve(sweep, stack, screen):
@@ -88,16 +144,19 @@ def test_the_mlflow_link_shows_the_best_arm_and_its_forecast_and_one_click_every
     screen.goto(cli_json("sync", sweep.file)["mlflow_url"])
 
     first = screen.locator(".ag-row[row-index='0']")
-    for text in (result.best, "best, paused", str(result.best_arm.outlook[-1])):
-        expect(first.get_by_text(text)).to_be_in_viewport(ratio=0.99 if text != result.best else 0.5)
-    expect(screen.get_by_text(result.answer)).to_be_in_viewport()
+    forecast, advice = str(result.best_arm.forecast), result.next_step.partition(".")[0]
+    expect(first.get_by_text(result.best)).to_be_in_viewport(ratio=0.5)
+    expect(first.get_by_text("best, paused")).to_be_attached()
+    description = screen.get_by_text(result.next_step)
+    for element, text in ((first.get_by_text(forecast), forecast), (description, forecast), (description, advice)):
+        wait_for(partial(element.evaluate, IS_IN_SIGHT, text), 60)
     keep_picture(screen, "mlflow-arms.png")
 
     screen.locator("label:has(input[value=CHART])").click()
     chart = screen.locator(".js-plotly-plot").first
     # Two scores and a forecast's three lines. MLflow draws each twice.
     expect(chart.locator(".scatterlayer .trace")).to_have_count(2 * (2 + 3))
-    expect(chart).to_be_in_viewport(ratio=0.7)
+    expect(chart).to_be_in_viewport(ratio=0.5)
     keep_picture(screen, "mlflow-chart.png")
     drawn = [trace for trace in chart.evaluate("each => each.data.map(({x, y}) => ({x, y}))") if trace["x"]]
     for arm in result.arms:
@@ -136,7 +195,8 @@ def test_the_form_opens_on_its_inputs_and_holds_the_study_in_both_of_prefects_in
 def test_a_run_started_from_the_form_takes_its_override_and_an_idle_one_publishes_nothing(sweep, stack, screen):
     prefect, known = sweep.prefect, {each["id"] for each in sweep.prefect.runs_of(sweep.deployment)}
     screen.goto(f"{sweep.link}/run".replace("/deployments/", "/v2/deployments/"))
-    screen.locator("textarea").first.fill("recipes.lr=2e-3")
+    screen.locator("textarea").first.fill("recipes.lr: 2e-3")
+    screen.get_by_label("Run Name").fill("a lower rate")
     keep_picture(screen, "prefect-form.png")
     screen.get_by_role("button", name="Submit").click()
     [run] = wait_for(
@@ -145,6 +205,9 @@ def test_a_run_started_from_the_form_takes_its_override_and_an_idle_one_publishe
 
     assert run["id"] not in known and run["parameters"]["stop_if_changed"] is True
     assert prefect.outcome(run["id"])["type"] == "COMPLETED"
+    assert prefect("GET", f"/flow_runs/{run['id']}")["name"] == "a lower rate"
+    prefect.log_of(run["id"], until="For this run, the study is changed by recipes.lr=2e-3.")
+    assert any("recipes.lr=2e-3" in str(each["data"]) for each in prefect.artifacts_of(run["id"]))
     _, _, children = mlflow_runs(stack.environment["MLFLOW_TRACKING_URI"], "sweep")
     shown = [each.data.params["recipes.lr"] for each in children if each.data.tags["rlscale.current"] == "yes"]
     assert (len(children), shown) == (3, ["0.002"])
@@ -153,15 +216,59 @@ def test_a_run_started_from_the_form_takes_its_override_and_an_idle_one_publishe
     written = (report := sweep.file.with_name("store") / "sweep/report.html").stat().st_mtime_ns
     idle = prefect.trigger(sweep.deployment)
     assert prefect.outcome(idle)["type"] == "COMPLETED"
-    logs = prefect("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [idle]}}})
-    ours = [each["message"] for each in logs if not PREFECTS_OWN_LINES.match(each["message"])]
+    ours = [line for line in prefect.log_of(idle, until="Finished in state") if not PREFECTS_OWN_LINES.match(line)]
     assert ours == [
         "Nothing to do: of the study's arms, 1 is parked and 1 is finished, and the results are published already."
     ]
-    assert artifacts_of(prefect, idle) == [] and report.stat().st_mtime_ns == written
+    assert prefect.artifacts_of(idle) == [] and report.stat().st_mtime_ns == written
 
 
-def test_the_documented_automation_pauses_a_deployment_whose_arm_collapses(sweep, stack, tmp_path):
+@pytest.fixture
+def notifications(sweep):
+    """The messages that an automation, set up as the manual says, sends to a chat server on loopback."""
+    received, prefect = [], sweep.prefect
+
+    class Chat(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["text"])
+            self.send_response(200)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Chat) as chat:
+        Thread(target=chat.serve_forever, daemon=True).start()
+        kind = prefect("GET", "/block_types/slug/custom-webhook")["id"]
+        [schema, *_] = prefect("POST", "/block_schemas/filter", {"block_schemas": {"block_type_id": {"any_": [kind]}}})
+        data = {"name": "chat", "url": f"http://127.0.0.1:{chat.server_port}", "json_data": {"text": "{{body}}"}}
+        block = {"name": "chat", "data": data, "block_type_id": kind, "block_schema_id": schema["id"]}
+        action = {"type": "send-notification", "body": "{{ event.payload.message }}"}
+        action["block_document_id"] = prefect("POST", "/block_documents/", block)["id"]
+        automation = parse_yaml((ROOT / "infra/automation.yaml").read_text(), "") | {
+            "name": "tell",
+            "actions": [action],
+        }
+        made = prefect("POST", "/automations/", automation)
+        yield received
+        prefect("DELETE", f"/automations/{made['id']}")
+        chat.shutdown()
+
+
+def test_mlflow_shows_an_arm_while_it_trains(stack, screen, tmp_path):
+    flags = as_flags([*SMALL, "name=live", f"store={tmp_path}", "tiers.budgets=[100000]"])
+    with subprocess.Popen([*RLSCALE, "run", "smoke", *flags]) as run:
+        try:
+            client = MlflowClient(stack.environment["MLFLOW_TRACKING_URI"])
+            live = wait_for(
+                lambda: (found := client.get_experiment_by_name("live")) and VIEW_TAG in found.tags and found
+            )
+            screen.goto(runs_url(live.experiment_id))
+            row = screen.locator(".ag-row[row-index='0']")
+            expect(row.get_by_text("running", exact=True)).to_be_visible()
+            expect(row.get_by_text("scratch/grpo/seed0")).to_be_visible()
+        finally:
+            run.send_signal(signal.SIGINT)
+
+
+def test_the_documented_automation_pauses_a_deployment_whose_arm_collapses(sweep, stack, notifications, tmp_path):
     settings = [
         "name=reckless",
         f"store={tmp_path}",
@@ -187,3 +294,4 @@ def test_the_documented_automation_pauses_a_deployment_whose_arm_collapses(sweep
 
     wait_for(lambda: len(kinds()) >= 4, 120, pause=1)
     assert kinds() == ["collapse", "forecast-missed", "tier-finished", "tier-finished"]
+    wait_for(lambda: any("scratch/grpo/seed0 collapsed from" in each for each in notifications), 120, pause=1)

@@ -18,7 +18,7 @@ AXIS_LABELS: dict[Axis, str] = {
     "flops": "Training compute (FLOPs)",
     "tokens": "Training tokens",
     "device_hours": "Training time (device-hours)",
-    "money": "Cost of training",
+    "money": "Cost of training ($)",
     "steps": "Training steps",
 }
 MOST_GROUPS_PLOTTED = 8
@@ -28,17 +28,18 @@ def scaling_chart(best_first: Sequence[ArmResult], axis: Axis, suite: int = 0) -
     """Describe the arms' scores on one suite. The leading recipes get a colour and a name, and the rest are faint."""
     named: dict[str, list[Series]] = defaultdict(list)
     faint: dict[str, list[Series]] = defaultdict(list)
+    is_crowded = len({arm.name_without_seed for arm in best_first}) > len(COLOURS)
     for arm in best_first:
         series = list(arm_series(arm.name, arm.suites[suite], axis))
         if not series:
             continue
         measured = series[0].model_copy(update={"role": "faint", "low": [], "high": []})
-        if arm.status == "parked" and arm is not best_first[0]:
-            faint["Parked arms"].append(measured)
-        elif arm.name_without_seed in named or len(named) < len(COLOURS):
-            named[arm.name_without_seed] += series
+        is_best, has_room = arm is best_first[0], len(named) < len(COLOURS)
+        if arm.name_without_seed in named or (has_room and (is_best or not (arm.collapsed and is_crowded))):
+            # A parked arm is going nowhere, and its forecast would hide those of the arms that are.
+            named[arm.name_without_seed] += [measured] if arm.status == "parked" and not is_best else series
         else:
-            faint["Other arms"].append(measured)
+            faint["Collapsed arms" if arm.collapsed else "Other arms"].append(measured)
     groups = [Group(name=name, colour=colour, series=named[name]) for name, colour in zip(named, COLOURS, strict=False)]
     groups += [Group(name=name, colour=GREY, series=series) for name, series in faint.items()]
     return Chart(x_label=AXIS_LABELS[axis], y_label=f"Score on {best_first[0].suites[suite].suite}", groups=groups)

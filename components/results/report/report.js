@@ -82,7 +82,20 @@ function draw(figure) {
   }));
 }
 
+// On a phone, a study's table that is too wide becomes a list, so that none of its columns is out of sight.
+function stackWideTables() {
+  const isPhone = matchMedia("(max-width: 30rem)").matches;
+  for (const frame of document.querySelectorAll(".study .scroll")) {
+    frame.classList.remove("stacked");
+    if (!isPhone || frame.closest("details:not([open])") || frame.scrollWidth <= frame.clientWidth) continue;
+    const headings = [...frame.querySelectorAll("th")].map(each => each.textContent);
+    for (const cell of frame.querySelectorAll("td")) cell.dataset.heading = cell.colSpan > 1 ? "" : headings[cell.cellIndex];
+    frame.classList.add("stacked");
+  }
+}
+
 function drawWhatIsOpen() {
+  stackWideTables();
   for (const figure of document.querySelectorAll("figure:not(.drawn)")) {
     if (figure.closest("details:not([open])")) continue;
     figure.classList.add("drawn");
@@ -91,4 +104,5 @@ function drawWhatIsOpen() {
 }
 
 document.addEventListener("toggle", drawWhatIsOpen, true);
+matchMedia("(max-width: 30rem)").addEventListener("change", stackWideTables);
 drawWhatIsOpen();

@@ -55,6 +55,13 @@ def runs_url(experiment_id: str, port: int = DEFAULT_UI_PORT, *, has_view: bool 
     return _page_url(f"experiments/{experiment_id}/runs?{view}", port)
 
 
+def link_to_view(experiment_id: str) -> str:
+    """Return a link in Markdown to the saved view, which MLflow's Back button loses. Databricks has no such view."""
+    page = f"#/experiments/{experiment_id}/runs?viewStateShareKey={VIEW_KEY}&workflowType=machine_learning"
+    way_back = "If MLflow has switched to GenAI, choose Model training at the top left, and it will stay there."
+    return "" if _is_databricks() else f"[Open the table and the chart of all runs]({page}). {way_back}"
+
+
 def overlay_url(experiment_ids: Sequence[str]) -> str | None:
     """Return the link to several experiments' runs, in the view saved in the first. Databricks is given none."""
     listed = quote(json.dumps(experiment_ids, separators=(",", ":")))

@@ -14,7 +14,13 @@ from mlflow.entities import DatasetInput, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
 from rlscale.components.results.analyses.section import Table
-from rlscale.components.results.tracking.connection import every_page, experiment_name, open_client, tracking_uri
+from rlscale.components.results.tracking.connection import (
+    every_page,
+    experiment_name,
+    link_to_view,
+    open_client,
+    tracking_uri,
+)
 from rlscale.components.runtime.services import local_mlflow_uri
 from rlscale.components.system.home import home_folder
 from rlscale.components.system.scratch import scratch_folder
@@ -38,6 +44,8 @@ class Run:
     fit: Mapping[str, float] = field(default_factory=dict)
     """The metrics under `fit/` that hold at `last_step`."""
     last_step: int = 0
+    device_hours: float = 0.0
+    """MLflow shows this as the run's duration, which would otherwise be the time that it took to write."""
     datasets: Sequence[DatasetInput] = ()
     files: Mapping[str, bytes | Table] = field(default_factory=dict)
 
@@ -97,10 +105,11 @@ class Experiment:
         self._log(run_id, metrics_at(changed, run.last_step, time.time()))
 
         tags = {**run.tags, **self._upload(run_id, run.files), SYNCED_TAG: state}
+        tags[NOTE_TAG] = f"{link_to_view(self.id)}\n\n{tags[NOTE_TAG]}".strip()
         if run.status in ("RUNNING", "SCHEDULED"):
             client.update_run(run_id, status=run.status)
         else:
-            client.set_terminated(run_id, run.status)
+            client.set_terminated(run_id, run.status, found.info.start_time + round(3.6e6 * run.device_hours))
         # Written last, so that a sync cut short is done again.
         client.log_batch(run_id, tags=[RunTag(name, value[:_LONGEST_TAG]) for name, value in tags.items()])
 

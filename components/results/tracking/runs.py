@@ -66,7 +66,9 @@ def describe_arm(driver: CheckpointDriver, line: Sequence[Checkpoint], result: A
             "mlflow.runName": arm.name,
             NOTE_TAG: " ".join(filter(None, [result.status_in_words, result.answer, *result.warnings])),
             **_cells(f"best, {result.label}" if is_best else result.label, result.forecast_in_words, result.ceiling),
+            "parked": _when_parked(result),
             **_facts(arm.driver, result.status, result.compute_unit, is_collapsed=result.collapsed),
+            "compute": _amount(result.curve[-1].compute if result.curve else 0, result.compute_unit),
             "rlscale.best_checkpoint": str(result.best_checkpoint or "none"),
             OUTLOOK_TAG: outlook_tag({} if result.status == "parked" else charts),
             **{name: place for name, place in places.items() if place},
@@ -76,6 +78,7 @@ def describe_arm(driver: CheckpointDriver, line: Sequence[Checkpoint], result: A
         scores=[*_measured(result, line), *_on_charts(charts)],
         fit=fit,
         last_step=result.curve[-1].step if result.curve else 0,
+        device_hours=result.ledger.device_hours or 0.0,
         datasets=list(_datasets(driver)),
         files={
             "result.json": result.model_dump_json(indent=1).encode(),
@@ -115,6 +118,7 @@ def describe_log(driver: LogDriver, charted_to: float) -> Run:
             NOTE_TAG: " ".join(note + health_warnings(changes_in(signals))),
             **_cells("imported, collapsed" if is_collapsed else "imported", forecast, fit.ceiling),
             **_facts("log", "imported", unit, is_collapsed=is_collapsed),
+            "compute": _amount(log.last_compute, unit),
             OUTLOOK_TAG: outlook_tag(charts),
             COMPUTE_TAG: repr(log.last_compute),
             CURRENT_TAG: "yes",
@@ -131,6 +135,7 @@ def describe_study(result: StudyResult, tags: Mapping[str, str], given_files: Ma
     files: dict[str, bytes | Table] = dict(given_files)
     files["scaling.png"] = picture(scaling_chart(result.best_first(), result.compute_unit))
     answers: list[list[Cell]] = []
+    unanswered: dict[tuple[str, str], list[str]] = defaultdict(list)
     figures: list[Metric] = []
     tables: dict[str, Table] = {}
     for number, group in enumerate(result.analyses_best_first()):
@@ -139,7 +144,11 @@ def describe_study(result: StudyResult, tags: Mapping[str, str], given_files: Ma
         # The last step that all of the recipe's seeds have reached.
         step = min(arm.ledger.steps for arm in result.arms if arm.name_without_seed == group.name)
         for key, section in group.sections.items():
-            answers.append([TITLES[key], group.name, section.verdict, " ".join([section.answer, *section.warnings])])
+            answer = " ".join([section.answer, *section.warnings])
+            if section.verdict != "no data":
+                answers.append([TITLES[key], group.name, section.verdict, answer])
+            else:
+                unanswered[TITLES[key], answer].append(group.name)
             for name, figure in section.figures.items():
                 figures += metrics_at(_with_bounds(f"analysis/{group.name}/{key}/{name}", figure), step, time.time())
             if number >= MOST_GROUPS_PLOTTED:
@@ -149,12 +158,27 @@ def describe_study(result: StudyResult, tags: Mapping[str, str], given_files: Ma
             tables |= {
                 f"{folder}/{file_name(key, each.name).removesuffix('.csv')}.json": each for each in section.tables
             }
+    for (title, answer), names in unanswered.items():
+        which = "all" if len(names) == len(result.analyses) > 1 else ", ".join(names)
+        answers.append([title, which, "no data", answer])
     headings = ["Question", "Model and recipe", "Verdict", "Answer"]
     files |= {"analyses.json": Table(name="Answers", headings=headings, rows=answers), **tables}
     # Parking an arm, or stopping one that has collapsed, is the study working as it should.
     statuses = {arm.status for arm in result.arms if arm.status != "stopped" or arm.fault}
     status = next((each for each in ("running", "stopped", "paused", "waiting") if each in statuses), "finished")
-    return Run(status=_STATUS.get(status, "SCHEDULED"), tags=tags, scores=figures, files=files)
+    hours = result.spending.device_hours
+    return Run(status=_STATUS.get(status, "SCHEDULED"), tags=tags, scores=figures, device_hours=hours, files=files)
+
+
+def _when_parked(result: ArmResult) -> str:
+    """Say it briefly in a tag too, since a narrow window puts a run's description below all its tags."""
+    if not (parking := result.parking):
+        return "no"
+    return f"after tier {parking.tier}" + (f", when {parking.leader} led" if parking.leader else "")
+
+
+def _amount(compute: float, unit: str) -> str:
+    return f"{compact(compute)} {'FLOPs' if unit == 'flops' else unit.replace('_', ' ')}"
 
 
 def _cells(status: str, forecast: str, ceiling: Estimate | None) -> dict[str, str]:

@@ -4,10 +4,13 @@ MLflow keeps a shared view as JSON in a tag of the experiment. Its keys are thos
 It draws one metric against another by matching their steps, so the step of a chart's metric stands for the compute.
 """
 
+import base64
+import colorsys
 import json
 import math
 import re
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,17 +18,19 @@ from typing import Any
 from mlflow.entities import Metric
 
 from rlscale.components.core.hashing import content_id
-from rlscale.components.results.tracking.connection import VIEW_TAG_PREFIX, every_page
+from rlscale.components.results.tracking.connection import OVERLAY_KEY, VIEW_KEY, VIEW_TAG_PREFIX, every_page
 from rlscale.components.results.tracking.experiment import Experiment, metrics_at
 from rlscale.components.scaling.chart import Series
 
 CURRENT_TAG = "rlscale.current"
 """It is `yes` on imported logs and on the arms of a study as it was last run, and a view shows only those."""
 DRIVER_TAG, OUTLOOK_TAG = "rlscale.driver", "rlscale.outlook"
-# MLflow's side panels leave room for only the first three.
-_WIDTHS = {"tags.`status`": 150, "metrics.`score`": 90, "tags.`forecast at 10x`": 180}
-_WIDTHS |= {"metrics.`flops`": 140, "tags.`ceiling`": 180}
+# MLflow's side panels leave room for only the first two.
+_WIDTHS = {"metrics.`score`": 75, "tags.`forecast at 10x`": 175, "tags.`status`": 140}
+_WIDTHS |= {"tags.`compute`": 130, "tags.`ceiling`": 180}
 _MOST_SETTINGS = 6
+_NAMES = {VIEW_KEY: "rlscale: scores and forecasts", OVERLAY_KEY: "rlscale: beside the imported logs"}
+_GOLDEN_TURN = 0.382
 
 
 def _folder(unit: str) -> str:
@@ -66,7 +71,8 @@ def save_view(writer: Experiment, key: str, experiment_ids: Sequence[str]) -> No
     outlooks = {run.info.run_id: json.loads(run.data.tags.get(OUTLOOK_TAG, "{}")) for run in runs}
 
     drawn_tag, content = f"rlscale.forecasts.{key}", content_id([outlooks, units])
-    drawn, _, forecast = client.get_experiment(experiment_ids[0]).tags.get(drawn_tag, "").partition(" ")
+    experiment = client.get_experiment(experiment_ids[0])
+    drawn, _, forecast = experiment.tags.get(drawn_tag, "").partition(" ")
     if drawn != content:
         forecast = _draw_forecasts(writer, runs, outlooks, units)
         client.set_experiment_tag(experiment_ids[0], drawn_tag, f"{content} {forecast}")
@@ -88,7 +94,19 @@ def save_view(writer: Experiment, key: str, experiment_ids: Sequence[str]) -> No
         "compareRunSections": [{"uuid": c["metricSectionId"], "name": c["displayName"], **section} for c in charts],
         "isAccordionReordered": True,
     }
-    client.set_experiment_tag(experiment_ids[0], VIEW_TAG_PREFIX + key, json.dumps(view))
+    # Newer releases of MLflow list a view under Views only if it comes with these too. Older ones ignore them.
+    packed = base64.b64encode(zlib.compress(json.dumps(view).encode())).decode()
+    listing = {"name": _NAMES[key], "createdAt": experiment.creation_time, "state": f"deflate;{packed}"}
+    client.set_experiment_tag(
+        experiment_ids[0], VIEW_TAG_PREFIX + key, json.dumps(view | listing, separators=(",", ":"))
+    )
+
+
+def run_colour(number: int) -> dict[str, str]:
+    """Return the tag that gives one of many runs a colour of its own. MLflow would deal out only 13."""
+    hue, lightness = number * _GOLDEN_TURN % 1, (0.42, 0.28, 0.6)[number % 3]
+    red, green, blue = (round(255 * each) for each in colorsys.hls_to_rgb((0.57 + hue) % 1, lightness, 0.75))
+    return {"mlflow.runColor": f"#{red:02x}{green:02x}{blue:02x}"}
 
 
 def _units_to_chart(runs: Sequence[Any]) -> list[str]:

@@ -18,13 +18,14 @@ from rlscale.components.results.tracking.connection import (
     VIEW_TAG_PREFIX,
     every_page,
     experiment_name,
+    link_to_view,
     overlay_url,
     runs_url,
     with_newest_run,
 )
 from rlscale.components.results.tracking.experiment import KEY_TAG, NOTE_TAG, SYNCED_TAG, Experiment
 from rlscale.components.results.tracking.runs import COMPUTE_TAG, describe_arm, describe_log, describe_study
-from rlscale.components.results.tracking.saved_view import CURRENT_TAG, save_view
+from rlscale.components.results.tracking.saved_view import CURRENT_TAG, run_colour, save_view
 from rlscale.components.storage.manifest import Manifest, stored_arms
 from rlscale.components.storage.store import Store
 from rlscale.components.storage.study_file import as_yaml
@@ -47,6 +48,7 @@ class MlflowView:
         self._client, self.url = self._experiment.client, runs_url(self._experiment.id)
         self._parent = self._experiment.open_run(content_id(store.address), manifest.study.name, {})
         self._parent_id = self._parent.info.run_id
+        self._places = {arm.id: place for place, arm in enumerate(manifest.arms)}
 
     def sync_arm(self, arm: Arm, study: Study, result: ArmResult, *, is_best: bool = False) -> str | None:
         """Bring an arm's run up to date, and return its id. An arm that has not begun has no run."""
@@ -55,7 +57,7 @@ class MlflowView:
         if not line:
             return None
         # The first checkpoint's id is unique, so a study trained again from nothing gets new runs.
-        tags = {"mlflow.parentRunId": self._parent_id, CURRENT_TAG: "yes"}
+        tags = {"mlflow.parentRunId": self._parent_id, CURRENT_TAG: "yes", **run_colour(self._places.get(arm.id, -1))}
         found = self._experiment.open_run(f"{arm.id}-{line[0].id}-{self._parent_id}", arm.name, tags)
         state = content_id([result.model_dump(mode="json"), is_best])
         if found.data.tags.get(SYNCED_TAG) != state:
@@ -88,7 +90,7 @@ class MlflowView:
             self._client.set_tag(run_id, CURRENT_TAG, "yes" if run_id in current else "no")
         save_view(experiment, VIEW_KEY, [experiment.id])
         answer = "\n\n".join([*result.alarms[:3], result.answer, result.next_step])[:_LONGEST_NOTE]
-        self._client.set_experiment_tag(experiment.id, NOTE_TAG, answer)
+        self._client.set_experiment_tag(experiment.id, NOTE_TAG, _description(result, link_to_view(experiment.id)))
 
         notes, model = self._link_to_logs(), None
         if (winner := result.best_arm) and (best := result.best_checkpoint):
@@ -138,6 +140,15 @@ class MlflowView:
             self._client.set_tag(found.info.run_id, SYNCED_TAG, "")
 
 
+def _description(result: StudyResult, link: str) -> str:
+    """Describe an experiment. MLflow shows only one line until asked, and the table below it names the best arm."""
+    gist = result.next_step
+    if best := result.best_arm:
+        ahead = f", and {best.forecast} at 10x" if best.forecast else ""
+        gist = f"Best {best.curve[-1].score:.3f}{ahead}. {gist}"
+    return "\n\n".join(filter(None, [*result.alarms[:3], gist, link, result.answer]))[:_LONGEST_NOTE]
+
+
 def sync_logs(logs: Sequence[LogDriver], stored: Iterable[LogDriver]) -> tuple[dict[str, str], str, str | None]:
     """Bring logs up to date. Return their runs' ids by their own, their link, and one with the newest study's arms."""
     experiment, run_ids = Experiment(LOGS_STORE), {}
@@ -145,7 +156,10 @@ def sync_logs(logs: Sequence[LogDriver], stored: Iterable[LogDriver]) -> tuple[d
     unseen = {run.data.tags.get(KEY_TAG) for run in experiment.search("") if CURRENT_TAG not in run.data.tags}
     for driver in [*logs, *(each for each in stored if each.id in unseen)]:
         log = driver.run
-        found = experiment.open_run(log.id, log.name, {"rlscale.source": log.source, "rlscale.format": log.format})
+        # The table cuts a long name, and the runs of one file differ only after the file's name.
+        file, _, run = log.name.partition(": ")
+        tags = {"rlscale.source": log.source, "rlscale.format": log.format, **run_colour(int(log.id[:4], 16))}
+        found = experiment.open_run(log.id, f"{run} ({file})" if run else file, tags)
         run_ids[log.id] = str(found.info.run_id)
         charted_to = float(found.data.tags.get(COMPUTE_TAG, -1))
         if charted_to != log.last_compute and len(driver.curve()):

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import pytest
 
 from rlscale.components.budget.account import Account
-from rlscale.components.drivers import commands
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.results.report.html import write_report
 from rlscale.components.results.tracking import runs
@@ -19,6 +18,7 @@ from rlscale.components.results.tracking.connection import open_client
 from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.scaling.estimate import Estimate
 from rlscale.components.study.export import export_checkpoint
+from rlscale.components.system import sharing
 from rlscale.tasks import events
 from rlscale.tasks.publishing import markdown_summary
 from scripted import (
@@ -113,7 +113,7 @@ def test_the_budget_holds_and_all_views_agree(start, scripted_sweep, monkeypatch
     monkeypatch.setattr(events, "_send", lambda batch: sent.update({event.id: event for event in batch}))
     monkeypatch.setattr(runs, "picture", lambda chart: b"")
     # The scripts say how long their work takes, so the time that the test itself takes is not charged.
-    monkeypatch.setattr(commands, "time", SimpleNamespace(monotonic=lambda: 0.0))
+    monkeypatch.setattr(sharing, "time", SimpleNamespace(monotonic=lambda: 0.0))
     scripts = {name: random_script(luck) for name in NAMES[: luck.randint(2, 4)]}
     unit, seeds = list(A_FLOP)[seed % 3], luck.choice([[0], [0], [0, 1]])
     step = cost_of_a_step(scripted_sweep[1].arms[0]).flops * A_FLOP[unit]
@@ -135,8 +135,8 @@ def test_the_budget_holds_and_all_views_agree(start, scripted_sweep, monkeypatch
             assert facts_in_mlflow() == {arm["name"]: facts[arm["name"]] for arm in arms if arm["curve"]}
             for arm in arms:
                 check_events(sent, arm)
-                heading = f"## {arm['name']}: {arm['status']}{', collapsed' if arm['collapsed'] else ''}\n"
-                assert heading in markdown_summary(result)
+                row = f"| {arm['name']} | {arm['status']}{', collapsed' if arm['collapsed'] else ''} |"
+                assert row in markdown_summary(result)
                 if arm["collapsed"]:
                     assert arm["ledger"]["steps"] >= scripts[arm["name"].split("/")[1]].collapses_at
         exported = export_checkpoint(run.store, tmp_path / "best", None, "best")

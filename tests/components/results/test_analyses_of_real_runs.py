@@ -14,7 +14,7 @@ from rlscale.components.results.report.csv_tables import as_csv
 from rlscale.components.storage.history import ArmHistory
 from rlscale.components.storage.manifest import load_manifest
 from rlscale.components.storage.store import open_store
-from support import as_flags, cli_json, climb, run_cli, small_study, write_jsonl
+from support import as_flags, cli_json, climb, hidden_tables, run_cli, small_study, write_jsonl
 
 SMALL_LAB = [
     "models.warm_start.steps=120",
@@ -88,6 +88,7 @@ def test_the_lab_fills_every_section_from_real_samples(page, tmp_path, home):
     with page.expect_download() as download:
         page.locator("#thinking summary a").click()
     assert "Tokens a response" in download.value.path().read_text(encoding="utf-8-sig")
+    assert hidden_tables(page) == []
 
     lean = "import sys, rlscale; rlscale.report('lab', csv=sys.argv[1]); print('torch' in sys.modules)"
     assert run_cli(tmp_path / "tables", command=[sys.executable, "-c", lean]).stdout == "False\n"

@@ -1,9 +1,13 @@
+import re
+
 import pytest
 
 from rlscale.components.results.reading import analyse_study
+from rlscale.components.results.report import charts, csv_tables
 from rlscale.components.results.report.html import write_report
 from rlscale.components.storage.store import store_at
-from support import SMALL, climb, small_study, wait_for, write_jsonl
+from scripted import Script, following, no_worker
+from support import SMALL, climb, hidden_tables, small_study, wait_for, write_jsonl
 
 MARKUP = "<script>document.title='run'</script><img src=x><b id=injected>"
 TRACES = "each => each.data.map(({name, x, y, mode, visible, line}) => ({name, x, y, mode, visible, dash: line?.dash}))"
@@ -76,3 +80,40 @@ def test_the_report_works_offline_and_shows_text_as_text(store, tmp_path, page):
     assert MARKUP in page.inner_text("body") and page.locator("#injected").count() == 0 and page.title() != "run"
     assert [url for url in requests if not url.startswith("data:")] == [page.url] and complaints == []
     assert page.get_by_role("button", name="Money").get_attribute("title") == "Set prices.gpu_hour to see money."
+
+
+def test_on_a_phone_no_column_is_out_of_sight_and_the_samples_say_whose_answer_is_whose(two_recipes, page):
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.goto(two_recipes[1])
+    assert hidden_tables(page) == []
+    headings = page.locator("details:has(> summary:text('What the model wrote')) tbody tr").first.locator("td")
+    assert headings.evaluate_all("all => all.map(each => each.dataset.heading)")[2:4] == [
+        "The model's response",
+        "The right answer",
+    ]
+    assert page.get_by_role("heading", name="Have the forecasts held?").is_visible()
+    assert "$" in page.inner_text("#next-step") and not re.search(r"\$[\d.]+e", page.inner_text("body"))
+
+
+def test_a_response_of_only_spaces_is_said_to_be_that(store, monkeypatch, page):
+    manifest = climb(store, small_study("tiers.budgets=[1]"))
+    monkeypatch.setattr(csv_tables, "_response", lambda row: "  ")
+    page.goto(f"file://{write_report(store, manifest, analyse_study(store, manifest))}")
+    page.get_by_text("What the model wrote").click()
+    assert page.get_by_text("only white space").first.is_visible()
+
+
+def test_a_budgeted_sweep_says_which_recipe_goes_on_and_names_its_best_curves(start, monkeypatch, page):
+    scripts = {"a": Script(0.9, collapses_at=6), "b": Script(0.8), "c": Script(0.3), "d": Script(0.15)}
+    monkeypatch.setattr(charts, "COLOURS", charts.COLOURS[:3])
+    with following(scripts):
+        run = start("seeds=[0]", "budget.flops=1e15")
+        run.train(no_worker)
+        result = analyse_study(run.store, run.manifest)
+        page.goto(f"file://{write_report(run.store, run.manifest, result)}")
+
+    assert "parked" in {arm.status for arm in result.arms}
+    assert result.decisions[-1].answer in page.inner_text("#comparison")
+    page.locator("#scaling-plot .legendtext").first.wait_for()
+    legend = page.locator("#scaling-plot .legendtext").all_text_contents()
+    assert legend == ["scratch/b", "scratch/c", "scratch/d", "Collapsed arms"]

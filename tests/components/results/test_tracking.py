@@ -32,6 +32,7 @@ from rlscale.components.results.tracking.connection import (
 )
 from rlscale.components.results.tracking.metric_log import read_run
 from rlscale.components.results.tracking.runs import ends_block, training_metrics
+from rlscale.components.results.tracking.saved_view import run_colour
 from rlscale.components.results.tracking.view import MlflowView
 from rlscale.components.scaling.logs.series import Selection
 from rlscale.components.storage.history import ArmHistory
@@ -103,7 +104,15 @@ def test_the_view_charts_only_the_latest_forecast_and_lists_only_current_arms(st
     shown = client.search_runs([parent.info.experiment_id], view["searchFilter"])
     assert len(children) == 3 and {run.data.params["arm_id"] for run in shown} == {arm.id for arm in result.arms}
     assert [name for name in view["selectedColumns"] if name.startswith("params")] == ["params.`seed`"]
-    assert tags["mlflow.note.content"].startswith(result.answer)
+    gist = tags["mlflow.note.content"].partition("\n")[0]
+    assert (
+        str(result.best_arm.forecast) in gist
+        and result.next_step in gist
+        and result.answer in tags["mlflow.note.content"]
+    )
+    assert len({run.data.tags["mlflow.runColor"] for run in shown}) == 2
+    durations = {run.data.params["arm_id"]: (run.info.end_time - run.info.start_time) / 3.6e6 for run in shown}
+    assert durations == pytest.approx({arm.id: arm.ledger.device_hours for arm in result.arms}, abs=1e-6)
 
     [chart], [best] = view["compareRunCharts"], [run for run in shown if run.data.tags["status"] == "best, finished"]
     assert chart["selectedMetricKeys"][:2] == ["scaling/score", "scaling/forecast_v2"]
@@ -118,6 +127,7 @@ def test_the_view_charts_only_the_latest_forecast_and_lists_only_current_arms(st
     assert not [name for name in parent.data.metrics if name.startswith("score/")]
     table = client.load_table(parent.info.experiment_id, "analyses.json", run_ids=[parent.info.run_id])
     assert TITLES["cost"] in set(table["Question"])
+    assert table[table["Verdict"] == "no data"]["Question"].is_unique
 
 
 def write_log(path, scores, x="step", every=1):
@@ -195,7 +205,8 @@ def test_neither_a_collapsed_arm_nor_a_parked_one_looks_finished(store):
     def shown(**fields):
         run_id = view.sync_arm(arm, manifest.study, result.model_copy(update=fields))
         run = connection.open_client().get_run(run_id)
-        return run.info.status, run.data.tags["status"], run.data.tags["mlflow.note.content"].partition(".")[0]
+        note = run.data.tags["mlflow.note.content"].partition("\n\n")[2]
+        return run.info.status, run.data.tags["status"], note.partition(".")[0]
 
     assert shown()[:2] == ("FINISHED", "finished")
     parking = Parking(decision=1, tier=1, leader="b", reason="it trails.")
@@ -293,3 +304,7 @@ def test_ui_finds_a_study_on_databricks_past_the_first_page_and_links_to_the_wor
             assert (url, server) == (f"https://127.0.0.1:1/ml/experiments/{sums}", None)
     with pytest.raises(UserError, match="Did you mean 'sums'"), connection.serve_ui("sum", 5000):
         pass
+
+
+def test_the_runs_of_a_large_sweep_each_have_their_own_colour():
+    assert len({run_colour(number)["mlflow.runColor"] for number in range(100)}) == 100
