@@ -18,7 +18,7 @@ from rlscale.components.scaling.sizes import FEWEST_SIZES, ModelSize, across_siz
 Ladder = dict[float, float]
 """The final score of each size."""
 
-# The sizes are in billions of parameters, as the models' names give them. docs/sizes.md has the sources.
+# The sizes are in billions of parameters, as the models' names give them. docs/forecasts.md has the sources.
 QWEN3 = (0.6, 1.7, 4, 8, 14)
 PUBLISHED: dict[str, Ladder] = {
     "verl, GSM8K, LoRA": {0.5: 0.543, 1.5: 0.779, 3: 0.861, 7: 0.934, 14: 0.946, 32: 0.958, 72: 0.960},

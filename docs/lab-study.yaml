@@ -1,4 +1,4 @@
-# The study behind results.md: the lab preset, with three recipes, a control and three seeds.
+# The study behind the example in analyses.md: the lab preset, with three recipes, a control and three seeds.
 name: lab-study
 
 models:

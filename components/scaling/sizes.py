@@ -1,4 +1,4 @@
-"""Forecasting a size of model from the next smaller one that has trained. docs/sizes.md explains it."""
+"""Forecasting a size of model from the next smaller one that has trained. docs/forecasts.md explains it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

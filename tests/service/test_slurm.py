@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,6 @@ from pathlib import Path
 import pytest
 from safetensors.numpy import load_file
 
-import rlscale
 from commands import (
     RankHere,
     assert_whole_and_paid_once,
@@ -24,11 +24,14 @@ from commands import (
     starts_of,
     trained,
 )
+from guides import GUIDES, follow
 from rlscale.components.core.errors import UserError
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.runtime.jobs.job import Job
 from rlscale.components.runtime.worker import Worker
-from rlscale.components.storage.store import store_at
+from rlscale.components.storage.manifest import load_manifest
+from rlscale.components.storage.store import open_store, store_at
+from rlscale.components.storage.study_file import as_yaml, parse_yaml
 from slurm_cluster import slurm_cluster
 from support import RLSCALE, SMALL, as_flags, call_cli, last_checkpoint, run_of, small_study, wait_for
 
@@ -231,11 +234,20 @@ def test_doctor_tries_a_job_and_says_what_the_node_lacks(tmp_path):
     )
 
 
-def test_trl_that_is_stopped_at_each_tier_ends_where_an_unbroken_run_does(tmp_path, store):
-    path = rlscale.init(tmp_path / "study.yaml", trainer="trl")
-    one = ["recipes.options.lr=3e-3", "recipes.options.beta=0.05", "budget=null", "hardware.parallel_arms=1"]
-    run = trained(store, rlscale.load_study(path, [*one, *ON_SLURM, "tiers.budgets=[8, 48]"]))
-    [arm], [result] = run.manifest.arms, analyse_study(store).arms
+def test_in_the_guide_trl_that_is_stopped_at_each_tier_ends_where_an_unbroken_run_does(tmp_path, shared_prefect):
+    [on_slurm] = re.findall(r"```yaml\n(.*?)```", (GUIDES / "my-trainer.md").read_text(), re.DOTALL)
+    one = {"recipes.options.lr": [3e-3], "recipes.options.beta": [0.05]}
+    small = {"grid": one, "budget": None, "tiers": {"unit": "steps", "budgets": [8, 48]}}
+
+    def edit():
+        study = tmp_path / "study.yaml"
+        study.write_text(as_yaml(parse_yaml(study.read_text(), "") | parse_yaml(on_slurm, "") | small))
+
+    printed = {command.split()[1]: output for command, _, output in follow("my-trainer.md", tmp_path, edit)}
+
+    assert "a job found" in printed["doctor"] and (tmp_path / "best/model.safetensors").is_file()
+    store = open_store(None, "study")
+    [arm], [result] = load_manifest(store).arms, analyse_study(store).arms
     command = Job(jobs_folder(arm), jobs_of(store, arm)[0].name, "slurm").order().command
     subprocess.run([word.replace(arm.folder, str(tmp_path / "unbroken")) for word in command], cwd=tmp_path, check=True)
     ours, theirs = (
