@@ -128,14 +128,17 @@ def _due(state: StudyState, bounds: Bounds, arms: list[ArmState]) -> list[tuple[
         if work and (may_train or arm.has_job or (arm.checkpoints and work.kind != "advance")):
             due.append((arm, work))
 
-    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, bool, bool, int]:
+    def urgency(each: tuple[ArmState, Work]) -> tuple[bool, bool, bool, bool, bool, int]:
         arm, work = each
         verdict = state.going_on.get(arm.arm.id)
         # A run that may run out of time climbs tier by tier, so that its arms stay comparable.
         tier = work.tier if math.isfinite(bounds.device_hours) else 0
+        # What has been trained is scored before another arm can spend the money for that.
+        is_owed = math.isfinite(state.left) and work.kind != "advance" and work.checkpoint.step > 0
         return (
             not arm.has_job,
             _ends_round(state, work),
+            not is_owed,
             verdict is None,
             verdict is not None and verdict.ground != "leads",
             tier,
@@ -207,13 +210,15 @@ def _funded(
     free -= scoring + step if under_way else scoring
     if free <= 0:
         return None
-    share = free / lanes
+    share = even_share = free / lanes
     if math.isfinite(hours):
         share = min(share, costs.of_hours(work, hours))
     if free - share < step * lanes:
         share = free
     end = costs.end_after(work, share)
-    return Assignment(arm.arm, work, Limit(end.unit, end.amount, is_scored=share == free), share + scoring + step)
+    # Other lanes may spend all the rest meanwhile. Only an arm that this run's hours cut short is sure to go on.
+    is_scored = share >= even_share
+    return Assignment(arm.arm, work, Limit(end.unit, end.amount, is_scored=is_scored), share + scoring + step)
 
 
 def _funded_job(costs: Costs, arm: ArmState, work: Work, free: float, hours: float, lanes: int) -> Assignment | None:

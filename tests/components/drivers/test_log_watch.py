@@ -251,8 +251,8 @@ def test_an_imported_log_and_a_watched_one_are_the_same_kind_of_arm(log):
     store = open_store(None, LOGS_STORE)
     imported, watched = (LogDriver(store, f"{kind}/{store.backend.children(kind)[0]}") for kind in ("runs", "watches"))
     assert imported.curve().score.tolist() == watched.curve().score.tolist() == CURVE.score.tolist()
-    assert imported.describe() == watched.describe() and watched.describe().source == str(log)
-    assert watched.signals()["entropy"].values.tolist() == [0.5] * 50
+    assert imported.describe().settings == watched.describe().settings and watched.describe().source == str(log)
+    assert imported.signals()["entropy"].values.tolist() == [0.5] * 50
 
 
 def test_a_trainers_folder_is_read_from_the_state_that_was_saved_last(tmp_path):

@@ -100,7 +100,9 @@ def test_a_new_size_is_forecast_before_it_trains_and_checked_after(store):
     def study(widths):
         # At the preset's rate, one width takes off before the others, and no law is given for so poor a fit.
         slow = ["recipes.lr=3e-4", "tiers.budgets=[6]", "checkpoints.per_doubling=3"]
-        return small_study(f"grid.models.scratch.width={widths}", *slow)
+        # Nor is one given if the scores are noisy.
+        exact = ["environments.held_out=192", "suites.samples=8"]
+        return small_study(f"grid.models.scratch.width={widths}", *slow, *exact)
 
     climb(store, study([32, 64, 96]))
     [planned] = plan_study(store, study([32, 64, 96, 128])).sizes

@@ -9,6 +9,7 @@ import pytest
 
 from rlscale.components.budget.account import Account
 from rlscale.components.core.settings.recipe import Stage
+from rlscale.components.evaluation.measurements import evaluation_key
 from rlscale.components.results.reading import analyse_study
 from rlscale.components.storage.history import ArmHistory, hold_lease
 from rlscale.components.study.decisions import stored_decisions
@@ -83,6 +84,17 @@ def test_the_scheduler_changes_nothing_and_gives_one_answer_for_one_store(start,
         assert ask(100 * step) == ample and ask(0) is None and files() == before
     assert (ample.arm.recipe.name, ample.work.kind, ample.work.tier) == ("b", "advance", 2)
     assert ample.limit.amount - scarce.limit.amount == pytest.approx(90 * step)
+
+
+def test_what_an_arm_has_trained_is_scored_before_the_leader_can_spend_the_rest(start, step):
+    with following({"a": LOSER, "b": WINNER}):
+        run = trained(start("budget={flops: 1e30, keep: scratch}"), max_tiers=1)
+        costs = Costs(run.store, run.manifest)
+        loser = costs.states[run.manifest.arms[0].id]
+        last_score = evaluation_key(loser.arm, loser.arm.suites[0], loser.line[-1].weights_id)
+        states = costs.states | {loser.arm.id: replace(loser, done=loser.done - {last_score})}
+        found = next_assignment(StudyState(states, stored_decisions(run.store)[-1], costs, 3 * step), Bounds())
+    assert found.work.key == last_score
 
 
 @pytest.mark.parametrize("lanes", [1, 3])
