@@ -78,8 +78,9 @@ def test_only_our_own_lines_reach_the_terminal(runs):
 def test_prefect_knows_the_work_by_name(results, study_home):
     with sqlite3.connect(study_home / "prefect/prefect.db") as database:
         flows, tasks = (set(database.execute(f"select name, state_type from {t}")) for t in ("flow_run", "task_run"))
-    assert flows == {(name, "COMPLETED") for name in ("smoke", "Prepare data", "scratch/grpo/seed0")}
-    names = ["Pin scratch", "Train tier 3 from step 6", "Evaluate step 12 on longer", "Publish to MLflow"]
+    assert flows == {(name, "COMPLETED") for name in ("smoke", "Prepare data")}
+    of_arm = ("Train tier 3 from step 6", "Evaluate step 12 on longer")
+    names = ["Pin scratch", *(f"scratch/grpo/seed0: {each}" for each in of_arm), "Publish to MLflow"]
     assert {(name, "COMPLETED") for name in names} <= tasks
     assert {state for _, state in tasks} == {"COMPLETED"}
 

@@ -13,7 +13,7 @@ from rlscale.components.system.child import free_port
 def pytest_collection_modifyitems(items):
     """Keep the tests that use the servers on two workers, since each worker starts its own."""
     for item in items:
-        if "stack" in item.fixturenames:
+        if "running_stack" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("faults" if "trial" in item.fixturenames else "stack"))
 
 

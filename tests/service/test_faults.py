@@ -59,11 +59,14 @@ class Trial:
         assert run.returncode == 0, output
         return json.loads(output)
 
-    def in_mid_training(self):
+    def in_mid_training(self, past_step=1):
         """Returns the flow's process and its descendants."""
-        head = wait_for(
-            lambda: (head := self.history.head()).unsaved.steps and self.history.ledger().steps and head, pause=0.2
-        )
+
+        # The head is read second, or its unsaved steps could be those that the checkpoint has just stored.
+        def head_with_unsaved_steps():
+            return self.history.ledger().steps >= past_step and (head := self.history.head()).unsaved.steps and head
+
+        head = wait_for(head_with_unsaved_steps, pause=0.2)
         self.seen = family(int(head.lease.process.split("_")[1]))
         return self.seen
 
@@ -96,7 +99,8 @@ def rank_among(processes):
 
 def test_the_trainer_is_killed(trial):
     run = trial.trigger()
-    rank_among(trial.in_mid_training()).kill()
+    # The next checkpoint is then far enough off for the kill to come first.
+    rank_among(trial.in_mid_training(past_step=100)).kill()
     assert trial.prefect.outcome(run)["type"] == "COMPLETED"
     assert trial.history.head().lost.steps > 0
 
