@@ -75,7 +75,12 @@ def screen(page, running_stack):
 
 def keep_picture(page, name):
     if folder := os.environ.get("RLSCALE_TEST_SCREENSHOTS"):
+        size = page.viewport_size
         page.screenshot(path=Path(folder, name))
+        page.set_viewport_size(size | {"width": 390})
+        page.wait_for_timeout(1000)
+        page.screenshot(path=Path(folder, f"phone-{name}"))
+        page.set_viewport_size(size)
 
 
 def first_run(sweep):
