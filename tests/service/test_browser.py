@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -14,7 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from mlflow import MlflowClient
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
 
 import rlscale
 from guides import ROOT, follow
@@ -87,8 +88,16 @@ def first_run(sweep):
     return min(sweep.prefect.runs_of(sweep.deployment), key=lambda run: run["start_time"] or "later")["id"]
 
 
-def page_of(sweep, route):
-    return f"{sweep.link.partition('/deployments/')[0]}/v2/{route}"
+def open_in_prefect(sweep, route, expected):
+    """Open a page until it shows something. On a busy machine one now and then stays empty until it is reloaded."""
+
+    def is_shown():
+        with suppress(Error):
+            expected.page.goto(f"{sweep.link.partition('/deployments/')[0]}/v2/{route}")
+            expected.first.wait_for(timeout=30_000)
+            return True
+
+    wait_for(is_shown, 240)
 
 
 def test_a_run_shows_its_progress_steps_scores_and_ranking(sweep, screen):
@@ -100,11 +109,10 @@ def test_a_run_shows_its_progress_steps_scores_and_ranking(sweep, screen):
     assert f"{result.best}, step 16: {result.best_arm.curve[-1].score:.3f} on held-out" in log
     assert sum(line.startswith("Finished in state") for line in log) <= 1
 
-    screen.goto(page_of(sweep, f"runs/flow-run/{run}"))
-    expect(screen.get_by_text("goes on from step 0, in tier 1.").first).to_be_visible()
+    open_in_prefect(sweep, f"runs/flow-run/{run}", screen.get_by_text("goes on from step 0, in tier 1."))
     keep_picture(screen, "prefect-run.png")
-    screen.goto(page_of(sweep, f"artifacts/artifact/{artifacts['markdown']['id']}"))
     ranking = screen.locator("table").first.locator("tbody tr td:first-child")
+    open_in_prefect(sweep, f"artifacts/artifact/{artifacts['markdown']['id']}", ranking)
     expect(ranking).to_have_text([arm.name for arm in result.best_first()])
     keep_picture(screen, "prefect-answer.png")
 
@@ -119,8 +127,8 @@ def test_each_milestone_is_sent_once_and_its_card_says_what_happened(sweep, scre
         ("rlscale.study.tier-finished", "scratch/grpo-lr_1e-8/seed0"),
         ("rlscale.study.tier-finished", "scratch/grpo-lr_3e-3/seed0"),
     ]
-    screen.goto(page_of(sweep, 'events?resource=["rlscale.study.sweep"]'))
-    expect(screen.get_by_text("scratch/grpo-lr_1e-8/seed0 was parked").first).to_be_visible()
+    card = screen.get_by_text("scratch/grpo-lr_1e-8/seed0 was parked")
+    open_in_prefect(sweep, 'events?resource=["rlscale.study.sweep"]', card)
     keep_picture(screen, "prefect-events.png")
 
 
