@@ -52,8 +52,10 @@ def test_the_json_keeps_the_public_contract(results, study_home):
     assert [tier["forecast"] for tier in arm["tiers"][:2]] == [None, None]
     last = arm["tiers"][2]
     assert (last["flops"], last["score"]) == (arm["curve"][-1]["flops"], arm["curve"][-1]["score"])
-    assert last["forecast"]["low"] <= last["forecast"]["score"] < last["forecast"]["high"] < 0.6
-    assert last["forecast"]["from_step"] == 6
+    forecast = last["forecast"]
+    assert (forecast["from_step"], forecast["flops"]) == (6, last["flops"])
+    assert 0 <= forecast["low"] <= forecast["score"] < forecast["high"] <= 1
+    assert last["forecast_held"] == (forecast["low"] <= last["score"] <= forecast["high"])
 
 
 def test_only_new_work_is_done(runs, results, study_home):
