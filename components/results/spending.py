@@ -93,6 +93,7 @@ def _next_tier(store: Store, costs: Costs, seeds: list[Arm], diagnosed: Diagnose
         gain = Estimate(**{name: value - now.score for name, value in forecast})
     return NextTier(
         name=live[0].name_without_seed,
+        seeds=len(live),
         tier=tier,
         budget=ladder[tier - 1],
         is_in_study=not is_new,

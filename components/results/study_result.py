@@ -246,9 +246,10 @@ class EarlierArm(BaseModel):
 
 
 class NextTier(BaseModel):
-    """Of the best arm's model and recipe, with all its seeds."""
+    """Of the best arm's model and recipe, with those of its seeds that have not stopped."""
 
     name: str
+    seeds: int
     tier: int
     budget: float
     is_in_study: bool

@@ -130,7 +130,8 @@ def _offer(ahead: NextTier, study: Study) -> str:
     unit = UNITS_OF_TIERS.get(study.tiers.unit, study.tiers.unit)
     amount = math.ceil(ahead.budget) if unit == "steps" else ahead.budget
     which = "Training the best recipe" if len(study.models) * len(study.recipes) > 1 else "Training"
-    cost = f"{which} to {compact(amount)} {unit} would take {ahead.cost}"
+    seeds = f" on each of {ahead.seeds} seeds" if ahead.seeds > 1 else ""
+    cost = f"{which} to {compact(amount)} {unit}{seeds} would take {ahead.cost}"
     if ahead.forecast and ahead.gain:
         return f"{cost}, and {_move(ahead.forecast.score - ahead.gain.score, ahead.forecast)}."
     if not ahead.is_within_reach:

@@ -66,6 +66,12 @@ def test_a_tier_past_the_top_is_priced_as_the_work_of_doubling(finished):
     assert 1 < result.spending.next_tier.cost.flops / result.arms[0].ledger.flops < 2
 
 
+def test_the_next_tiers_price_says_how_many_seeds_it_covers(store):
+    result = analyse_study(store, climb(store, small_study("seeds=[0, 1]", "tiers.budgets=[2, 4]")))
+    assert "Training to 8 steps on each of 2 seeds would take" in result.next_step
+    assert result.spending.next_tier.cost.flops > sum(arm.ledger.flops for arm in result.arms)
+
+
 def test_an_unfinished_study_is_told_to_go_on_and_one_out_of_budget_to_raise_it(store):
     paused = analyse_study(store, run_of(store, small_study(*LEARNS), max_tiers=1).manifest)
     assert paused.next_step.startswith("Run the study again") and str(paused.spending.to_finish) in paused.next_step
