@@ -5,7 +5,6 @@ import os
 import re
 import signal
 import subprocess
-from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -15,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from mlflow import MlflowClient
-from playwright.sync_api import Error, expect
+from playwright.sync_api import expect
 
 import rlscale
 from guides import ROOT, follow
@@ -89,21 +88,14 @@ def first_run(sweep):
 
 
 def open_in_prefect(sweep, route, expected):
-    """Open a page until it shows something. On a busy machine one now and then stays empty until it is reloaded."""
-
-    def is_shown():
-        with suppress(Error):
-            expected.page.goto(f"{sweep.link.partition('/deployments/')[0]}/v2/{route}")
-            expected.first.wait_for(timeout=30_000)
-            return True
-
-    wait_for(is_shown, 240)
+    expected.page.goto(f"{sweep.link.partition('/deployments/')[0]}/v2/{route}")
+    expected.first.wait_for()
 
 
 def test_a_run_shows_its_progress_steps_scores_and_ranking(sweep, screen):
     run, result = first_run(sweep), rlscale.status(sweep.file)
-    artifacts = {each["type"]: each for each in sweep.prefect.artifacts_of(run)}
-    assert (artifacts["progress"]["key"], artifacts["progress"]["data"]) == ("rlscale-sweep-progress", 100)
+    artifacts = {each["key"]: each for each in sweep.prefect.artifacts_of(run)}
+    assert artifacts["rlscale-sweep-progress"]["data"] == 100
     log = sweep.prefect.log_of(run, until="Decision 1")
     assert f"{result.best} goes on from step 0, in tier 1." in log
     assert f"{result.best}, step 16: {result.best_arm.curve[-1].score:.3f} on held-out" in log
@@ -112,7 +104,7 @@ def test_a_run_shows_its_progress_steps_scores_and_ranking(sweep, screen):
     open_in_prefect(sweep, f"runs/flow-run/{run}", screen.get_by_text("goes on from step 0, in tier 1."))
     keep_picture(screen, "prefect-run.png")
     ranking = screen.locator("table").first.locator("tbody tr td:first-child")
-    open_in_prefect(sweep, f"artifacts/artifact/{artifacts['markdown']['id']}", ranking)
+    open_in_prefect(sweep, f"artifacts/artifact/{artifacts['rlscale-sweep']['id']}", ranking)
     expect(ranking).to_have_text([arm.name for arm in result.best_first()])
     keep_picture(screen, "prefect-answer.png")
 
