@@ -182,6 +182,8 @@ def test_the_link_of_an_import_shows_its_log_and_our_arms_in_one_table_and_one_c
 
     for name in ("theirs.csv", *(arm.name for arm in result.arms)):
         expect(screen.locator(".ag-row").get_by_text(name).first).to_be_visible()
+    # This column shows that the saved view has loaded.
+    expect(screen.locator(".ag-row").get_by_text(str(result.best_arm.forecast)).first).to_be_attached()
     screen.locator("label:has(input[value=CHART])").click()
     chart = screen.locator(".js-plotly-plot").first
     expect(chart.locator(".scatterlayer .trace").nth(5)).to_be_attached()
